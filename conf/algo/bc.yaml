@@ -1,0 +1,22 @@
+# Cloning. Offline it learns from `demos`; online, from `teacher`.
+defaults:
+  - shared/learner@_here_
+  - _self_
+  - override /env: null
+
+_target_: pipeline.algos.bc.make
+name: bc
+learning_rate_schedule: constant
+batch_size: 128
+network:
+  hidden_units: 128
+
+# Offline
+held_out: 0.2 # the share of episodes kept for testing
+patience: 20 # stop after this many passes with no better held-out loss
+
+# Online
+teacher: null # a run, a checkpoint, an ONNX file, or a function as module:name
+buffer_size: 100000 # labelled rows kept
+steps_per_round: 1024 # steps between two rounds of learning
+batches_per_round: 32

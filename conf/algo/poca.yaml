@@ -1,0 +1,3 @@
+# ML-Agents' name for coma.
+defaults:
+  - coma

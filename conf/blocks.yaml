@@ -1,0 +1,88 @@
+# The defaults of blocks that are off until they are `true`, or one of their keys is set.
+
+# algo.network.memory: an LSTM for the actor and the critic
+memory:
+  memory_size: 128 # even; the LSTM has half as many units
+  sequence_length: 16 # the steps that gradients flow back through
+
+# algo.reward_signals.NAME. Each has its own value head; null turns one off.
+reward_signals:
+  extrinsic:
+    _target_: pipeline.rewards.signal.Extrinsic
+    gamma: 0.99 # the discount
+    strength: 1.0 # a multiplier
+  gail:
+    _target_: pipeline.rewards.gail.GAIL
+    gamma: 0.99
+    strength: 1.0
+    # demo_path is required: a .demo file, or a folder of them
+    use_actions: false # judge actions too, and not only observations
+    use_vail: false # the variational form
+    learning_rate: 3.0e-4
+    network: &network # as algo.network
+      hidden_units: 128
+      num_layers: 2
+      normalize: true
+      vis_encode_type: simple
+      goal_conditioning_type: none
+      encoders: {}
+  curiosity:
+    _target_: pipeline.rewards.curiosity.Curiosity
+    gamma: 0.99
+    strength: 0.02
+    learning_rate: 3.0e-4
+    network: *network
+  rnd:
+    _target_: pipeline.rewards.rnd.RND
+    gamma: 0.99
+    strength: 0.01
+    learning_rate: 1.0e-4
+    network: *network
+
+# algo.behavioral_cloning: cloning beside another learner
+behavioral_cloning:
+  # demo_path is required
+  strength: 1.0 # multiplies the learning rate
+  steps: 0 # that rate falls to zero over this many steps; 0 keeps it
+  batch_size: null # by default the learner's
+  num_epoch: 3 # passes after each on-policy update; sac takes one minibatch after each of its own
+  samples_per_update: 0 # the most in one pass; 0 for all
+
+# algo.self_play
+self_play:
+  save_steps: 20000 # learner steps between two snapshots
+  window: 10 # snapshots kept
+  swap_steps: 10000 # learner steps between two copies of the latest policy
+  play_against_latest_model_ratio: 0.5 # the share of games against that copy
+  team_change: null # learner steps before the next team learns; by default 5 * save_steps
+  sampling: uniform # prioritized favours opponents that still beat the learner
+  opponents: [] # more for the pool: runs, checkpoints, ONNX files, module:function or random
+  anchors: [random] # fixed players that wins, draws and losses are logged against
+  anchor_share: 0.05 # the share of games against them
+  initial_elo: 1200.0
+  elo_k: 1.0 # the most that one game moves a rating
+
+# The end of a lesson
+completion_criteria:
+  # progress, reward, group_reward, return, elo, win_rate, or the name of a reported statistic
+  measure: reward
+  behavior: null # whose results count; needed only if there are several
+  threshold: 0.0 # the measure must be above this
+  min_lesson_length: 100 # episodes needed first, and the window that the mean is taken over
+  signal_smoothing: true
+  require_reset: false # drop all running episodes when the lesson ends
+
+# curriculum.auto
+auto:
+  parameters: {} # NAME: {easy: 1, target: 9}; a target can be a range, [8, 10]
+  behavior: null # whose results count; needed only if there are several
+  success: 0.0 # an episode succeeds if its reward is above this
+  aim: 0.6 # difficulty rises while more than this share succeed, and falls while fewer do
+  rate: 0.1 # its change, out of 1, for each unit of that gap
+  window: 100 # episodes between two changes
+
+# Samplers, by sampler_type
+constant: {value: 0.0}
+uniform: {min_value: 0.0, max_value: 1.0}
+gaussian: {mean: 1.0, st_dev: 1.0}
+multirangeuniform: {intervals: [[0.0, 1.0]]}

@@ -1,0 +1,76 @@
+# Every default lives in this folder. Any key can be set on the command line, with or without a +.
+defaults:
+  - _self_
+  - env: dungeon
+  - algo: coma
+  - optional curriculum: ${env} # the environment's own lessons, where it has some
+  - preset: null # tuned settings for one algorithm and one task
+  - launcher: null # where a sweep's jobs run; in sequence by default
+  - search: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - override hydra/help: pipeline
+
+# train, evaluate, export, record, tournament, inspect, report, sync or ui
+stage: train
+
+seed: 0
+max_steps: 1000000 # for each behaviour; a step is one decision of one agent
+summary_freq: 10000 # steps between two points of a curve
+
+# RUN is a run's folder or its MLflow id. All but resume also take RUN@best, RUN@STEP or a file.
+resume: null # go on with this run or sweep
+init_from: null # start a new run from this one's weights
+run: null # the run that another stage works on
+demos: null # a .demo file or a folder of them, for algo=bc and stage=inspect
+
+checkpoint_interval: 500000 # in steps
+checkpoint_minutes: 10 # and at least this often
+keep_checkpoints: 5 # the newest, besides the best; 0 keeps all
+
+experiment: pipeline # in MLflow
+run_name: null # by default the algorithm and the environment
+output_dir: outputs # the run folders, and the store unless MLFLOW_TRACKING_URI is set
+tracking:
+  mode: live # offline only writes the run's journal, for stage=sync to send later
+  patience: 120 # seconds to wait for MLflow once training has ended
+
+device: auto # cpu, cuda or cuda:N; auto takes a GPU if there is one
+threads: null # torch's; by default one for a small network, and all for a large one
+
+# On separate episodes, at the curriculum's hardest setting.
+evaluation:
+  interval: 100000 # steps between two evaluations; 0 for none during training
+  episodes: 32
+  final_episodes: 200 # 0 for none at the end
+  deterministic: true # take the likeliest action, or else sample
+  target: null # stop once an evaluation scores this
+  max_ticks: 10000 # give up on episodes when none has ended for this long
+  gif: true # film the trained agents, if the environment renders
+
+# Changes to `algo` for single behaviours: behaviors.NAME.learning_rate=1e-3.
+# For another algorithm altogether: algo@behaviors.NAME=ppo.
+behaviors: {}
+
+curriculum:
+  parameters: {} # for the whole run: a number or a sampler, by name
+  lessons: {} # lists of lessons, by name; see curriculum/dungeon.yaml
+  auto: null # difficulty that follows success; see blocks.yaml
+  revisit: 0.0 # the share of episodes that go back to an earlier lesson
+
+episodes: 100 # for stage=evaluate and stage=record, and for each pair in a tournament
+players: [] # for stage=tournament: runs, checkpoints, ONNX files, module:function or random
+port: 5000 # for stage=ui
+report:
+  metric: Evaluation/Return # the curve that runs are compared by
+  target: null # for steps to a target; by default 90% of the way from the worst score to the best
+
+repeats: 1 # seeds that each job of a sweep or search is scored over
+confirmations: 3 # fresh seeds that a search's winner is scored on again
+
+hydra:
+  run:
+    dir: . # each run makes its own folder
+  output_subdir: null
+  job:
+    chdir: false

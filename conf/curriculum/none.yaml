@@ -1,0 +1,2 @@
+# The environment as it comes, from the first step.
+lessons: {}

@@ -1,0 +1,14 @@
+defaults:
+  - shared/base@_here_
+  - _self_
+
+_target_: pipeline.envs.games.dungeon.Dungeon
+name: dungeon
+num_envs: 64
+
+# The parameters' values wherever the curriculum sets none.
+kwargs:
+  size: 9 # the room's side
+  dragon_speed: 0.6 # the chance that it moves in a tick
+  dragon_cunning: 0.5 # the chance that a move is away from the nearest agent
+  ticks_per_cell: 4 # the time limit is this times the size

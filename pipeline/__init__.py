@@ -1,0 +1,18 @@
+"""An experiment-tracked reinforcement-learning trainer. `docs/python.md` describes these names.
+
+They are imported on first use, so that environment workers do not have to load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.api import load_policy, record, train
+
+__all__ = ["load_policy", "record", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'pipeline' has no attribute '{name}'")
+    return getattr(importlib.import_module("pipeline.api"), name)

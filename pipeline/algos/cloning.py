@@ -1,0 +1,86 @@
+"""The cloning loss, and its use beside any other learner."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.algos.learner import Averages
+from pipeline.algos.settings import ReinforcementSettings
+from pipeline.data.arrays import Array
+from pipeline.data.sequences import chunks
+from pipeline.data.table import Table
+from pipeline.demos.reading import load_demonstrations
+from pipeline.nets.adam import Adam
+from pipeline.nets.batch import Batch
+from pipeline.nets.distributions import Distribution
+from pipeline.nets.memory import Runs
+from pipeline.nets.policy import CLIP, Policy
+from pipeline.rewards.signal import Metrics
+from pipeline.state import Stateful
+
+
+def imitate(policy: Policy, table: Table, runs: Runs) -> tuple[Distribution, Batch]:
+    """What the policy would do on these rows. Each run starts with a blank memory."""
+    batch = Batch.of(table, runs.rows, policy.device)
+    memory = torch.zeros(len(runs.first), policy.settings.memory_size, device=policy.device)
+    outputs = policy.forward(policy.inputs(batch.obs), runs, memory)
+    # A recorded mask can be stale. Whatever the expert did was evidently allowed.
+    mask = batch.mask
+    if mask is not None:
+        mask = mask | policy.actions.one_hot(batch.discrete.float()).bool()
+    return Distribution(policy.spec.actions, outputs, mask), batch
+
+
+def cloning_loss(
+    policy: Policy, choice: Distribution, expert: Batch, sample: bool = True
+) -> Tensor:
+    """Squared error in -1..1, plus cross-entropy. A sampled action also shrinks the spread."""
+    parts = []
+    if choice.spec.continuous:
+        raw = choice.sample()[0] if sample else choice.mean
+        unit = raw.tanh() if policy.squash == "tanh" else raw / CLIP  # Clipping has no gradient.
+        parts.append((unit - policy.actions.unit(expert.continuous)).square().mean())
+    if choice.branches:
+        parts.append(-torch.cat(choice.chosen(expert.discrete)).mean())
+    return sum(parts[1:], parts[0])
+
+
+def shuffled(matrix: Array, size: int, rng: np.random.Generator) -> Iterator[Runs]:
+    """One pass over the runs in `matrix`, about `size` at a time."""
+    for part in np.array_split(rng.permutation(len(matrix)), max(len(matrix) // size, 1)):
+        yield Runs.of(matrix[part])
+
+
+class Cloning(Stateful):
+    """Passes over demonstrations with an optimiser of its own, at a rate that decays."""
+
+    saved = ("adam", "rng")
+
+    def __init__(self, algo: ReinforcementSettings, policy: Policy, seed: int) -> None:
+        assert algo.behavioral_cloning is not None
+        self.settings, self.policy = algo.behavioral_cloning, policy
+        self.rate = algo.learning_rate * self.settings.strength
+        self.length = algo.network.sequence_length
+        self.size = max((self.settings.batch_size or algo.batch_size) // self.length, 1)
+        self.table = load_demonstrations(self.settings.demo_path, policy.spec)
+        self.runs = chunks(self.table, self.length)
+        self.adam = Adam(policy.parameters(), algo.max_grad_norm)
+        self.rng = np.random.default_rng(seed)
+
+    def update(self, steps: int, once: bool = False) -> Metrics:
+        """`num_epoch` passes, or with `once` a single minibatch."""
+        settings, averages = self.settings, Averages()
+        rate = self.rate * (1 - steps / settings.steps if settings.steps else 1)
+        if rate <= 0:
+            return {}
+        most = max(settings.samples_per_update // self.length, 1)
+        most = self.size if once else most if settings.samples_per_update else len(self.runs)
+        for _ in range(1 if once else settings.num_epoch):
+            chosen = self.rng.choice(len(self.runs), min(most, len(self.runs)), replace=False)
+            for runs in shuffled(self.runs[chosen], self.size, self.rng):
+                loss = cloning_loss(self.policy, *imitate(self.policy, self.table, runs))
+                self.adam.minimise(loss, rate)
+                averages.add({"Losses/Pretraining Loss": loss.detach()})
+        return dict(averages.read())

@@ -1,0 +1,248 @@
+"""The clipped update (Schulman et al. 2017). PPO, MAPPO and COMA differ only in their critic."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from pipeline.algos.learner import Averages, Context, check_fits_in_memory
+from pipeline.algos.reinforcement import ReinforcementLearner, passes
+from pipeline.algos.settings import ReinforcementSettings, Schedule, scheduled
+from pipeline.data.arrays import NONE, Array
+from pipeline.data.credit import Credit
+from pipeline.data.ledger import Entry
+from pipeline.data.returns import lambda_returns
+from pipeline.data.sequences import chunks
+from pipeline.data.step import Actions, Step
+from pipeline.data.table import Table
+from pipeline.nets.adam import Adam
+from pipeline.nets.batch import Batch, picked, tensor
+from pipeline.nets.critics import AgentCritic, Critic, GroupCritic
+from pipeline.nets.distributions import Distribution
+from pipeline.nets.memory import Runs
+from pipeline.rewards.signal import Metrics
+from pipeline.settings import Count, NonNegative, Positive, Share, wrong
+
+
+class PPOSettings(ReinforcementSettings):
+    critic: Literal["agent", "group", "counterfactual"]
+    shared_critic: bool
+    num_epoch: Count
+    lambd: Share
+    time_horizon: Count | None
+    epsilon: Positive
+    epsilon_schedule: Schedule
+    beta: NonNegative
+    beta_schedule: Schedule
+    normalize_values: bool
+
+    @model_validator(mode="after")
+    def _only_an_agent_shares(self) -> Self:
+        if self.shared_critic and self.critic != "agent":
+            raise wrong("shared_critic", "a group's critic cannot share the actor's body. Use ppo.")
+        return self
+
+
+@dataclass(slots=True)
+class Rollout:
+    """The table's R rows on the device, with all that stays fixed during an update."""
+
+    credit: Credit
+    inputs: tuple[Tensor, ...]
+    mask: Tensor | None
+    raw: Tensor  # [R, continuous]
+    discrete: Tensor  # [R, branches]
+    actions: Tensor  # [R, width] as a critic takes them
+    log_probs: Tensor  # [R, continuous + branches] when the action was chosen
+    memory: Tensor  # [R, size] the actor's, before each row
+    critic_memory: Tensor  # [R, outputs, size]
+    advantage: Tensor  # [R, 1]
+    target: Tensor  # [R, 1, streams] on the value head's scale
+
+
+class PPO(ReinforcementLearner):
+    saved = (*ReinforcementLearner.saved, "critic", "adam", "collected")
+
+    def __init__(self, settings: PPOSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.settings, streams = settings, len(self.signals)
+        self.critic: Critic = (
+            AgentCritic(self.policy, streams, settings.shared_critic)
+            if settings.critic == "agent"
+            else GroupCritic(self.policy, streams, baseline=settings.critic == "counterfactual")
+        ).to(self.device)
+        self.adam = Adam(
+            [*self.policy.parameters(), *self.critic.parameters()], settings.max_grad_norm
+        )
+        actions, memory = context.spec.actions, settings.network.memory_size
+        extra = {
+            "raw": actions.continuous,
+            "outputs": 2 * actions.continuous + actions.choices,
+            "memory": memory,
+            "critic_memory": memory * self.critic.outputs,
+        }
+        check_fits_in_memory(context.spec, settings.buffer_size, **extra)
+        self.table = Table(context.spec, None, **extra)
+        self.collected = 0
+
+    def networks(self) -> dict[str, nn.Module]:
+        return {"policy": self.policy, "critic": self.critic}
+
+    def observe(self, step: Step, entry: Entry) -> int:
+        completed = super().observe(step, entry)
+        self.collected += completed
+        return completed
+
+    def act(self, step: Step, age: Array) -> Actions:
+        made = self.actor.decide(step, age)
+        self.table.decide(
+            step.slot, made.actions, raw=made.raw, outputs=made.outputs, memory=made.memory
+        )
+        return made.actions
+
+    def learn(self) -> dict[str, float]:
+        settings, averages = self.settings, Averages()
+        if self.collected < settings.buffer_size:
+            return {}
+        rate = self.learning_rate
+        epsilon = scheduled(settings.epsilon_schedule, settings.epsilon, 0.1, self.progress)
+        beta = scheduled(settings.beta_schedule, settings.beta, 1e-5, self.progress)
+        averages.add({"Policy/Learning Rate": rate, "Policy/Epsilon": epsilon, "Policy/Beta": beta})
+
+        rollout = self.assess(averages)
+        for runs in self.minibatches(rollout.credit):
+            loss, metrics = self.loss(rollout, runs, epsilon, beta)
+            self.adam.minimise(loss, rate)
+            averages.add(metrics | self.update_signals(runs.rows))
+        if self.cloning:
+            averages.add(self.cloning.update(self.steps))
+        self.adam.check("the policy or its critic")
+        self.check_add_ons()
+
+        # Only now: a normaliser that moved between acting and updating would shift the ratio.
+        self.notice(self.table.transitions())
+        self.table.carry_over()
+        self.collected = 0
+        return averages.read()
+
+    def loss(
+        self, rollout: Rollout, runs: Runs, epsilon: float, beta: float
+    ) -> tuple[Tensor, Metrics]:
+        """Eq. 9, negated for descent. As in ML-Agents, each part of an action has its own ratio."""
+        index = tensor(runs.rows, self.device)
+        raw, discrete, before, advantage, target = picked(
+            (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage, rollout.target),
+            index,
+        )
+        mask = None if rollout.mask is None else rollout.mask.index_select(0, index)
+        memory = rollout.memory[runs.first] if self.policy.memory else None
+        outputs = self.policy.forward(picked(rollout.inputs, index), runs, memory)
+        choice = Distribution(self.policy.spec.actions, outputs, mask)
+
+        log_ratio = choice.log_probs(raw, discrete) - before
+        ratio = log_ratio.exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+        gain, entropy = gain.mean(), choice.entropy()
+
+        features = self.critic.features(rollout.inputs, rollout.actions, rollout.credit, runs.rows)
+        estimates = self.critic.forward(features, runs, rollout.critic_memory)
+        value_error, *baseline_error = (estimates - target).square().mean((0, 2)).unbind()
+        error = value_error + 0.5 * baseline_error[0] if baseline_error else value_error
+
+        with torch.no_grad():
+            metrics: Metrics = {
+                "Losses/Policy Loss": gain.abs(),
+                "Losses/Value Loss": value_error.detach(),
+                "Policy/Entropy": entropy.detach(),
+                "Policy/KL": (ratio - 1 - log_ratio).mean(),
+            }
+            metrics |= {"Losses/Baseline Loss": value.detach() for value in baseline_error}
+        return 0.5 * error - gain - beta * entropy, metrics
+
+    @torch.no_grad()
+    def assess(self, averages: Averages) -> Rollout:
+        """Value every row, and give each transition its return and its advantage."""
+        table, settings, device, head = self.table, self.settings, self.device, self.critic.head
+        batch, credit = Batch.of(table, slice(None), device), self.critic.credit(table)
+        inputs = self.policy.inputs(batch.obs)
+        actions = self.policy.actions(batch.continuous, batch.discrete)
+        estimates, critic_memory = self.estimate(inputs, actions, credit)
+
+        known = np.flatnonzero(table["next"] != NONE)
+        own, shared = np.zeros((2, len(table), len(self.signals)), np.float32)
+        own[known], shared[known] = self.rewards(known)
+        credited = credit.pooled(own) + shared
+        returns = np.empty_like(own)
+        for stream, signal in enumerate(self.signals.values()):
+            returns[:, stream] = lambda_returns(
+                table,
+                credit,
+                credited[:, stream],
+                estimates[:, 0, stream],
+                gamma=signal.gamma,
+                lambd=settings.lambd,
+                horizon=settings.time_horizon,
+                episodic=signal.episodic,
+            )
+
+        # The last estimate is the baseline where there is one, and otherwise the value.
+        rows, advantage = table.transitions(), (returns - estimates[:, -1]).mean(axis=1)
+        advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10)
+        if settings.normalize_values:
+            head.rescale(tensor(returns[rows], device))
+
+        averages.add(self.reward_metrics((own + shared)[rows]))
+        for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):
+            averages.add(self.by_stream(f"{name} Estimate", mean))
+        raw, outputs = tensor(table["raw"], device), tensor(table["outputs"], device)
+        return Rollout(
+            credit,
+            inputs,
+            batch.mask,
+            raw,
+            batch.discrete,
+            actions,
+            Distribution(table.spec.actions, outputs, batch.mask).log_probs(raw, batch.discrete),
+            tensor(table["memory"], device),
+            critic_memory,
+            tensor(advantage[:, None], device),
+            ((tensor(returns, device) - head.mean) / head.std)[:, None],
+        )
+
+    def estimate(
+        self, inputs: tuple[Tensor, ...], actions: Tensor, credit: Credit
+    ) -> tuple[Array, Tensor]:
+        """The critic's estimates [R, outputs, streams], and its memory before each row."""
+        table, critic, head = self.table, self.critic, self.critic.head
+        order = np.argsort(credit.moment, kind="stable")  # So that a pass holds whole groups.
+        place = tensor(np.argsort(order), self.device)
+        features = (critic.features(inputs, actions, credit, rows) for rows in passes(order))
+        table["critic_memory"][table["age"] == 0] = 0.0
+        memory = tensor(table["critic_memory"], self.device)
+        if critic.memory is None:
+            scaled = torch.cat([head.layer(part) for part in features])[place]
+        else:
+            heads = np.flatnonzero(table["previous"] == NONE)
+            memory = memory.view(len(table), critic.outputs, -1)
+            ordered = torch.cat(list(features))[place]
+            scaled = head.layer(critic.memory.along(ordered, table["next"], heads, memory))
+            table["critic_memory"][:] = memory.flatten(1).cpu().numpy()  # For rows carried over.
+        return (scaled * head.std + head.mean).cpu().numpy(), memory
+
+    def minibatches(self, credit: Credit) -> Iterator[Runs]:
+        """Shuffled, but with a group's moment kept together so that its value is computed once."""
+        length = self.settings.network.sequence_length
+        matrix = chunks(self.table, length)
+        size = min(self.settings.batch_size // length, len(matrix))
+        moments = credit.moment[matrix[:, 0]]
+        for _ in range(self.settings.num_epoch):
+            order = np.argsort(
+                self.rng.permutation(moments.max() + 1)[moments] * len(matrix)
+                + np.arange(len(matrix))
+            )
+            for start in range(0, len(matrix) - size + 1, size):
+                yield Runs.of(matrix[order[start : start + size]])

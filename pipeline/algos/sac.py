@@ -1,0 +1,251 @@
+"""Soft actor-critic (Haarnoja et al. 2018), for continuous, discrete and hybrid actions."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.algos.learner import Averages, Context, check_fits_in_memory
+from pipeline.algos.reinforcement import ReinforcementLearner
+from pipeline.algos.replay import Replayed, View, replay
+from pipeline.algos.settings import ReinforcementSettings
+from pipeline.data.ledger import Entry
+from pipeline.data.step import TERMINATED, Step
+from pipeline.data.table import Table
+from pipeline.errors import PipelineError
+from pipeline.nets.adam import Adam
+from pipeline.nets.batch import tensor
+from pipeline.nets.distributions import Distribution
+from pipeline.nets.encoders import Body, Encoder
+from pipeline.nets.layers import Twins
+from pipeline.nets.memory import Memory, Runs
+from pipeline.nets.policy import Policy
+from pipeline.rewards.signal import Metrics
+from pipeline.settings import Count, Natural, Positive, Share
+
+_NORMALISE_EVERY = 64
+
+
+class SACSettings(ReinforcementSettings):
+    buffer_init_steps: Natural
+    steps_per_update: Positive
+    reward_signal_steps_per_update: Positive | None
+    tau: Share
+    init_entcoef: Positive
+    n_step: Count
+    burn_in: Natural
+    save_replay_buffer: bool
+
+
+class QCritics(nn.Module):
+    """Twin Q functions on one trunk. They take the continuous action, and score every choice."""
+
+    def __init__(self, policy: Policy, streams: int) -> None:
+        super().__init__()
+        spec, network = policy.spec, policy.settings
+        self.streams = streams
+        # Memory and goal conditioning need a body. Otherwise the twins are the whole network.
+        conditioned = network.goal_conditioning_type == "hyper" and any(
+            s.goal for s in spec.sensors
+        )
+        self.trunk = (Body if network.memory or conditioned else Encoder)(spec.sensors, network)
+        self.memory = Memory(self.trunk.width, network.memory_size) if network.memory else None
+        inputs = (self.memory or self.trunk).width + spec.actions.continuous
+        outputs = max(spec.actions.choices, 1) * streams
+        self.twins = Twins(inputs, network.hidden_units, network.num_layers, outputs)
+
+    def state(self, inputs: Sequence[Tensor], runs: Runs | None, memory: Tensor | None) -> Tensor:
+        features = self.trunk.forward(inputs)
+        if self.memory is None or runs is None or memory is None:
+            return features
+        return self.memory.forward(features, runs, torch.zeros_like(memory))  # It burns in.
+
+    def forward(self, state: Tensor, unit: Tensor | None, both: bool = True) -> Tensor:
+        """[twins, N, choices or 1, streams]"""
+        x = state if unit is None else torch.cat([state, unit], 1)
+        return self.twins.forward(x, both).unflatten(2, (-1, self.streams))
+
+
+@dataclass(slots=True)
+class Fresh:
+    """What the policy would do now."""
+
+    unit: Tensor | None  # [N, continuous] a sample, in -1..1
+    chances: Tensor | None  # [N, choices, 1]
+    entropy: Tensor  # [N, temperatures]: the continuous part's, then each branch's
+
+    def expected(self, q: Tensor) -> Tensor:
+        """[twins, N, streams], summed over the branches."""
+        return q[:, :, 0] if self.chances is None else (q * self.chances).sum(2)
+
+
+class SAC(ReinforcementLearner):
+    saved = (
+        *ReinforcementLearner.saved,
+        *("critics", "targets", "temperature", "actor_adam", "critic_adam", "owed", "unnoticed"),
+    )
+
+    def __init__(self, settings: SACSettings, context: Context) -> None:
+        super().__init__(settings, context, "tanh")
+        self.settings, actions = settings, context.spec.actions
+        memory = settings.network.memory_size
+        check_fits_in_memory(context.spec, settings.buffer_size, memory=memory)
+        self.table = Table(context.spec, settings.buffer_size, memory=memory)
+        self.critics = QCritics(self.policy, len(self.signals)).to(self.device)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self._averaged = (list(self.targets.parameters()), list(self.critics.parameters()))
+
+        wanted = [-float(actions.continuous)] * bool(actions.continuous)
+        wanted += [0.2 * math.log(size) for size in actions.branches]
+        self.wanted_entropy = torch.tensor(wanted, device=self.device)
+        self.log_alpha = nn.Parameter(self.wanted_entropy * 0 + math.log(settings.init_entcoef))
+        self.temperature = nn.ParameterDict({"log_alpha": self.log_alpha})
+        self.branches = max(len(actions.branches), 1)
+        # A value averages over the branches, so their entropies are averaged too.
+        shares = [1.0] * bool(actions.continuous) + [1 / self.branches] * len(actions.branches)
+        self.shares = torch.tensor(shares, device=self.device)
+        self.gammas = np.array([signal.gamma for signal in self.signals.values()], np.float32)
+        self.episodic = np.array([signal.episodic for signal in self.signals.values()])
+
+        self.actor_adam = Adam([*self.policy.parameters(), self.log_alpha], settings.max_grad_norm)
+        self.critic_adam = Adam(self.critics.parameters(), settings.max_grad_norm)
+        self.owed = np.zeros(2)  # updates of the networks, and of the reward signals
+        self.unnoticed = 0
+        signal_period = settings.reward_signal_steps_per_update or settings.steps_per_update
+        self._rates = 1 / np.array([settings.steps_per_update, signal_period])
+
+    def networks(self) -> dict[str, nn.Module]:
+        return {"policy": self.policy, "critics": self.critics, "targets": self.targets}
+
+    def observe(self, step: Step, entry: Entry) -> int:
+        settings = self.settings
+        if 4 * len(step) > settings.buffer_size:
+            raise PipelineError(
+                f"buffer_size: {settings.buffer_size} is too small for {len(step)} agents at once."
+            )
+        completed = super().observe(step, entry)
+        self.unnoticed += len(step)
+        # Counted as they fall due, so that nothing is owed for a warm-up or from before a resume.
+        if self.steps >= settings.buffer_init_steps and len(self.table) >= settings.batch_size:
+            self.owed = self.owed + completed * self._rates
+        return completed
+
+    def learn(self) -> dict[str, float]:
+        if self.unnoticed >= _NORMALISE_EVERY:
+            self.notice(self.table.latest(self.unnoticed))
+            self.unnoticed = 0
+        if self.owed.max() < 1:
+            return {}
+        averages = Averages()
+        (updates, signal_updates), self.owed = np.divmod(self.owed, 1)
+        for number in range(int(max(updates, signal_updates))):
+            sample = self.sample()
+            if number < updates:
+                averages.add(self.update(sample))
+                if self.cloning:
+                    averages.add(self.cloning.update(self.steps, once=True))
+            if number < signal_updates:
+                averages.add(self.update_signals(sample.path[:, 0]))
+        self.critic_adam.check("the critics")
+        self.actor_adam.check("the policy")
+        self.check_add_ons()
+        return averages.read()
+
+    def sample(self) -> Replayed:
+        settings = self.settings
+        return replay(
+            self.table,
+            self.rng,
+            self.policy,
+            settings.batch_size,
+            settings.n_step,
+            settings.burn_in,
+        )
+
+    def update(self, sample: Replayed) -> Metrics:
+        rate, alpha = self.learning_rate, self.log_alpha.detach().exp()
+        reward, discount, metrics = self.rewards_ahead(sample)
+        with torch.no_grad():
+            later = self.fresh(sample.later)
+            q = self.targets.forward(sample.later(self.targets.state), later.unit)
+            value = later.expected(q).amin(0) / self.branches
+            value += (later.entropy @ (alpha * self.shares))[:, None]
+            target = torch.addcmul(reward, discount, value)
+
+        state = sample.now(self.critics.state)
+        q = self.critics.forward(state, sample.unit)
+        taken = (
+            q[:, :, 0] if sample.one_hot is None else (q * sample.one_hot).sum(2) / self.branches
+        )
+        errors = 0.5 * (taken - target).square().mean((1, 2))
+        self.critic_adam.minimise(errors.sum(), rate)
+
+        now = self.fresh(sample.now)
+        q = self.critics.forward(state.detach(), now.unit, both=False)
+        entropy, worth = now.entropy.mean(0), now.expected(q).mean()
+        policy_loss = -worth - entropy @ alpha
+        surplus = (entropy.detach() - self.wanted_entropy) * self.shares
+        self.actor_adam.minimise(policy_loss + self.log_alpha @ surplus, rate)
+
+        with torch.no_grad():
+            torch._foreach_lerp_(*self._averaged, self.settings.tau)
+            continuous = bool(self.policy.spec.actions.continuous)
+            metrics |= {
+                "Losses/Q1 Loss": errors[0],
+                "Losses/Q2 Loss": errors[1],
+                "Losses/Policy Loss": policy_loss.detach(),
+                "Policy/Entropy": entropy.sum(),
+                "Policy/Learning Rate": rate,
+            }
+            for name, mean in zip(self.signals, value.mean(0), strict=True):
+                metrics[f"Policy/{name.capitalize()} Value"] = mean
+            if continuous:
+                metrics["Policy/Continuous Entropy Coeff"] = alpha[0]
+            if now.chances is not None:
+                metrics["Policy/Discrete Entropy Coeff"] = alpha[int(continuous) :].mean()
+        return metrics
+
+    def rewards_ahead(self, sample: Replayed) -> tuple[Tensor, Tensor, Metrics]:
+        """[N, streams] twice: the discounted n-step reward, and the discount on what follows."""
+        path = sample.path
+        moved = path[:, 1:] != path[:, :-1]  # [N, n]
+        rewards = np.zeros((*moved.shape, len(self.signals)), np.float32)
+        rewards[moved] = np.add(*self.rewards(path[:, :-1][moved]))
+        weights = self.gammas ** np.arange(moved.shape[1], dtype=np.float32)[:, None]
+        # A time limit ends the recording, not the task, so its last value counts.
+        over = (self.table["status"][path[:, -1], None] == TERMINATED) & self.episodic
+        discount = self.gammas ** moved.sum(axis=1, keepdims=True, dtype=np.float32) * ~over
+        total = (rewards * weights).sum(axis=1)
+        return (
+            tensor(total, self.device),
+            tensor(discount, self.device),
+            self.reward_metrics(rewards[:, 0]),
+        )
+
+    def fresh(self, view: View) -> Fresh:
+        choice = Distribution(self.policy.spec.actions, view(self.policy.forward), view.mask)
+        unit = chances = None
+        entropies = []
+        if choice.spec.continuous:
+            raw, noise = choice.sample()
+            unit = raw.tanh()
+            # log(1 - tanh(u)^2), in a form that stays finite.
+            slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
+            entropies.append((slope - choice.gaussian(noise)).sum(1))
+        if choice.branches:
+            branches = [branch.exp() for branch in choice.branches]
+            entropies += [
+                -(p * log).sum(0) for p, log in zip(branches, choice.branches, strict=True)
+            ]
+            chances = torch.cat(branches).T[:, :, None]
+        return Fresh(unit, chances, torch.stack(entropies, 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state if self.settings.save_replay_buffer else state | {"table": None}

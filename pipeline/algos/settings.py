@@ -1,0 +1,94 @@
+"""The settings that learners share. `conf/algo/` explains each."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from pipeline.nets.settings import NetworkSettings
+from pipeline.rewards.signal import Signals
+from pipeline.settings import (
+    Component,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Settings,
+    Share,
+    as_declared_by_target,
+    wrong,
+)
+
+Schedule = Literal["linear", "constant"]
+
+
+def scheduled(schedule: Schedule, start: float, end: float, progress: float) -> float:
+    return start if schedule == "constant" else end + (start - end) * (1 - progress)
+
+
+class AlgoSettings(Component):
+    """The target is called as `target(settings, context)`, and gives a `Learner`."""
+
+    name: str
+    max_steps: Count | None
+    summary_freq: Count | None
+    init_from: str | None
+    learning_rate: Positive
+    learning_rate_schedule: Schedule
+    max_grad_norm: Positive | None
+    batch_size: Count
+    network: NetworkSettings
+
+    @property
+    def takes_demos(self) -> bool:
+        """Whether it learns from the run's `demos`, and not from playing."""
+        return False
+
+    @model_validator(mode="after")
+    def _a_sequence_fits_a_batch(self) -> Self:
+        if self.network.sequence_length > self.batch_size:
+            raise wrong(
+                "network.memory.sequence_length",
+                f"should be at most batch_size ({self.batch_size}).",
+            )
+        return self
+
+
+AnyAlgoSettings = Annotated[AlgoSettings, BeforeValidator(as_declared_by_target(AlgoSettings))]
+
+
+class CloningSettings(Settings):
+    block = "behavioral_cloning"
+    demo_path: str
+    strength: NonNegative
+    steps: Natural
+    batch_size: Count | None
+    num_epoch: Count
+    samples_per_update: Natural
+
+
+class SelfPlaySettings(Settings):
+    block = "self_play"
+    save_steps: Count
+    team_change: Count | None
+    swap_steps: Count
+    window: Count
+    play_against_latest_model_ratio: Share
+    initial_elo: float
+    elo_k: Positive
+    sampling: Literal["uniform", "prioritized"]
+    opponents: tuple[str, ...]
+    anchors: tuple[str, ...]
+    anchor_share: Share
+
+
+class ReinforcementSettings(AlgoSettings):
+    buffer_size: Count
+    reward_signals: Signals
+    behavioral_cloning: CloningSettings | None
+    self_play: SelfPlaySettings | None
+
+    @model_validator(mode="after")
+    def _a_batch_fits_the_buffer(self) -> Self:
+        if self.batch_size > self.buffer_size:
+            raise wrong("batch_size", f"should be at most buffer_size ({self.buffer_size}).")
+        return self

@@ -1,0 +1,126 @@
+"""Training, playing and recording from a script or a notebook."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pipeline.cli.command import Command
+from pipeline.cli.overrides import GROUPS, compose, literal, normalised, plain
+from pipeline.data.arrays import Array
+from pipeline.data.step import Actions, Step
+from pipeline.errors import PipelineError
+from pipeline.nets.players import Actor, Script, ScriptedPlayer
+from pipeline.nets.policy import Policy
+from pipeline.stages import trained
+from pipeline.tracking.console import show_log
+from pipeline.training.sources import policy_in, read_source
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    run_id: str | None  # None until an offline run has been synced
+    steps: int
+    train_seconds: float
+    eval_return: float | None
+
+
+def train(*overrides: str, config_dir: str | Path | None = None, **settings: Any) -> Result:
+    """Train as `python -m pipeline` would with these overrides. Keywords are more of them."""
+    command, typed = _command(overrides, config_dir, settings)
+    if command.stage.stage != "train":
+        raise PipelineError("train() runs only stage=train.")
+    summary = command.run(command.identity(f"python -m pipeline {typed}"))
+    figures = (summary[key] for key in ("run_id", "steps", "train_seconds", "eval_return"))
+    return Result(Path(summary["folder"]), *figures)
+
+
+def record(
+    player: Script, folder: str | Path, *overrides: str, episodes: int = 10, **settings: Any
+) -> list[Path]:
+    """Write `.demo` files of `player(obs, mask)` in the environment that the overrides choose."""
+    run = _command(overrides, None, settings)[0].settings
+    venue = trained.venue_of(run)
+    return trained.record(
+        venue, lambda _, spec: ScriptedPlayer(player, spec), run.seed, episodes, Path(folder)
+    )
+
+
+class TrainedPolicy:
+    """Acts for a batch of agents. With an LSTM, row i must be the same agent in every call."""
+
+    def __init__(self, policy: Policy, deterministic: bool, seed: int) -> None:
+        self.spec = policy.spec
+        self._actor = Actor(policy, seed, deterministic)
+
+    def act(
+        self,
+        obs: ArrayLike | Sequence[ArrayLike],
+        mask: ArrayLike | None = None,
+        first: ArrayLike = False,
+    ) -> Actions:
+        """`obs` is [N, ...], or a list of those if there are several sensors.
+
+        `mask` [N, choices] is true where allowed. `first` [N] is true where an episode begins.
+        """
+        sensors = self.spec.sensors
+        given: Any = obs
+        listed = len(sensors) > 1 or (
+            isinstance(obs, list | tuple) and np.ndim(given[0]) > len(sensors[0].shape)
+        )
+        arrays = [
+            _batch(part, s.shape)
+            for part, s in zip(given if listed else [obs], sensors, strict=False)
+        ]
+        count = len(arrays[0])
+        allowed = None if mask is None else np.asarray(mask, bool).reshape(count, -1)
+        step = Step.of(np.arange(count), arrays, mask=allowed)
+        step.check(self.spec, "act()")
+        return self._actor.act(step, np.broadcast_to(np.logical_not(first), count))
+
+
+def _batch(values: ArrayLike, shape: tuple[int, ...]) -> Array:
+    array = np.array(values)
+    array = array if array.dtype == np.uint8 and len(shape) == 3 else array.astype(np.float32)
+    return array[None] if array.shape == shape else array
+
+
+def load_policy(
+    run: str | Path,
+    behavior: str | None = None,
+    *,
+    deterministic: bool = True,
+    seed: int = 0,
+    output_dir: str | Path = "outputs",
+) -> TrainedPolicy:
+    """`run` is a run's folder or MLflow id, perhaps with `@best` or `@STEP`, or a checkpoint."""
+    checkpoint = read_source(run, Path(output_dir).absolute())
+    return TrainedPolicy(policy_in(checkpoint, behavior), deterministic, seed)
+
+
+def _command(
+    overrides: Sequence[str], config_dir: str | Path | None, settings: dict[str, Any]
+) -> tuple[Command, str]:
+    show_log()
+    typed = [
+        *overrides,
+        *(f"{k}={v if k in GROUPS else _as_override(v)}" for k, v in settings.items()),
+    ]
+    ready = list(map(normalised, typed))
+    config = compose(ready, os.fspath(config_dir) if config_dir else None)
+    return Command.of(plain(config), ready), " ".join(typed)
+
+
+def _as_override(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_as_override, value)) + "]"
+    if isinstance(value, str | os.PathLike):
+        return literal(os.fspath(value))
+    return "null" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""The Hydra front end. Only this package imports Hydra."""

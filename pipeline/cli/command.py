@@ -1,0 +1,194 @@
+"""One command: its checked settings, and the stage that it runs."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, model_validator
+
+from pipeline.cli.overrides import typed_by_user
+from pipeline.errors import PipelineError, choices
+from pipeline.settings import Count, Settings, wrong
+from pipeline.stages import inspection, trained, ui
+from pipeline.stages.tournament import entrants_of, tournament
+from pipeline.stages.train import train
+from pipeline.tracking.folder import CONFIG, new_folder, run_folders
+from pipeline.tracking.lookup import find_run
+from pipeline.tracking.run import Identity, open_run
+from pipeline.tracking.store import STORE
+from pipeline.training.settings import RunSettings
+from pipeline.training.sources import read_source, split_source
+from pipeline.training.trainer import derived_seed
+
+log = logging.getLogger(__name__)
+
+Stage = Literal[
+    "train", "evaluate", "export", "record", "tournament", "inspect", "report", "sync", "ui"
+]
+#: The keys that only some stages read.
+_READ_BY = {
+    "resume": ("train",),
+    "run": ("evaluate", "export", "record", "tournament", "report", "sync"),
+    "players": ("tournament",),
+}
+
+
+class ReportSettings(Settings):
+    metric: str
+    target: float | None
+
+
+class StageSettings(Settings):
+    """The keys of `conf/config.yaml` that belong to the command, and are not kept with a run."""
+
+    stage: Stage
+    resume: str | None
+    run: str | None
+    episodes: Count
+    players: tuple[str, ...]
+    port: Annotated[int, Field(ge=1, le=65535)]
+    repeats: Count
+    confirmations: Count
+    report: ReportSettings
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for key, stages in _READ_BY.items():
+            if getattr(self, key) and self.stage not in stages:
+                raise wrong(key, f"only stage={' or '.join(stages)} reads this.")
+        if self.stage in ("evaluate", "export", "record") and not self.run:
+            raise wrong(
+                "run", f"stage={self.stage} needs run=RUN: a run's folder or its MLflow id."
+            )
+        if self.stage == "tournament" and not (self.run or self.players):
+            raise wrong("run", "stage=tournament needs run=RUN, players=[A,B], or both.")
+        return self
+
+
+@dataclass(frozen=True)
+class Command:
+    stage: StageSettings
+    settings: RunSettings
+    folder: Path | None  # of the run that it resumes or uses
+    demos: str | None
+
+    @classmethod
+    def of(cls, config: dict[str, Any], overrides: Sequence[str]) -> Self:
+        """A command about an earlier run takes that run's settings, with the overrides on top."""
+        valid = [*StageSettings.model_fields, *RunSettings.model_fields]
+        for key in config.keys() - set(valid):
+            raise PipelineError(f"{key}: there is no such setting. {choices(key, valid)}")
+        stage = StageSettings.parse({key: config.get(key) for key in StageSettings.model_fields})
+        values = {key: value for key, value in config.items() if key in RunSettings.model_fields}
+        values.setdefault("env", None)
+        demos, folder = values.get("demos"), None
+        if stage.stage == "inspect":
+            if not demos:
+                raise PipelineError("demos: stage=inspect needs demos=PATH, a file or a folder.")
+            values["demos"] = None
+        if source := stage.resume or stage.run:
+            output_dir = Path(str(values["output_dir"])).expanduser().absolute()
+            folder = _folder_of(source, output_dir, whole_run=bool(stage.resume))
+            if stage.stage not in ("report", "sync"):
+                values = _with_changes(folder, typed_by_user(config, overrides), output_dir)
+            elif "output_dir" not in typed_by_user(config, overrides):
+                values["output_dir"] = home_of(folder, output_dir)
+        return cls(stage, RunSettings.parse(values), folder, demos)
+
+    def run(self, identity: Identity) -> dict[str, Any]:
+        """Returns a summary, which has `eval_return` where the stage scores a policy."""
+        settings, stage, folder = self.settings, self.stage, self.folder
+        match stage.stage:
+            case "train":
+                return train(settings, identity, folder)
+            case "inspect":
+                inspection.inspect(str(self.demos))
+            case "ui":
+                ui.serve(settings.output_dir, settings.experiment, stage.port)
+            case "sync":
+                everything = (
+                    [folder, *run_folders(folder)] if folder else run_folders(settings.output_dir)
+                )
+                ui.sync(everything, settings.output_dir)
+            case "report":
+                from pipeline.stages.report import report  # SciPy is slow to import.
+
+                report(settings, folder, stage.report.metric, stage.report.target)
+            case "tournament":
+                return self._tournament(identity)
+            case _:
+                return self._use_checkpoint()
+        return {}
+
+    def identity(self, command: str) -> Identity:
+        return Identity(self.settings.name, self.settings.experiment, command)
+
+    def _use_checkpoint(self) -> dict[str, Any]:
+        settings, stage, folder = self.settings, self.stage, self.folder
+        assert folder is not None and stage.run is not None
+        checkpoint = read_source(stage.run, settings.output_dir)
+        if stage.stage == "evaluate":
+            return {
+                "eval_return": trained.evaluate_run(settings, checkpoint, folder, stage.episodes)
+            }
+        if stage.stage == "export":
+            trained.export_run(checkpoint, folder)
+            return {}
+        seed = derived_seed(settings.seed, "record")
+        players = trained.players_in(checkpoint, seed, settings.evaluation.deterministic)
+        venue = trained.venue_of(settings, folder)
+        trained.record(venue, players, seed, stage.episodes, folder / "demos")
+        return {}
+
+    def _tournament(self, identity: Identity) -> dict[str, Any]:
+        settings, stage = self.settings, self.stage
+        entrants = entrants_of(self.folder) if self.folder else {}
+        entrants |= {player: player for player in stage.players}
+        identity = replace(
+            identity, name=f"tournament-{identity.name}", tags={"stage": "tournament"}
+        )
+        folder = new_folder(settings.output_dir, identity.name)
+        config = {"players": entrants, "games": stage.episodes, "env": settings.plain()["env"]}
+        with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
+            tournament(settings, entrants, stage.episodes, run)
+        return {"folder": str(folder)}
+
+
+def _folder_of(source: str, output_dir: Path, whole_run: bool) -> Path:
+    if not whole_run and Path(source).is_file():
+        parents = Path(source).absolute().parents
+        return find_run(
+            str(next((p for p in parents if (p / CONFIG).exists()), source)), output_dir
+        )
+    return find_run(source if whole_run else split_source(source)[0], output_dir)
+
+
+def home_of(folder: Path, otherwise: Path) -> Path:
+    """The output folder whose store a run belongs to, even after either has been moved."""
+    stored = yaml.safe_load((folder / CONFIG).read_bytes()).get("output_dir")
+    nearby = [*folder.parents[:3], *([Path(stored)] if stored else [])]
+    fallback = Path(stored) if stored and Path(stored) in folder.parents else otherwise
+    return next((place for place in nearby if (place / STORE).exists()), fallback)
+
+
+def _with_changes(folder: Path, changes: dict[str, Any], output_dir: Path) -> dict[str, Any]:
+    values: dict[str, Any] = yaml.safe_load((folder / CONFIG).read_bytes())
+    if "algo" not in values:
+        raise PipelineError(f"{folder} is not a training run. Name one that is.")
+    values["output_dir"] = home_of(folder, output_dir)
+    for key, value in sorted(changes.items(), key=lambda change: change[0].count(".")):
+        *path, last = key.split(".")
+        if (path or [last])[0] in RunSettings.model_fields:
+            block: Any = values
+            for part in path:
+                if isinstance(block, list):
+                    block = block[int(part)]
+                else:
+                    block[part] = block.get(part) or {}
+                    block = block[part]
+            block[int(last) if isinstance(block, list) else last] = copy.deepcopy(value)
+    return values

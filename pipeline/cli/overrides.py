@@ -1,0 +1,149 @@
+"""From what the user typed to a composed configuration."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.errors import PipelineError, choices
+from pipeline.settings import CONF
+
+GROUPS = ("algo", "env", "curriculum", "preset", "launcher", "search")
+_ABSENT = ("null", "None")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def normalised(override: str) -> str:
+    """Make a leading `+` optional everywhere.
+
+    Hydra wants it for a new key and refuses it for a group that has a default. Its check of
+    keys is not needed, since the typed settings check them all, with or without a `+`.
+    """
+    key, _, value = override.partition("=")
+    name = key.lstrip("+")
+    if "=" not in override and not key.startswith("~"):
+        raise PipelineError(f"'{override}' is not a setting. Write key=value, as in max_steps=1e6.")
+    if key.startswith("~") or name.startswith(("hydra.", "hydra/")):
+        return override
+    if name in GROUPS:
+        return f"{name}={value}"
+    if "@" in name or "/" in name:
+        return f"+{name}={value}"
+    return f"++{name}={_as_text(name, value)}"
+
+
+def _as_text(key: str, value: str) -> str:
+    """Quote a path or a name that Hydra's grammar would refuse, such as `C:\\Games (old)`."""
+    try:
+        OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        if not value.startswith(("[", "{", "'", '"')):
+            return literal(value)
+    # An id of digits, perhaps with an e among them, must not become a number.
+    return (
+        literal(value)
+        if key in ("resume", "run", "init_from") and len(value) == 32 and value.isalnum()
+        else value
+    )
+
+
+def literal(text: str) -> str:
+    """`text` as a quoted value in Hydra's grammar."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def parsed(overrides: Sequence[str]) -> list[Override]:
+    try:
+        return OverridesParser.create().parse_overrides(list(overrides))
+    except OverrideParseException as error:
+        raise PipelineError(
+            f"Cannot read '{error.override.lstrip('+')}': {str(error).splitlines()[0]}. "
+            "Close every bracket and quote, or put the value in quotes."
+        ) from None
+    except HydraException as error:
+        raise PipelineError(str(error)) from None
+
+
+def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
+    """The configuration for normalised `overrides`, with Hydra's own part."""
+    for override in parsed(overrides):
+        if override.is_sweep_override():
+            raise PipelineError(
+                f"'{override.input_line.lstrip('+')}' has several values. Add -m to sweep over "  # type: ignore[union-attr]
+                "them, or write a list as [a,b]."
+            )
+    search = (
+        [f"hydra.searchpath=[{literal('file://' + os.path.abspath(config_dir))}]"]
+        if config_dir
+        else []
+    )
+    with _own_hydra():
+        try:
+            _check_choices(overrides, config_dir)
+            return hydra.compose("config", [*overrides, *search], return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            text = str(error).partition("Config search path")[0].strip()
+            cause = f"\n{error.__cause__}" if error.__cause__ else ""
+            raise PipelineError(text + cause) from None
+
+
+@contextlib.contextmanager
+def _own_hydra() -> Iterator[None]:
+    """A Hydra instance for the block, even inside a program that has its own."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def _check_choices(overrides: Sequence[str], config_dir: str | None) -> None:
+    """Hydra silently ignores a misspelt choice in a group that is optional."""
+    roots = [CONF, *([Path(config_dir)] if config_dir else [])]
+    for override in overrides:
+        group, choice = key_of(override).partition("@")[0], override.partition("=")[2]
+        if group in GROUPS and not override.startswith("~") and choice not in _ABSENT:
+            valid = {path.stem for root in roots for path in (root / group).glob("*.yaml")}
+            searching = any(key_of(other) == "hydra.searchpath" for other in overrides)
+            if choice.strip("'\"") not in valid and not searching:
+                raise PipelineError(f"{group}: there is no '{choice}'. {choices(choice, valid)}")
+
+
+def plain(config: DictConfig) -> dict[str, Any]:
+    """As Python values, without Hydra's own part."""
+    try:
+        keys = [key for key in config if key != "hydra"]
+        values = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True)  # type: ignore[arg-type]
+    except OmegaConfBaseException as error:
+        raise PipelineError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    assert isinstance(values, dict)
+    return {str(key): value for key, value in values.items()}
+
+
+def typed_by_user(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """The values that `overrides` set, by dotted key."""
+    values = {}
+    for override in overrides:
+        key = key_of(override).rpartition("@")[2]
+        if key in ("preset", "launcher", "search") or key.startswith(("hydra.", "hydra/")):
+            continue
+        value: Any = config
+        for part in key.split("."):
+            value = value[int(part)] if isinstance(value, list) else (value or {}).get(part)
+        values[key] = value
+    return values

@@ -1,0 +1,268 @@
+"""A multirun: one parent run, a child for each job, and a report at the end.
+
+Hydra's launchers and sweepers do the scheduling. Each job has a folder of its own, and does
+whatever that folder still needs, so running the same sweep again is how it resumes.
+"""
+
+import itertools
+import logging
+import os
+import statistics
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from pipeline.cli.command import Command, home_of
+from pipeline.cli.overrides import compose, key_of, literal, parsed, plain
+from pipeline.errors import PipelineError, StoppedError
+from pipeline.files import read_json, write_json
+from pipeline.settings import CONF
+from pipeline.stages.train import train
+from pipeline.stages.ui import how_to_open
+from pipeline.tracking.console import show_log
+from pipeline.tracking.folder import CONFIG, SUMMARY, new_folder, update_summary
+from pipeline.tracking.lookup import find_run
+from pipeline.tracking.run import Identity, Run, open_run
+
+log = logging.getLogger(__name__)
+
+#: What a failed trial scores. Optuna's sweeper stops at a NaN or an infinity.
+FAILED_SCORE = -1e30
+#: Seeds this far from the search's own are fresh.
+_FRESH = 100_000
+_VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED")
+
+
+def refuse_sweep_keys(command: Command) -> None:
+    if command.stage.repeats > 1:
+        raise PipelineError("repeats: only a sweep's jobs repeat. Use -m seed=0,1,2.")
+
+
+def to_resume(config: dict[str, Any]) -> Path | None:
+    """The folder that `resume` names, if it is a sweep's."""
+    if not config.get("resume"):
+        return None
+    folder = find_run(str(config["resume"]), Path(str(config["output_dir"])).absolute())
+    return folder if "sweep" in yaml.safe_load((folder / CONFIG).read_bytes()) else None
+
+
+def resume(folder: Path, overrides: Sequence[str], typed: str) -> None:
+    saved = yaml.safe_load((folder / CONFIG).read_bytes())["sweep"]
+    changes = [override for override in overrides if key_of(override) != "resume"]
+    changed = {key_of(override) for override in changes}
+    if "output_dir" not in changed:
+        changes.append(f"++output_dir={literal(str(home_of(folder, folder.parent)))}")
+        changed.add("output_dir")
+    for key in changed & set(saved["varied"]):
+        raise PipelineError(f"{key}: the sweep runs over this, so a resume cannot change it.")
+    kept = [override for override in saved["overrides"] if key_of(override) not in changed]
+    start([*kept, *changes], saved["config_dir"], typed, folder, saved["uid"])
+
+
+def start(
+    overrides: Sequence[str],
+    config_dir: str | None,
+    typed: str,
+    folder: Path | None = None,
+    uid: str | None = None,
+) -> None:
+    config_dir = config_dir and os.path.abspath(config_dir)
+    jobs = _jobs(overrides)
+    configs = [compose(job, config_dir) for job in jobs]
+    commands = [_checked(config, job) for config, job in zip(configs, jobs, strict=True)]
+    settings, sweeper = commands[0].settings, configs[0].hydra.sweeper
+    searching = "optuna" in sweeper._target_.lower()
+    varied = [o.key_or_group for o in parsed(overrides) if o.is_sweep_override()]
+    given = {key_of(override) for override in overrides}
+    varied += [key for key in map(key_of, sweeper.get("params") or {}) if key not in given]
+    if searching and folder is not None:
+        raise PipelineError("A search cannot resume: its sweeper keeps its trials in memory.")
+
+    name = (
+        settings.run_name
+        or f"{'search' if searching else 'sweep'} over {', '.join(varied) or 'one job'}"
+    )
+    identity = Identity(name[:250], settings.experiment, typed, tags={"stage": "sweep"})
+    identity = replace(identity, uid=uid or identity.uid)
+    if "hydra.sweep.dir" in given:
+        folder = Path(configs[0].hydra.sweep.dir).absolute()
+    folder = folder or new_folder(settings.output_dir, "search" if searching else "sweep")
+    record = {"overrides": list(overrides), "config_dir": config_dir, "varied": varied}
+    record |= {"uid": identity.uid, "jobs": [] if searching else [_label(j, varied) for j in jobs]}
+    config = {"sweep": record, "output_dir": str(settings.output_dir)}
+
+    with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
+        log.info("Sweep folder: %s", folder)
+        own = [
+            override
+            for override in overrides
+            if key_of(override) not in ("output_dir", "hydra.sweep.dir")
+        ]
+        own.append(f"++output_dir={literal(str(settings.output_dir))}")
+        own.append(f"hydra.sweep.dir={literal(str(folder))}")
+        for variable, value in zip(
+            _VARIABLES, (identity.uid, identity.name, " ".join(varied)), strict=True
+        ):
+            own.append(f"++hydra.job.env_set.{variable}={literal(value)}")
+        try:
+            _launch(own, config_dir)
+        except KeyboardInterrupt:
+            raise StoppedError(f"Stopped. To go on: python -m pipeline resume={folder}") from None
+        if searching:
+            _confirm(run, identity, [o for o in jobs[0] if key_of(o) not in varied], config_dir)
+        _conclude(run, commands[0], 0 if searching else len(jobs))
+    log.info(how_to_open(folder, settings.output_dir, settings.experiment))
+
+
+def _jobs(overrides: Sequence[str]) -> list[list[str]]:
+    """Each job's overrides, in Hydra's order. Of an interval, only the ends can be checked."""
+    options = []
+    for text, override in zip(overrides, parsed(overrides), strict=True):
+        key, value = override.get_key_element(), override.value()
+        if override.is_interval_sweep():
+            options.append([f"{key}={value.start}", f"{key}={value.end}"])  # type: ignore[union-attr]
+        elif override.is_sweep_override():
+            options.append([f"{key}={item}" for item in override.sweep_string_iterator()])
+        else:
+            options.append([text])
+    return [list(job) for job in itertools.product(*options)]
+
+
+def _checked(config: DictConfig, job: Sequence[str]) -> Command:
+    try:
+        command = Command.of(plain(config), job)
+    except PipelineError as error:
+        typed = " ".join(override.lstrip("+") for override in job)
+        raise PipelineError(f"No job was started, since `{typed}` is wrong.\n{error}") from None
+    if command.stage.stage != "train" or command.stage.resume:
+        raise PipelineError("A sweep runs only stage=train. To resume one, give its folder alone.")
+    if (
+        getattr(command.settings.env, "base_port", None)
+        and "basic" not in config.hydra.launcher._target_.lower()
+    ):
+        raise PipelineError(
+            "env.base_port: parallel jobs would share it. Leave it out for free ports."
+        )
+    return command
+
+
+def _label(overrides: Sequence[str], varied: Sequence[str]) -> str:
+    return " ".join(override.lstrip("+") for override in overrides if key_of(override) in varied)
+
+
+def _launch(overrides: list[str], config_dir: str | None) -> None:
+    arguments = sys.argv[:]
+    sys.argv[1:] = ["--multirun", *(["--config-dir", config_dir] if config_dir else []), *overrides]
+    GlobalHydra.instance().clear()
+    try:
+        hydra.main(str(CONF), "config", "1.3")(job)()
+    except SystemExit:
+        raise PipelineError("The launcher or the sweeper failed, as it says above.") from None
+    finally:
+        sys.argv[:] = arguments
+
+
+def job(config: DictConfig) -> float:
+    """Hydra's task function: train one job, wherever it runs, and return its score."""
+    show_log()
+    state = HydraConfig.get()
+    uid, parent, varied = (os.environ[variable] for variable in _VARIABLES)
+    folder, label = Path(state.runtime.output_dir), _label(state.overrides.task, varied.split())
+    title = f"Job {state.job.num} ({label})"
+    if Path(state.runtime.cwd).is_dir():  # Undo hydra.job.chdir: paths are as the user typed them.
+        os.chdir(state.runtime.cwd)
+    try:
+        command = Command.of(plain(config), state.overrides.task)
+        log.info("%s", title)
+        typed = f"python -m pipeline {' '.join(o.lstrip('+') for o in state.overrides.task)}"
+        identity = Identity(
+            label[:250] or command.settings.name, command.settings.experiment, typed
+        )
+        identity = replace(identity, parent={"uid": uid, "name": parent})
+        return _score(command, identity, folder, command.settings.seed, command.stage.repeats)
+    except StoppedError:
+        raise KeyboardInterrupt from None  # Hydra would go on to the next job after any other.
+    except Exception as error:
+        problem = str(error) if isinstance(error, PipelineError) else traceback.format_exc()
+        log.error("%s failed: %s", title, problem)  # noqa: TRY400
+        update_summary(folder, status="FAILED", error=problem, job=label)
+        return FAILED_SCORE
+
+
+def _score(
+    command: Command, identity: Identity, folder: Path, first_seed: int, seeds: int
+) -> float:
+    scores = []
+    for seed in range(first_seed, first_seed + seeds):
+        place = folder if seeds == 1 else folder / f"seed-{seed}"
+        summary = read_json(place / SUMMARY)
+        if summary.get("status") == "FINISHED":
+            log.info("%s has finished already.", place)
+        else:
+            name = identity.name if seeds == 1 else f"{identity.name[:230]} seed={seed}"
+            own = Identity(
+                name, identity.experiment, identity.command, identity.parent, identity.tags
+            )
+            summary = train(command.settings.model_copy(update={"seed": seed}), own, place)
+        scores.append(FAILED_SCORE if summary["eval_return"] is None else summary["eval_return"])
+    if seeds > 1:
+        write_json(
+            folder / SUMMARY, {"status": "FINISHED", "eval_return": statistics.fmean(scores)}
+        )
+    return statistics.fmean(scores)
+
+
+def _confirm(run: Run, parent: Identity, fixed: list[str], config_dir: str | None) -> None:
+    """Train the winner again on fresh seeds: the best of many scores is partly luck."""
+    results: Any = OmegaConf.load(run.folder / "optimization_results.yaml")
+    if results.best_value <= FAILED_SCORE / 1e6:
+        raise PipelineError("Every trial of the search failed.")
+    best = [f"{key}={value}" for key, value in results.best_params.items()]
+    own = [
+        o
+        for o in fixed
+        if key_of(o) not in ("search", "launcher", "repeats") and not key_of(o).startswith("hydra")
+    ]
+    repeat = f"python -m pipeline {' '.join(override.lstrip('+') for override in own + best)}"
+    command = Command.of(plain(compose(own + best, config_dir)), own + best)
+    link = {"uid": parent.uid, "name": parent.name}
+    identity = Identity(
+        "best, on fresh seeds", parent.experiment, repeat, link, {"search": "confirmation"}
+    )
+    seeds = command.stage.confirmations
+    confirmed = _score(
+        command, identity, run.folder / "best", command.settings.seed + _FRESH, seeds
+    )
+    run.tags(
+        {f"best.{key_of(key)}": value for key, value in results.best_params.items()}
+        | {"best.command": repeat}
+    )
+    run.metrics({"Search/Best Score": results.best_value, "Search/Confirmed Score": confirmed}, 0)
+    run.summarise(eval_return=confirmed, search_score=results.best_value, best_command=repeat)
+    log.info(
+        "The best trial scored %.4g, and %.4g on %d fresh seeds. To repeat it:\n%s",
+        *(results.best_value, confirmed, seeds, repeat),
+    )
+
+
+def _conclude(run: Run, command: Command, expected: int) -> None:
+    from pipeline.stages.report import report_on_sweep  # SciPy is slow to import.
+
+    report_on_sweep(run, command.settings, command.stage.report.metric, command.stage.report.target)
+    summaries = [read_json(path) for path in run.folder.glob(f"*/{SUMMARY}")]
+    run.summarise(steps=sum(summary.get("steps", 0) for summary in summaries))
+    failed = [summary.get("job", "?") for summary in summaries if summary["status"] == "FAILED"]
+    if failed and expected:
+        raise PipelineError(
+            f"{len(failed)} of {expected} jobs failed: {'; '.join(sorted(failed))}. "
+            f"To try them again: python -m pipeline resume={run.folder}"
+        )

@@ -1,0 +1,1 @@
+"""The one data model: what agents report, and the table that it is stored in. No torch."""

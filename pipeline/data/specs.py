@@ -1,0 +1,106 @@
+"""What the agents of one behaviour sense and do."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from pipeline.data.arrays import Array
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """One observation.
+
+    vector: [n]. image: [C, H, W], as bytes or as floats in 0..1. entities: [most, features], with
+    unused rows zero. categories: [n] whole numbers; entry i is one of `choices[i]`, a range.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    kind: Literal["vector", "image", "entities", "categories"] = "vector"
+    dtype: Literal["float32", "uint8"] = "float32"
+    goal: bool = False
+    choices: tuple[tuple[int, int], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.name} ({'goal ' * self.goal}{self.kind} {list(self.shape)})"
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """Continuous values between `low` and `high` (-1 and 1 if not given), and discrete branches.
+
+    A discrete action is an index from 0. `first` is what the environment calls each branch's
+    first choice, where that is not 0; an exported model adds it.
+    """
+
+    continuous: int = 0
+    branches: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    first: tuple[int, ...] = ()
+
+    @cached_property
+    def middle(self) -> Array:
+        both = np.add(self.high, self.low) if self.low else np.zeros(self.continuous)
+        return (both / 2).astype(np.float32)
+
+    @cached_property
+    def reach(self) -> Array:
+        """Half of each continuous range."""
+        width = np.subtract(self.high, self.low) if self.low else np.full(self.continuous, 2.0)
+        return (width / 2).astype(np.float32)
+
+    @cached_property
+    def spans(self) -> tuple[slice, ...]:
+        """Where each branch lies among the concatenated choices."""
+        ends = np.cumsum(self.branches).tolist()
+        return tuple(slice(end - size, end) for end, size in zip(ends, self.branches, strict=True))
+
+    @property
+    def choices(self) -> int:
+        return sum(self.branches)
+
+    def __str__(self) -> str:
+        parts = [f"{self.continuous} continuous"] * bool(self.continuous)
+        parts += [f"discrete {list(self.branches)}"] * bool(self.branches)
+        return " and ".join(parts) or "none"
+
+
+@dataclass(frozen=True)
+class BehaviorSpec:
+    sensors: tuple[Sensor, ...]
+    actions: ActionSpec
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict` followed by a trip through JSON."""
+
+        def fields(block: dict[str, Any]) -> dict[str, Any]:
+            return {key: _tuples(value) for key, value in block.items()}
+
+        sensors = tuple(Sensor(**fields(sensor)) for sensor in plain["sensors"])
+        return cls(sensors, ActionSpec(**fields(plain["actions"])))
+
+    def difference(self, found: "BehaviorSpec") -> str | None:
+        """The first way in which `found` does not fit this spec. Names are not compared."""
+        if len(found.sensors) != len(self.sensors):
+            return f"observations: expected {len(self.sensors)}, found {len(found.sensors)}"
+        for index, (ours, theirs) in enumerate(zip(self.sensors, found.sensors, strict=True)):
+            if ours.shape != theirs.shape:
+                return (
+                    f"observation {index} ('{ours.name}'): expected shape {list(ours.shape)}, "
+                    f"found {list(theirs.shape)}"
+                )
+        if str(self.actions) != str(found.actions):
+            return f"actions: expected {self.actions}, found {found.actions}"
+        return None
+
+    def __str__(self) -> str:
+        return f"sensors: {', '.join(map(str, self.sensors))}; actions: {self.actions}"
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

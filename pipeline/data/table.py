@@ -1,0 +1,198 @@
+"""The table of experience. Rollouts, replay and demonstrations are all one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.arrays import NONE, Array, grown
+from pipeline.data.ledger import Entry
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import ACTIVE, Actions, Step
+
+
+class Table:
+    """One row is one observation, with the action taken there. A transition is (i, next[i]).
+
+    A reward sits on the row where it arrived, and a final observation is an ordinary row.
+    Read a column as `table["reward"]`. With `ring` rows given, new rows overwrite the oldest;
+    otherwise the table grows. `extra` adds columns of floats, by width, for a learner's own use.
+    """
+
+    def __init__(self, spec: BehaviorSpec, ring: int | None = None, **extra: int) -> None:
+        self.spec, self.ring = spec, ring
+        self._columns = {
+            name: np.zeros((ring or 0, *shape), dtype)
+            for name, (shape, dtype) in _layout(spec, extra).items()
+        }
+        self._pending = np.zeros(0, np.int64)  # [slots] the row that awaits its outcome
+        self._size = self._cursor = self._tick = 0
+
+    @staticmethod
+    def row_bytes(spec: BehaviorSpec, **extra: int) -> int:
+        layout = _layout(spec, extra).values()
+        return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, name: str) -> Array:
+        return self._columns[name][: self._size]
+
+    @property
+    def obs(self) -> tuple[Array, ...]:
+        return tuple(self[f"obs_{index}"] for index in range(len(self.spec.sensors)))
+
+    def transitions(self) -> Array:
+        """The rows whose outcome is known, and that have not been learnt from yet."""
+        return np.flatnonzero((self["next"] != NONE) & ~self["spent"])
+
+    def latest(self, count: int) -> Array:
+        """The newest rows."""
+        return np.arange(self._cursor - min(count, self._size), self._cursor) % max(self._size, 1)
+
+    def add(self, step: Step, entry: Entry) -> None:
+        """Store these reports, each linked to the same agent's previous row."""
+        place = self._reserve(len(step))
+        rows, columns = np.arange(place.start, place.stop), self._columns
+        self._pending = pending = grown(self._pending, step.slot.max() + 1, NONE)
+        previous = np.where(entry.age, pending[step.slot], NONE)
+        pending[step.slot[: step.ended]] = NONE
+        pending[step.slot[step.ended :]] = rows[step.ended :]
+        linked = previous != NONE
+        columns["next"][place] = NONE
+        columns["next"][previous[linked]] = rows[linked]
+        for index, values in enumerate(step.obs):
+            columns[f"obs_{index}"][place] = values
+        columns["mask"][place] = True if step.mask is None else step.mask
+        if step.ended and step.mask is not None:  # A final observation's mask may be stale.
+            columns["mask"][place.start : place.start + step.ended] = True
+        columns["previous"][place] = previous
+        columns["reward"][place] = step.reward
+        columns["group_reward"][place] = step.group_reward
+        columns["status"][place] = step.status
+        columns["age"][place] = entry.age
+        columns["episode"][place] = entry.episode
+        columns["tick"][place] = self._tick
+        columns["spent"][place] = False
+        self._tick += 1
+
+    def add_stream(
+        self,
+        obs: Sequence[Array],
+        mask: Array | None,
+        actions: Actions,
+        reward: Array,
+        status: Array,
+    ) -> None:
+        """Store one agent's reports over time, which may span many episodes."""
+        place, columns = self._reserve(len(status)), self._columns
+        rows = np.arange(place.start, place.stop)
+        begins = np.append(True, status[:-1] != ACTIVE)
+        first = np.maximum.accumulate(np.where(begins, rows, 0))
+        values = {
+            **{f"obs_{index}": sensor for index, sensor in enumerate(obs)},
+            "mask": True if mask is None else mask,
+            "continuous": actions.continuous,
+            "discrete": actions.discrete,
+            "reward": reward,
+            "status": status,
+            "next": np.where(np.append(begins[1:], True), NONE, rows + 1),
+            "previous": np.where(begins, NONE, rows - 1),
+            "age": rows - first,
+            "episode": first,
+            "tick": rows,
+        }
+        for name, column in values.items():
+            columns[name][place] = column
+
+    def decide(self, slot: Array, actions: Actions, **extra: Array) -> None:
+        """Store what these agents do at their latest rows."""
+        rows = self._pending[slot]
+        for name, values in dict(
+            extra, continuous=actions.continuous, discrete=actions.discrete
+        ).items():
+            if values.size:
+                self._columns[name][rows] = values
+
+    def abandon(self, slots: Array | None = None) -> None:
+        """These agents (by default, all) will not report again. Their last rows only bootstrap."""
+        self._pending[slice(None) if slots is None else slots[slots < len(self._pending)]] = NONE
+
+    def carry_over(self) -> None:
+        """Begin the next rollout. Rows that await an outcome stay.
+
+        So do, marked as spent, the rows of their groupmates since then: the critic needs them.
+        """
+        pending = self._pending[self._pending != NONE]
+        following, tick = self["next"], self["tick"]
+        episodes, episode = np.unique(self["episode"], return_inverse=True)
+        waiting_since = np.full(len(episodes), self._tick)
+        np.minimum.at(waiting_since, episode[pending], tick[pending])
+        until = np.where(following == NONE, tick, tick[following])
+        keep = (until > waiting_since[episode]) & ~self["spent"]
+        keep[pending] = True
+        self["spent"][following != NONE] = True
+
+        kept = np.flatnonzero(keep)
+        renumbered = np.full(self._size + 1, NONE)  # The spare last entry maps NONE to itself.
+        renumbered[kept] = np.arange(len(kept))
+        for column in self._columns.values():
+            column[: len(kept)] = column[kept]
+        self._size = self._cursor = len(kept)
+        for links in (self["next"], self["previous"], self._pending):
+            links[:] = renumbered[links]
+
+    def _reserve(self, count: int) -> slice:
+        if self.ring is None:
+            if self._cursor + count > len(self._columns["next"]):
+                for name, column in self._columns.items():
+                    self._columns[name] = grown(column, self._cursor + count)
+        else:
+            if self._cursor + count > self.ring:
+                self._forget(self._cursor, self._size)
+                self._size, self._cursor = self._cursor, 0
+            self._forget(self._cursor, min(self._cursor + count, self._size))
+        place = slice(self._cursor, self._cursor + count)
+        self._cursor = place.stop
+        self._size = max(self._size, place.stop)
+        return place
+
+    def _forget(self, start: int, stop: int) -> None:
+        """Unlink the ring's oldest rows. Links run forward in time, so no `next` leads to one."""
+        if start < stop:
+            following = self._columns["next"][start:stop]
+            self._columns["previous"][following[following != NONE]] = NONE
+            self._pending[(self._pending >= start) & (self._pending < stop)] = NONE
+
+    def state_dict(self) -> dict[str, Any]:
+        columns = {name: self[name] for name in self._columns}
+        return dict(columns=columns, pending=self._pending, cursor=self._cursor, tick=self._tick)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._size = len(state["columns"]["next"])
+        self._pending, self._cursor, self._tick = state["pending"], state["cursor"], state["tick"]
+        for name, column in self._columns.items():
+            self._columns[name] = grown(column, self._size)
+            self[name][:] = state["columns"][name]
+
+
+def _layout(spec: BehaviorSpec, extra: dict[str, int]) -> dict[str, tuple[tuple[int, ...], str]]:
+    actions = spec.actions
+    return {
+        **{f"obs_{i}": (sensor.shape, sensor.dtype) for i, sensor in enumerate(spec.sensors)},
+        "mask": ((actions.choices,), "bool"),
+        "continuous": ((actions.continuous,), "float32"),
+        "discrete": ((len(actions.branches),), "int64"),
+        "reward": ((), "float32"),
+        "group_reward": ((), "float32"),
+        "status": ((), "int8"),
+        "next": ((), "int64"),  # the same agent's following row, or NONE
+        "previous": ((), "int64"),
+        "age": ((), "int32"),
+        "episode": ((), "int64"),
+        "tick": ((), "int64"),
+        "spent": ((), "bool"),  # learnt from in an earlier rollout, and kept as context
+        **{name: ((width,), "float32") for name, width in extra.items()},
+    }

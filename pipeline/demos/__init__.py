@@ -1,0 +1,1 @@
+"""Demonstrations, as Unity's `.demo` files. No torch."""

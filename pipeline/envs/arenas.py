@@ -1,0 +1,263 @@
+"""Many copies of a game that is written agent by agent, as one environment."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from pydantic import field_validator
+
+from pipeline.data.arrays import Array
+from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
+from pipeline.envs.parameters import Parameters
+from pipeline.envs.protocol import EnvSettings, Launch, Statistic, Tick
+from pipeline.envs.slots import Slots
+from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
+from pipeline.errors import PipelineError, choices
+from pipeline.settings import wrong
+
+
+class ArenaSettings(EnvSettings):
+    """The keys of `conf/env/third_party.yaml`."""
+
+    id: str
+    groups: Literal["auto", "kind", "none"] | tuple[tuple[str, ...], ...]
+    shared_reward: Literal["none", "sum", "mean"]
+    entities: tuple[str, ...]
+    goals: tuple[str, ...]
+    statistics: tuple[str, ...]
+
+    @field_validator("id", mode="before")
+    @classmethod
+    def _given(cls, name: Any) -> Any:
+        if not name:
+            raise wrong("", "name the environment, as in env.id=CartPole-v1.")
+        return name
+
+    @field_validator("groups", mode="wrap")
+    @classmethod
+    def _one_message(cls, given: Any, read: Any) -> Any:
+        try:
+            return read(given)
+        except ValueError:
+            raise wrong("", "should be auto, kind, none, or lists of agents' names.") from None
+
+
+class Report(NamedTuple):
+    """One agent's news."""
+
+    agent: Hashable
+    observation: Any
+    info: Any = None
+    reward: float = 0.0
+    status: int = ACTIVE
+
+
+def status_of(terminated: Any, truncated: Any) -> int:
+    return TERMINATED if terminated else TRUNCATED if truncated else ACTIVE
+
+
+class Game(Protocol):
+    """One copy. It is over once a step leaves nobody wanting a decision."""
+
+    env: Any
+    takes_turns: bool
+
+    def spaces(self, agent: Hashable) -> tuple[Any, Any]:
+        """The agent's observation space and action space."""
+
+    def behaviors(self) -> dict[Hashable, str]:
+        """The behaviour of each agent that is known so far."""
+
+    def reset(self, seed: int) -> list[Report]: ...
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Report]: ...
+
+
+class _Seat(NamedTuple):
+    behavior: str
+    group: Hashable
+    team: int
+
+
+class _Row(NamedTuple):
+    report: Report
+    arena: int
+    slot: int
+    group: int
+    team: int
+    group_reward: float
+
+
+class Arenas:
+    def __init__(self, games: Sequence[Game], settings: ArenaSettings, launch: Launch) -> None:
+        self._games, self._settings = games, settings
+        self._rng = np.random.default_rng(launch.seed)
+        self._parameters: Parameters = {}
+        self._spaces: dict[str, Spaces] = {}
+        self._teams: dict[Hashable, int] = {}
+        self._slots: dict[str, Slots] = defaultdict(Slots)
+        self._groups: dict[str, Slots] = defaultdict(Slots)
+        # For each arena, its living agents, and the group reward that each has not yet been told.
+        self._seats: list[dict[Hashable, _Seat]] = [{} for _ in games]
+        self._owed: list[dict[Hashable, float]] = [{} for _ in games]
+        self._asking: dict[str, list[tuple[int, Hashable]]] = {}
+        self._behaviors = games[0].behaviors()
+        for agent in self._behaviors:
+            self._seat(games[0], agent)
+        self._check_names(launch)
+        self.frames_per_second = max(games[0].env.metadata.get("render_fps", 10), 4)
+
+    @property
+    def specs(self) -> dict[str, Any]:
+        return {name: spaces.spec for name, spaces in self._spaces.items()}
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+
+    def reset(self) -> Tick:
+        rows: dict[str, list[_Row]] = defaultdict(list)
+        for arena, seats in enumerate(self._seats):
+            for agent in list(seats):
+                self._leave(arena, agent)
+            self._file(arena, self._begin(arena), rows)
+        return self._tick(rows, 0)
+
+    def step(self, actions: Mapping[str, Actions]) -> Tick:
+        moves: list[dict[Hashable, Any]] = [{} for _ in self._games]
+        for name, asking in self._asking.items():
+            given = self._spaces[name].unstack(actions[name]) if asking else []
+            for (arena, agent), action in zip(asking, given, strict=True):
+                moves[arena][agent] = action
+        rows: dict[str, list[_Row]] = defaultdict(list)
+        for arena, game in enumerate(self._games):
+            reports = game.step(moves[arena])
+            self._file(arena, reports, rows)
+            if all(report.status != ACTIVE for report in reports):
+                self._file(arena, self._begin(arena), rows)
+        return self._tick(rows, len(self._games))
+
+    def render(self) -> Array | None:
+        env = self._games[0].env
+        return env.render() if getattr(env, "render_mode", None) == "rgb_array" else None
+
+    def close(self) -> None:
+        for game in self._games:
+            game.env.close()
+
+    def _begin(self, arena: int) -> list[Report]:
+        game = self._games[arena]
+        for name, sampler in self._parameters.items():
+            owner, attribute = _attribute(game, name)
+            value, old = float(sampler.draw(self._rng, 1)[0]), getattr(owner, attribute)
+            whole = isinstance(old, int | np.integer) and (value.is_integer() or abs(value) > 1)
+            setattr(owner, attribute, round(value) if whole else value)
+        return game.reset(int(self._rng.integers(2**31)))
+
+    def _seat(self, game: Game, agent: Hashable) -> _Seat:
+        settings = self._settings
+        behavior = self._behaviors.get(agent) or game.behaviors()[agent]
+        if behavior not in self._spaces:
+            self._spaces[behavior] = Spaces(*game.spaces(agent), settings.entities, settings.goals)
+        group: Hashable = ("alone", agent)
+        if settings.groups == "kind" or (settings.groups == "auto" and not game.takes_turns):
+            group = behavior
+        elif isinstance(settings.groups, tuple):
+            group = next((names for names in settings.groups if str(agent) in names), group)
+        # Agents that come and go under ever new names are not given a team each.
+        side = group if agent in self._behaviors else behavior
+        return _Seat(behavior, group, self._teams.setdefault(side, len(self._teams)))
+
+    def _file(self, arena: int, reports: list[Report], rows: dict[str, list[_Row]]) -> None:
+        seats, owed = self._seats[arena], self._owed[arena]
+        if self._settings.shared_reward != "none":
+            reports = self._share(arena, reports)
+        for report in reports:
+            agent = report.agent
+            if agent not in seats:
+                if report.status != ACTIVE:  # It ended before its first turn came.
+                    continue
+                seats[agent] = self._seat(self._games[arena], agent)
+            behavior, group, team = seats[agent]
+            slot = self._slots[behavior].take((arena, agent))
+            number = self._groups[behavior].take((arena, group), member=agent)
+            rows[behavior].append(_Row(report, arena, slot, number, team, owed.pop(agent, 0.0)))
+        for report in reports:
+            if report.status != ACTIVE and report.agent in seats:
+                self._leave(arena, report.agent)
+
+    def _leave(self, arena: int, agent: Hashable) -> None:
+        behavior, group, _ = self._seats[arena].pop(agent)
+        self._owed[arena].pop(agent, None)
+        self._slots[behavior].release((arena, agent))
+        self._groups[behavior].release((arena, group), member=agent)
+
+    def _share(self, arena: int, reports: list[Report]) -> list[Report]:
+        """Turn each group's own rewards into one reward for the group."""
+        seats, owed = self._seats[arena], self._owed[arena]
+        members, earned = defaultdict(list), defaultdict[Hashable, float](float)
+        for agent, seat in seats.items():
+            members[seat.group].append(agent)
+        for report in reports:
+            if report.agent in seats:
+                earned[seats[report.agent].group] += report.reward
+        for group, total in earned.items():
+            share = total / (len(members[group]) if self._settings.shared_reward == "mean" else 1)
+            for agent in members[group]:
+                owed[agent] = owed.get(agent, 0.0) + share
+        return [report._replace(reward=0.0) for report in reports]
+
+    def _tick(self, rows: dict[str, list[_Row]], ticks: int) -> Tick:
+        tick, self._asking = Tick({}, ticks), {}
+        for name, filed in rows.items():
+            spaces = self._spaces[name]
+            reports, arena, slot, group, team, group_reward = zip(*filed, strict=True)
+            _, observations, infos, rewards, status = zip(*reports, strict=True)
+            ended = [row for row in filed if row.report.status != ACTIVE and row.report.info]
+            stated = any("outcome" in row.report.info for row in ended)
+            tick.steps[name] = Step.of(
+                slot,
+                spaces.stack(observations),
+                rewards,
+                status,
+                mask=spaces.masks(list(map(mask_in, observations, infos))),
+                group=group,
+                group_reward=group_reward,
+                arena=arena,
+                team=team,
+                outcome=[(i or {}).get("outcome", np.nan) for i in infos] if stated else None,
+            )
+            self._asking[name] = [(r.arena, r.report.agent) for r in filed if not r.report.status]
+            for key in self._settings.statistics:
+                told = {row.arena: row.report.info[key] for row in ended if key in row.report.info}
+                if told:
+                    values = np.array(list(told.values()), float)
+                    tick.statistics.append(Statistic(key, values, np.array(list(told))))
+        return tick
+
+    def _check_names(self, launch: Launch) -> None:
+        settings, agents = self._settings, list(map(str, self._behaviors))
+        check_sensor_names(settings.entities + settings.goals, list(self._spaces.values()))
+        for name in launch.parameters:
+            _attribute(self._games[0], name)
+        for group in settings.groups if isinstance(settings.groups, tuple) else ():
+            for name in set(group) - set(agents):
+                raise PipelineError(f"env.groups: no agent is '{name}'. {choices(name, agents)}")
+
+
+def _attribute(game: Game, name: str) -> tuple[Any, str]:
+    """The object and attribute that a parameter, such as `length` or `world.damping`, sets."""
+    *path, attribute = name.split(".")
+    owner = reduce(lambda owner, part: getattr(owner, part, None), path, game.env.unwrapped)
+    if not hasattr(owner, attribute):
+        numbers = [
+            key
+            for key, value in getattr(owner, "__dict__", {}).items()
+            if isinstance(value, int | float) and not key.startswith("_")
+        ]
+        raise PipelineError(
+            f"The curriculum sets '{name}', but the environment has no such attribute. "
+            + choices(attribute, numbers)
+        )
+    return owner, attribute

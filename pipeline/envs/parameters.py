@@ -1,0 +1,125 @@
+"""Environment parameters: constants, or samplers that are drawn from for each episode."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import numpy as np
+from pydantic import BeforeValidator, model_validator
+
+from pipeline.data.arrays import Array
+from pipeline.settings import NonNegative, Settings, wrong
+
+
+class Sampler(Settings):
+    #: Only Unity uses this: it does its own sampling. -1 derives one from the run's seed.
+    seed: int = -1
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        raise NotImplementedError
+
+    def mean_value(self) -> float:
+        raise NotImplementedError
+
+
+class Constant(Sampler):
+    block = "constant"
+    sampler_type: Literal["constant"] = "constant"
+    value: float
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        return np.full(count, self.value)
+
+    def mean_value(self) -> float:
+        return self.value
+
+    def __str__(self) -> str:
+        return f"{self.value:g}"
+
+
+class Uniform(Sampler):
+    block = "uniform"
+    sampler_type: Literal["uniform"] = "uniform"
+    min_value: float
+    max_value: float
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_value > self.max_value:
+            raise wrong("min_value", f"should be at most max_value ({self.max_value:g}).")
+        return self
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        return rng.uniform(self.min_value, self.max_value, count)
+
+    def mean_value(self) -> float:
+        return (self.min_value + self.max_value) / 2
+
+    def __str__(self) -> str:
+        return f"{self.min_value:g} to {self.max_value:g}"
+
+
+class Gaussian(Sampler):
+    block = "gaussian"
+    sampler_type: Literal["gaussian"] = "gaussian"
+    mean: float
+    st_dev: NonNegative
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        return rng.normal(self.mean, self.st_dev, count)
+
+    def mean_value(self) -> float:
+        return self.mean
+
+    def __str__(self) -> str:
+        return f"{self.mean:g} +- {self.st_dev:g}"
+
+
+class MultiRange(Sampler):
+    """Uniform over several intervals, so each is chosen in proportion to its length."""
+
+    block = "multirangeuniform"
+    sampler_type: Literal["multirangeuniform"] = "multirangeuniform"
+    intervals: tuple[tuple[float, float], ...]
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not self.intervals or any(low > high for low, high in self.intervals):
+            raise wrong("intervals", "should be one or more pairs [low, high], with low <= high.")
+        return self
+
+    def _shares(self) -> Array:
+        lengths = np.diff(self.intervals)[:, 0] + 1e-12  # Even if all are single points.
+        return np.asarray(lengths / lengths.sum())
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        low, high = rng.choice(self.intervals, count, p=self._shares()).T
+        return np.asarray(rng.uniform(low, high))
+
+    def mean_value(self) -> float:
+        return float(np.mean(self.intervals, axis=1) @ self._shares())
+
+    def __str__(self) -> str:
+        return " or ".join(f"{low:g} to {high:g}" for low, high in self.intervals)
+
+
+_SAMPLERS = {kind.block: kind for kind in (Constant, Uniform, Gaussian, MultiRange)}
+
+
+def _sampler(given: Any) -> Any:
+    """Read a number, or a block whose arguments are flat or under `sampler_parameters`."""
+    if isinstance(given, Sampler):
+        return given
+    if not isinstance(given, Mapping):
+        return Constant(value=given)
+    flat = dict(given)
+    nested = flat.pop("sampler_parameters", None) or {}
+    if not isinstance(nested, Mapping):
+        raise wrong("sampler_parameters", f"should be a block of settings, not {nested!r:.80}.")
+    kind = str(flat.get("sampler_type"))
+    if kind not in _SAMPLERS:
+        raise wrong("sampler_type", f"should be one of {', '.join(map(str, _SAMPLERS))}.")
+    return _SAMPLERS[kind].model_validate({**flat, **nested})
+
+
+AnySampler = Annotated[Sampler, BeforeValidator(_sampler)]
+Parameters: TypeAlias = Mapping[str, Sampler]

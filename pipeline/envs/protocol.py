@@ -1,0 +1,93 @@
+"""The protocol that every environment implements."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Protocol
+
+from pydantic import BeforeValidator
+
+from pipeline.data.arrays import Array
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import Actions, Step
+from pipeline.envs.parameters import Parameters
+from pipeline.settings import Component, Count, Natural, Positive, Settings, as_declared_by_target
+
+
+@dataclass(slots=True)
+class Statistic:
+    """Values that an environment reports, to be logged and to end lessons."""
+
+    name: str
+    values: Array  # [n]
+    arena: Array | None = None  # [n] where each arose, if that is known
+    aggregation: Literal["mean", "latest", "sum"] = "mean"
+
+
+@dataclass(slots=True)
+class Tick:
+    """All that happened since the last call."""
+
+    steps: dict[str, Step]  # by behaviour; leave out those with no reports
+    ticks: int  # how many copies of the game advanced
+    statistics: list[Statistic] = field(default_factory=list)
+    lost: dict[str, Array] = field(default_factory=dict)  # slots of a worker that failed
+    behind: Array | None = None  # arenas that had not yet received the latest parameters
+
+
+class Environment(Protocol):
+    """Many copies of a game, which begin their next episodes by themselves.
+
+    Two abilities are optional. `render()` returns a picture of arena 0 as [H, W, 3] bytes.
+    `state_dict()` and `load_state_dict()` (see `Stateful`) let a run resume in mid-episode.
+    """
+
+    @property
+    def specs(self) -> Mapping[str, BehaviorSpec]:
+        """By behaviour. A behaviour must be here by the time of its first report."""
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        """Draw from these for every episode that begins from now on."""
+
+    def reset(self) -> Tick:
+        """Drop all episodes and begin new ones."""
+
+    def step(self, actions: Mapping[str, Actions]) -> Tick:
+        """Advance, given an action for each agent that asked for one in the last tick."""
+
+    def close(self) -> None:
+        """Release whatever the environment holds."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the run tells an environment that it is about to make."""
+
+    seed: int
+    parameters: tuple[str, ...] = ()  # the names that the curriculum will set
+    log_dir: Path | None = None
+    render: bool = False
+
+
+class Restarts(Settings):
+    timeout_wait: Positive
+    max_lifetime_restarts: int
+    restarts_rate_limit_n: int
+    restarts_rate_limit_period_s: Positive
+
+
+class EnvSettings(Component):
+    """The keys of `conf/env/base.yaml`. The target is called as `target(settings, launch)`."""
+
+    #: True where the behaviours are not all known after the first reset.
+    behaviors_may_come_late: ClassVar[bool] = False
+
+    name: str
+    num_envs: Count
+    num_workers: Natural
+    separate_evaluation: bool
+    kwargs: dict[str, Any]
+    restarts: Restarts
+
+
+AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]

@@ -1,0 +1,1 @@
+"""Unity games, over the ML-Agents protocol."""

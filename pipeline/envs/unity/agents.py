@@ -1,0 +1,92 @@
+"""One behaviour's agents in one Unity process: from their records to steps, and back."""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Step
+from pipeline.envs.slots import Slots
+from pipeline.envs.unity.actions import ActionEncoder, action_spec
+from pipeline.envs.unity.messages import AgentInfoList
+from pipeline.envs.unity.observations import ObservationDecoder, Order
+
+_SCALARS = attrgetter("id", "done", "max_step_reached", "group_id", "reward", "group_reward")
+
+
+def split_key(key: str) -> tuple[str, int]:
+    """`Name?team=N` as its name and its team."""
+    name, marked, team = key.rpartition("?team=")
+    return (name, int(team)) if marked and team.removeprefix("-").isdecimal() else (key, 0)
+
+
+class Roll:
+    """Gives the living agents of one process their slots, and their groups numbers.
+
+    Unity does not say who shares a game, so each group is an arena of its own.
+    """
+
+    def __init__(self) -> None:
+        self.slots, self.groups = Slots(), Slots()
+        self.living: dict[tuple[str, int], tuple[int, int, Any]] = {}
+
+    def enter(self, key: str, agent: int, group_id: int) -> tuple[int, int, Any]:
+        group = (key, group_id, None if group_id else agent)
+        seat = (self.slots.take((key, agent)), self.groups.take(group, member=agent), group)
+        self.living[key, agent] = seat
+        return seat
+
+    def leave(self, key: str, agent: int) -> tuple[int, int, Any]:
+        seat = self.living.pop((key, agent))
+        self.slots.release((key, agent))
+        self.groups.release(seat[2], member=agent)
+        return seat
+
+
+class AgentList:
+    """The agents under one key, such as `Striker?team=1`."""
+
+    def __init__(self, brain: Any, first: bytes, versions: tuple[str, str], order: Order) -> None:
+        protocol, package = versions
+        self.key: str = brain.brain_name
+        self._decoder = ObservationDecoder(AgentInfoList.FromString(first).value[0], package, order)
+        self.spec = BehaviorSpec(self._decoder.sensors, action_spec(brain))
+        self.encoder = ActionEncoder(self.spec.actions, protocol[:4] in ("1.0.", "1.1.", "1.2."))
+        self.asking = 0  # how many actions the last list wants
+
+    def step(self, data: bytes, team: int, roll: Roll) -> Step | None:
+        key, agents = self.key, AgentInfoList.FromString(data).value
+        obs, mask = self._decoder.decode(data, agents, self.spec.actions.choices)
+        ids, done, interrupted, group_ids, reward, group_reward = zip(
+            *map(_SCALARS, agents), strict=True
+        )
+        # Ends come first, since an id can end and begin again in one list. An end with no
+        # earlier decision, as after a reset, means nothing.
+        order, seats, status = [], [], []
+        if any(done):
+            for index, agent in enumerate(ids):
+                if done[index] and (key, agent) in roll.living:
+                    order.append(index)
+                    seats.append(roll.leave(key, agent))
+                    status.append(TRUNCATED if interrupted[index] else TERMINATED)
+        deciding = [index for index, ended in enumerate(done) if not ended]
+        seats += [
+            roll.living.get((key, ids[i])) or roll.enter(key, ids[i], group_ids[i])
+            for i in deciding
+        ]
+        self.asking = len(deciding)
+        if not seats:
+            return None
+        rows = np.array(order + deciding) if len(deciding) < len(ids) else slice(None)
+        slot, group, _ = zip(*seats, strict=True)
+        return Step.of(
+            slot,
+            [values[rows] for values in obs],
+            np.array(reward, np.float32)[rows],
+            status + [ACTIVE] * len(deciding),
+            mask=None if mask is None else mask[rows],
+            group=group,
+            group_reward=np.array(group_reward, np.float32)[rows],
+            team=team,
+        )

@@ -1,0 +1,232 @@
+"""One Unity process, or the Editor, as a worker of the pool."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from pipeline import processes
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import Actions, Step
+from pipeline.envs.parameters import Parameters
+from pipeline.envs.pool import Pool, WorkerLostError
+from pipeline.envs.protocol import Environment, Launch, Tick
+from pipeline.envs.slots import Slots
+from pipeline.envs.unity import side_channels
+from pipeline.envs.unity.agents import AgentList, Roll, split_key
+from pipeline.envs.unity.builds import Build, find_build
+from pipeline.envs.unity.messages import UnityMessage
+from pipeline.envs.unity.server import Server
+from pipeline.envs.unity.settings import UnitySettings
+from pipeline.errors import PipelineError, StoppedError
+from pipeline.settings import locate
+
+log = logging.getLogger(__name__)
+
+PROTOCOL, EDITOR_PORT = "1.5.0", 5004
+_CARRY_ON, _RESET = 200, 1
+_CAPABILITIES = dict.fromkeys(
+    (
+        "base",
+        "concatenated_png_observations",
+        "compressed_channel_mapping",
+        "hybrid_actions",
+        "variable_length_observation",
+        "multi_agent_groups",
+    ),
+    True,
+)
+
+
+def make(settings: UnitySettings, launch: Launch) -> Environment:
+    if settings.path is not None:
+        find_build(settings.path)
+
+    def start(
+        index: int, life: int, parameters: Parameters, deliver: Callable[[Any], None]
+    ) -> UnityWorker:
+        seed = (launch.seed + index + life * settings.num_envs) % 2**31
+        return UnityWorker(settings, launch, index, seed, parameters, deliver)
+
+    return Pool(start, settings.num_envs, settings.restarts, lockstep=False)
+
+
+class UnityWorker:
+    def __init__(
+        self,
+        settings: UnitySettings,
+        launch: Launch,
+        index: int,
+        seed: int,
+        parameters: Parameters,
+        deliver: Callable[[Any], None],
+    ) -> None:
+        self.name = f"Unity worker {index}" if settings.path else "The Unity Editor (worker 0)"
+        self.specs: dict[str, BehaviorSpec] = {}
+        self._settings, self._index, self._seed = settings, index, seed
+        self._first_parameters = parameters
+        self._channels: list[side_channels.SideChannel] = [
+            locate(target)(index) for target in settings.side_channels
+        ]
+        self._calls = self._parameters_sent = 0
+        self._versions = ("", "")
+        self._brains: dict[str, Any] = {}
+        self._lists: dict[str, AgentList] = {}
+        self._asking: list[tuple[str, AgentList]] = []
+        self._roll, self._teams = Roll(), Slots()
+
+        port = settings.base_port + index if settings.base_port else 0
+        self._server = Server(settings.host, port or (0 if settings.path else EDITOR_PORT), deliver)
+        self._build = None
+        if settings.path is None:
+            log.info("Listening on port %d. Press Play in the Unity Editor.", self._server.port)
+            return
+        try:
+            self._build = Build(settings, index, self._server.port, launch.log_dir)
+        except BaseException:
+            self._server.close()
+            raise
+
+    def send(self, actions: Mapping[str, Actions] | None, parameters: Parameters | None) -> None:
+        message = UnityMessage()
+        message.header.status = _CARRY_ON
+        orders = message.unity_input.rl_input
+        orders.SetInParent()
+        side = side_channels.engine_frames(self._settings.engine) if self._calls == 2 else b""
+        if parameters is not None:
+            # Sending a sampler restarts its sequence, so it must not get the same seed again.
+            seed = self._seed + 7919 * self._parameters_sent
+            side += side_channels.parameter_frames(parameters, seed, self._index)
+            self._parameters_sent += 1
+        for channel in self._channels:
+            side += b"".join(side_channels.frame(channel.channel_id, p) for p in channel.outgoing())
+        orders.side_channel = side
+        if actions is None:
+            orders.command, self._roll = _RESET, Roll()
+        else:
+            taken: dict[str, int] = defaultdict(int)
+            for name, agents in self._asking:
+                own = actions[name][taken[name] : taken[name] + agents.asking]
+                orders.agent_actions[agents.key] = agents.encoder.encode(own)
+                taken[name] += agents.asking
+        self._server.reply(message.SerializeToString())
+
+    def read(self, message: bytes) -> Tick | None:
+        if len(message) > self._settings.max_message_mb * 2**20:
+            raise PipelineError(
+                f"{self.name} sent a message of {len(message) / 2**20:.1f} MB. Use fewer agents or "
+                f"smaller sensors, or raise env.max_message_mb ({self._settings.max_message_mb:g})."
+            )
+        try:
+            parsed = UnityMessage.FromString(message)
+        except DecodeError:
+            raise PipelineError(
+                f"{self.name} sent a malformed message. Check that it is an ML-Agents game."
+            ) from None
+        self._calls += 1
+        if parsed.header.status != _CARRY_ON:
+            if self._build is None:
+                raise StoppedError("Play was stopped in the Unity Editor.")
+            raise WorkerLostError(f"{self.name} quit.{self._build.last_words()}")
+        introduction = parsed.unity_output.rl_initialization_output
+        for brain in introduction.brain_parameters:
+            self._brains[brain.brain_name] = brain
+        if self._calls == 1:
+            self._welcome(introduction)
+        elif self._calls == 2:
+            self.send(None, self._first_parameters)
+        else:
+            return self._tick(parsed.unity_output.rl_output)
+        return None
+
+    def check(self, silent_seconds: float) -> None:
+        build, timeout = self._build, self._settings.restarts.timeout_wait
+        if build is not None and (code := build.process.poll()) is not None:
+            raise WorkerLostError(f"{self.name} exited with code {code}.{build.last_words()}")
+        if silent_seconds <= timeout:
+            return
+        problem = "gave no answer" if self._calls else "did not connect"
+        advice = (
+            "Check that the scene has an agent whose Behavior Type is Default and that asks for "
+            "decisions, and that a build without a display gets no_graphics."
+        )
+        silence = f"{self.name} {problem} within {timeout:g} s (timeout_wait). {advice}"
+        if build is None:
+            raise PipelineError(silence)
+        raise WorkerLostError(silence + build.last_words())
+
+    def close(self, at_once: bool) -> None:
+        self._server.say_goodbye()
+        if self._build is not None:
+            patience = 0 if at_once or not self._calls else self._settings.restarts.timeout_wait
+            processes.stop(self._build.process, min(patience, 10))
+        self._server.close()
+
+    def _welcome(self, hello: Any) -> None:
+        self._versions = (hello.communication_version, hello.package_version)
+        if hello.communication_version.split(".")[0] != PROTOCOL.split(".", maxsplit=1)[0]:
+            raise PipelineError(
+                f"{self.name} speaks protocol version '{hello.communication_version:.40}', and "
+                f"this trainer speaks {PROTOCOL}. Use com.unity.ml-agents 1.0 or later."
+            )
+        log.info("%s connected: package %s, protocol %s.", self.name, *self._versions[::-1])
+        welcome = {
+            "seed": self._seed,
+            "communication_version": PROTOCOL,
+            "package_version": "1.1.0",  # The ML-Agents trainer that this one stands in for.
+            "capabilities": _CAPABILITIES,
+            "num_areas": self._settings.num_areas,
+        }
+        message = UnityMessage(
+            header={"status": _CARRY_ON}, unity_input={"rl_initialization_input": welcome}
+        )
+        self._server.reply(message.SerializeToString())
+
+    def _tick(self, output: Any) -> Tick:
+        steps: dict[str, list[Step]] = defaultdict(list)
+        self._asking = []
+        for key, data in sorted(output.agent_infos.items()):
+            if not data:
+                continue
+            name, team = split_key(key)
+            who = f"{self.name}, behaviour '{name}'"
+            try:
+                agents = self._lists.get(key) or self._meet(key, name, data)
+                step = agents.step(data, self._teams.take(team), self._roll)
+            except PipelineError as error:
+                raise PipelineError(f"{who}: {error}") from None
+            except (DecodeError, IndexError, ValueError):
+                raise PipelineError(f"{who}: its agents' records are malformed.") from None
+            if step is not None:
+                step.check(agents.spec, who)
+                steps[name].append(step)
+            if agents.asking:
+                self._asking.append((name, agents))
+        tick = Tick({name: Step.join(parts) for name, parts in steps.items()}, 1)
+        if output.side_channel:
+            try:
+                self._hear(output.side_channel, tick)
+            except PipelineError as error:
+                raise PipelineError(f"{self.name}: {error}") from None
+        return tick
+
+    def _meet(self, key: str, name: str, data: bytes) -> AgentList:
+        if key not in self._brains:
+            raise PipelineError("its agents reported before its parameters came.")
+        agents = AgentList(
+            self._brains[key], data, self._versions, self._settings.float_image_order
+        )
+        if difference := self.specs.setdefault(name, agents.spec).difference(agents.spec):
+            raise PipelineError(f"its teams differ ({difference}). Give each its own name.")
+        self._lists[key] = agents
+        return agents
+
+    def _hear(self, data: bytes, tick: Tick) -> None:
+        for channel_id, payload in side_channels.frames(data):
+            if channel_id == side_channels.STATISTICS:
+                tick.statistics.append(side_channels.read_statistic(payload))
+            for channel in self._channels:
+                if channel.channel_id == channel_id:
+                    channel.receive(payload)

@@ -1,0 +1,134 @@
+"""Any environment in worker processes. As a module to run, this is also the worker's side.
+
+Workers are plain subprocesses that talk over their standard streams. Unlike multiprocessing,
+that works the same on every system, from a notebook, and inside another launcher's workers.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import Actions
+from pipeline.envs.parameters import Parameters
+from pipeline.envs.pool import Pool, WorkerLostError
+from pipeline.envs.protocol import Environment, EnvSettings, Launch, Tick
+from pipeline.errors import PipelineError
+from pipeline.processes import start_module, stop
+
+
+def make_environment(settings: EnvSettings, launch: Launch) -> Environment:
+    """The environment, in this process or shared out among `num_workers` others."""
+    workers = min(settings.num_workers, settings.num_envs)
+    if not workers:
+        environment: Environment = settings.build(launch)
+        return environment
+
+    def start(
+        index: int, life: int, parameters: Parameters, deliver: Callable[[Any], None]
+    ) -> ProcessWorker:
+        copies = len(range(index, settings.num_envs, workers))
+        seed = int(np.random.SeedSequence([launch.seed, index, life]).generate_state(1)[0])
+        share = settings.model_copy(update={"num_envs": copies})
+        worker = ProcessWorker(index, share, replace(launch, seed=seed), deliver)
+        worker.send(None, parameters)
+        return worker
+
+    return Pool(start, workers, settings.restarts, lockstep=True)
+
+
+class ProcessWorker:
+    def __init__(
+        self, index: int, settings: EnvSettings, launch: Launch, deliver: Callable[[Any], None]
+    ) -> None:
+        self.name = f"Environment worker {index}"
+        self.specs: dict[str, BehaviorSpec] = {}
+        self._timeout = settings.restarts.timeout_wait
+        self._process = start_module(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._write((settings, launch))
+        threading.Thread(target=self._listen, args=(deliver,), daemon=True).start()
+
+    def send(self, actions: Mapping[str, Actions] | None, parameters: Parameters | None) -> None:
+        self._write((actions, parameters))
+
+    def read(self, message: Any) -> Tick:
+        if message is None:
+            raise WorkerLostError(f"{self.name} exited with code {self._process.wait()}.")
+        if isinstance(message, PipelineError):
+            raise type(message)(f"{self.name}: {message}")
+        if isinstance(message, str):
+            raise WorkerLostError(f"{self.name} failed:\n{message}")
+        tick: Tick = message[0]
+        self.specs |= message[1]
+        return tick
+
+    def check(self, silent_seconds: float) -> None:
+        if silent_seconds > self._timeout:
+            raise WorkerLostError(
+                f"{self.name} gave no answer for {self._timeout:g} s. If it is only slow, "
+                "raise env.restarts.timeout_wait."
+            )
+
+    def close(self, at_once: bool) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        stop(self._process, patience=0 if at_once else 5)
+
+    def _write(self, message: Any) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):  # The listener reports a worker that is gone.
+            _send(self._process.stdin, message)
+
+    def _listen(self, deliver: Callable[[Any], None]) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as answers, contextlib.suppress(EOFError, pickle.PickleError):
+            while True:
+                deliver(pickle.load(answers))
+        deliver(None)
+
+
+def _send(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pipe.flush()
+
+
+def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
+    settings, launch = pickle.load(requests)
+    with contextlib.closing(settings.build(launch)) as environment:
+        told: set[str] = set()
+        while requests.peek(1):  # type: ignore[attr-defined]
+            actions, parameters = pickle.load(requests)
+            if parameters is not None:
+                environment.set_parameters(parameters)
+            tick = environment.reset() if actions is None else environment.step(actions)
+            new = {name: environment.specs[name] for name in environment.specs.keys() - told}
+            told.update(new)
+            _send(answers, (tick, new))
+
+
+def _main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides when to stop.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What the game prints is not an answer.
+    with contextlib.suppress(BrokenPipeError):
+        try:
+            _serve(sys.stdin.buffer, answers)
+        except PipelineError as error:
+            _send(answers, error)
+        except Exception:
+            _send(answers, traceback.format_exc())
+
+
+if __name__ == "__main__":
+    _main()

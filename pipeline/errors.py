@@ -1,0 +1,24 @@
+"""Faults that the user can mend. They are shown as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PipelineError(Exception):
+    """Bad settings, input or surroundings. The message names the cause and the remedy."""
+
+
+class NotFiniteError(PipelineError):
+    """A NaN or an infinity turned up. The message names where."""
+
+
+class StoppedError(PipelineError):
+    """The user ended the run: by Ctrl-C, SIGTERM, or the Editor's Stop button."""
+
+
+def choices(given: str, valid: Iterable[str]) -> str:
+    """The sentences that follow "there is no such name"."""
+    names = sorted(valid)
+    closest = difflib.get_close_matches(given, names, n=1)
+    guess = f"Did you mean '{closest[0]}'? " if closest else ""
+    return f"{guess}Valid choices: {', '.join(names) or 'none'}."

@@ -1,0 +1,59 @@
+"""Files that are whole or absent, and names that are safe as a file's."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+_LONGEST_NAME = 80
+
+
+def safe_name(text: str) -> str:
+    """`text` as one part of a path or a metric key, on any system.
+
+    Ordinary names stay as they are. Any other gets a digest, so that two never collide.
+    """
+    name = re.sub(r"[^\w\-. ]|^[. ]|[. ]$", "_", text)[:_LONGEST_NAME]
+    if name == text and name and not _WINDOWS_DEVICES.fullmatch(name):
+        return name
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+    return f"{name.replace('.', '_')}-{digest}"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write. Once it is written and on the disk, it takes the place of `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # The new name is only durable once its folder is synced.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in the file, or an empty one where there is no file."""
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}

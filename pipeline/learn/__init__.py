@@ -1,0 +1,1 @@
+"""The front end that takes the flags and files of `mlagents-learn`."""

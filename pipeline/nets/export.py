@@ -1,0 +1,119 @@
+"""A policy as the ONNX file that Unity loads. `docs/models.md` has the contract."""
+
+import copy
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from pipeline.errors import PipelineError
+from pipeline.files import replacing
+from pipeline.nets.layers import IMPOSSIBLE, joined
+from pipeline.nets.policy import Policy
+
+#: The only opset that both of Unity's inference engines are known to load.
+OPSET, IR_VERSION = 9, 4
+_CONTRACT_VERSION = 3
+
+
+def export(policy: Policy, path: Path) -> None:
+    model = to_onnx(policy)
+    with replacing(path) as partial:
+        partial.write_bytes(model.SerializeToString())
+
+
+def to_onnx(policy: Policy) -> onnx.ModelProto:
+    inputs, outputs, constants = _contract(policy)
+    example = tuple(torch.ones(2, *shape) for shape in inputs.values())
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        try:
+            torch.onnx.export(
+                _Deployed(copy.deepcopy(policy).cpu()),
+                example,
+                buffer,  # type: ignore[arg-type]
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_axes={name: {0: "batch"} for name in inputs | outputs},
+                opset_version=OPSET,
+                dynamo=False,  # The newer exporter writes opset 18, whatever it is asked for.
+            )
+        except RuntimeError as error:
+            raise PipelineError(f"The policy cannot be exported to ONNX: {error}") from None
+    model = onnx.load_from_string(buffer.getvalue())
+    graph = model.graph
+
+    def declare(name: str, shape: list[int | str]) -> onnx.ValueInfoProto:
+        kind = TensorProto.INT64 if name.endswith("discrete_actions") else TensorProto.FLOAT
+        return helper.make_tensor_value_info(name, kind, shape)
+
+    # Declared anew, since the exporter drops unused inputs and leaves some sizes open.
+    del graph.input[:], graph.output[:]
+    graph.input.extend(declare(name, ["batch", *shape]) for name, shape in inputs.items())
+    for name, value in constants.items():
+        array = np.array(value, np.float32)
+        graph.initializer.append(numpy_helper.from_array(array, f"{name}.value"))
+        graph.node.append(helper.make_node("Identity", [f"{name}.value"], [name], name=name))
+        graph.output.append(declare(name, list(array.shape)))
+    graph.output.extend(declare(name, ["batch", *shape]) for name, shape in outputs.items())
+    model.ir_version, model.producer_name = IR_VERSION, "pipeline"
+    onnx.checker.check_model(model)
+    return model
+
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def _contract(policy: Policy) -> tuple[Shapes, Shapes, dict[str, object]]:
+    """The inputs and outputs with their shapes after the batch, and the constants."""
+    actions, memory = policy.spec.actions, policy.settings.memory_size
+    inputs = {f"obs_{i}": sensor.shape for i, sensor in enumerate(policy.spec.sensors)}
+    outputs: Shapes = {}
+    constants: dict[str, object] = {"version_number": [_CONTRACT_VERSION], "memory_size": [memory]}
+    if actions.continuous:
+        constants["continuous_action_output_shape"] = [actions.continuous]
+        for name in ("continuous_actions", "deterministic_continuous_actions"):
+            outputs[name] = (actions.continuous,)
+    if actions.branches:
+        inputs["action_masks"] = (actions.choices,)
+        constants["discrete_action_output_shape"] = [actions.branches]
+        for name in ("discrete_actions", "deterministic_discrete_actions"):
+            outputs[name] = (len(actions.branches),)
+    if memory:
+        inputs["recurrent_in"] = outputs["recurrent_out"] = (1, memory)
+    return inputs, outputs, constants
+
+
+class _Deployed(nn.Module):
+    """The policy with its masking, sampling and scaling: Unity does none of those."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        policy, spec = self.policy, self.policy.spec.actions
+        sensors, memory_size = len(policy.spec.sensors), policy.settings.memory_size
+        memory = inputs[-1].reshape(-1, memory_size) if memory_size else inputs[0]
+        outputs, memory = policy.step(inputs[:sensors], memory)
+        results, size = [], spec.continuous
+        if size:
+            mean, log_std = outputs[:, :size], outputs[:, size : 2 * size]
+            for raw in (mean + log_std.exp() * torch.randn_like(mean), mean):
+                results.append(policy.squashed(raw) * policy.actions.reach + policy.actions.middle)
+        if spec.branches:
+            mask = inputs[sensors]
+            logits = outputs[:, 2 * size :] * mask + IMPOSSIBLE * (1 - mask)
+            branches = [logits[:, span] for span in spec.spans]
+            sampled = joined([torch.multinomial(branch.softmax(1), 1) for branch in branches])
+            best = joined([branch.argmax(1, keepdim=True) for branch in branches])
+            for chosen in (sampled, best):
+                results.append(chosen + torch.tensor(spec.first) if spec.first else chosen)
+        if memory_size:
+            results.append(memory.reshape(-1, 1, memory_size))
+        return tuple(results)

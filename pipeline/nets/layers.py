@@ -1,0 +1,92 @@
+"""Small parts that the networks share. All but `Twins` export to ONNX opset 9."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+HEADS = 4
+#: Added to a score or a logit to rule it out. It is finite so that ruling out all is harmless.
+IMPOSSIBLE = -1e8
+
+
+def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=gain / math.sqrt(max(inputs, 1)))
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def normed(x: Tensor, width: int) -> Tensor:
+    return functional.layer_norm(x, (width,))
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+class MLP(nn.Module):
+    """Layers of (linear, Swish)."""
+
+    def __init__(self, inputs: int, hidden: int, layers: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(linear(hidden if i else inputs, hidden) for i in range(layers))
+        self.width = hidden if layers else inputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = functional.silu(functional.linear(x, layer.weight, layer.bias))  # type: ignore[arg-type]
+        return x
+
+
+class HyperLayer(nn.Module):
+    """A (linear, Swish) layer whose weights a two-layer network makes from the goal."""
+
+    def __init__(self, inputs: int, outputs: int, goal: int) -> None:
+        super().__init__()
+        self.inputs, self.outputs = inputs, outputs
+        self.code = MLP(goal, outputs, 2)
+        self.weights = linear(outputs, inputs * outputs, 1 / math.sqrt(3 * inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor, goal: Tensor) -> Tensor:
+        row = x.reshape(-1, 1, self.inputs)
+        if torch.jit.is_tracing() or goal.requires_grad:  # type: ignore[attr-defined,no-untyped-call]
+            y = row @ self._weights_for(goal)
+        else:
+            y = self._by_kind(row, goal)
+        return functional.silu(y.reshape(-1, self.outputs) + self.bias)
+
+    def _weights_for(self, goal: Tensor) -> Tensor:
+        weights: Tensor = self.weights(normed(self.code(goal), self.outputs))
+        return weights.reshape(-1, self.inputs, self.outputs)
+
+    def _by_kind(self, row: Tensor, goal: Tensor) -> Tensor:
+        """Goals are usually one-hot. Then weights are made for each kind, not for each row."""
+        kinds = goal.shape[1]
+        if kinds < len(goal) and bool(
+            ((goal == 1).sum(1) == 1).all() & ((goal != 0).sum() == len(goal))
+        ):
+            weights = self._weights_for(torch.eye(kinds, device=goal.device))
+            return (goal[:, :, None] * row).flatten(1) @ weights.flatten(0, 1)
+        return row @ self._weights_for(goal)
+
+
+class Twins(nn.Module):
+    """Two MLPs with a linear head, evaluated as one batched product."""
+
+    def __init__(self, inputs: int, hidden: int, layers: int, outputs: int) -> None:
+        super().__init__()
+        sizes = list(zip([inputs] + [hidden] * layers, [hidden] * layers + [outputs], strict=True))
+        self.weights = nn.ParameterList(torch.randn(2, i, o) / math.sqrt(i) for i, o in sizes)
+        self.biases = nn.ParameterList(torch.zeros(2, 1, o) for _, o in sizes)
+
+    def forward(self, x: Tensor, both: bool = True) -> Tensor:
+        """[N, inputs] to [2, N, outputs], or to [1, N, outputs] for the first twin alone."""
+        x = x.expand(2 if both else 1, -1, -1)
+        layers = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
+        for index, (weight, bias) in enumerate(layers):
+            x = functional.silu(x) if index else x
+            x = torch.baddbmm(bias, x, weight) if both else torch.baddbmm(bias[:1], x, weight[:1])
+        return x

@@ -1,0 +1,75 @@
+"""The LSTM. Its memory is h followed by c, as Unity stores it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.data.arrays import NONE, Array
+
+
+@dataclass(frozen=True)
+class Runs:
+    """How N rows make S runs of at most L, each one agent's in order."""
+
+    rows: Array  # [N] run after run
+    first: Array  # [S] the row that each run starts from
+    place: Array  # [N] each row's index in a padded [S * L]
+    length: int  # L
+
+    @classmethod
+    def of(cls, matrix: Array) -> Self:
+        """From an index matrix [S, L] that is padded with NONE."""
+        filled = matrix != NONE
+        length = int(np.count_nonzero(filled.any(axis=0)))
+        place = np.flatnonzero(filled[:, :length])
+        return cls(matrix[filled], matrix[:, 0], place, length)
+
+
+class Memory(nn.Module):
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.size, self.width = size, size // 2
+        self.lstm = nn.LSTM(inputs, self.width, batch_first=True)
+        for name, parameter in self.lstm.named_parameters():
+            if "weight" in name:
+                for gate in parameter.data.chunk(4):
+                    nn.init.xavier_uniform_(gate)
+            else:  # Gates are input, forget, cell, output. Start by remembering.
+                parameter.data.zero_()[self.width : 2 * self.width] = 1.0
+
+    def forward(self, x: Tensor, runs: Runs, memory: Tensor) -> Tensor:
+        """Features [N, inputs] to [N, width], each run starting from its `memory` [S, size]."""
+        place, count = torch.from_numpy(runs.place).to(x.device), len(runs.first)
+        padded = x.new_zeros(count * runs.length, x.shape[1]).index_copy(0, place, x)
+        state = tuple(half.contiguous() for half in memory[None].chunk(2, 2))
+        outputs: Tensor = self.lstm(padded.view(count, runs.length, -1), state)[0]
+        return outputs.flatten(0, 1).index_select(0, place)
+
+    def step(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """One decision for each agent: the output and the next memory."""
+        lstm, width = self.lstm, self.width
+        gates = functional.linear(x, lstm.weight_ih_l0, lstm.bias_ih_l0)  # type: ignore[arg-type]
+        gates = gates + functional.linear(memory[:, :width], lstm.weight_hh_l0, lstm.bias_hh_l0)  # type: ignore[arg-type]
+        opened = gates.sigmoid()
+        cell = opened[:, width : 2 * width] * memory[:, width:]
+        cell = cell + opened[:, :width] * gates[:, 2 * width : 3 * width].tanh()
+        output = opened[:, 3 * width :] * cell.tanh()
+        return output, torch.cat([output, cell], 1)
+
+    def along(self, x: Tensor, following: Array, heads: Array, memory: Tensor) -> Tensor:
+        """Run through whole chains of rows: [R, outputs, inputs] to [R, outputs, width].
+
+        `memory` [R, outputs, size] is read at the `heads`, and filled in for every later row.
+        """
+        outputs, rows = x.new_zeros(*x.shape[:2], self.width), heads
+        while len(rows):
+            output, after = self.step(x[rows].flatten(0, 1), memory[rows].flatten(0, 1))
+            outputs[rows] = output.view(len(rows), -1, self.width)
+            goes_on = following[rows] != NONE
+            rows = following[rows[goes_on]]
+            memory[rows] = after.view(len(goes_on), -1, self.size)[goes_on]
+        return outputs

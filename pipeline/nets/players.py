@@ -1,0 +1,180 @@
+"""Whatever can choose actions: a policy, an ONNX file, a function, or chance."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from pipeline.data.arrays import Array, grown
+from pipeline.data.specs import ActionSpec, BehaviorSpec
+from pipeline.data.step import Actions, Step
+from pipeline.errors import PipelineError
+from pipeline.nets.batch import tensor
+from pipeline.nets.policy import CLIP, Policy
+from pipeline.state import Stateful
+
+
+class Player(Protocol):
+    def act(self, step: Step, age: Array) -> Actions:
+        """Decide for every agent in `step`. Those of `age` 0 are new, and remember nothing."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class _Remembering(Stateful):
+    """A player with a random generator, and a memory for each slot."""
+
+    saved = ("rng", "memories")
+
+    def __init__(self, spec: BehaviorSpec, seed: int, memory_size: int = 0) -> None:
+        self.spec, self.rng = spec, np.random.default_rng(seed)
+        self.memories = np.zeros((0, memory_size), np.float32)
+
+    def recall(self, step: Step, age: Array) -> Array:
+        if not self.memories.shape[1]:
+            return np.empty((len(age), 0), np.float32)
+        self.memories = grown(self.memories, step.slot.max() + 1)
+        return np.asarray(self.memories[step.slot] * (age > 0)[:, None])
+
+
+def _best(scores: Array, mask: Array | None, spec: ActionSpec) -> Array:
+    """[N, branches] the allowed choice with the highest score."""
+    scores = scores if mask is None else np.where(mask, scores, -np.inf)
+    best = np.empty((len(scores), len(spec.spans)), np.int64)
+    for branch, span in enumerate(spec.spans):
+        best[:, branch] = scores[:, span].argmax(axis=1)
+    return best
+
+
+@dataclass(slots=True)
+class Decision:
+    actions: Actions
+    raw: Array  # [N, continuous] the Gaussian's sample, before it was squashed
+    outputs: Array  # [N, ...] the policy's
+    memory: Array  # [N, size] what the agent remembered before this decision
+
+
+class Actor(_Remembering):
+    """Plays a policy. It samples in NumPy, which for a few agents is far faster than torch."""
+
+    def __init__(self, policy: Policy, seed: int, deterministic: bool = False) -> None:
+        super().__init__(policy.spec, seed, policy.settings.memory_size)
+        self.policy, self.deterministic = policy, deterministic
+        self._device = policy.device
+
+    def act(self, step: Step, age: Array) -> Actions:
+        return self.decide(step, age).actions
+
+    def decide(self, step: Step, age: Array) -> Decision:
+        spec, memory = self.spec.actions, self.recall(step, age)
+        with torch.inference_mode():
+            obs = [tensor(values, self._device) for values in step.obs]
+            result, after = self.policy.step(obs, tensor(memory, self._device))
+        outputs, size = result.cpu().numpy(), spec.continuous
+        if memory.size:
+            self.memories[step.slot] = after.cpu().numpy()
+
+        continuous = raw = outputs[:, :size]
+        scores = outputs[:, 2 * size :]
+        if size:
+            if not self.deterministic:
+                noise = self.rng.standard_normal(raw.shape, np.float32)
+                raw = raw + np.exp(outputs[:, size : 2 * size]) * noise
+            unit = np.tanh(raw) if self.policy.squash == "tanh" else raw.clip(-CLIP, CLIP) / CLIP
+            continuous = spec.middle + spec.reach * unit
+        if spec.branches and not self.deterministic:  # The Gumbel-max trick.
+            scores = scores - np.log(self.rng.standard_exponential(scores.shape))
+        return Decision(Actions(continuous, _best(scores, step.mask, spec)), raw, outputs, memory)
+
+
+class RandomPlayer(_Remembering):
+    def act(self, step: Step, age: Array) -> Actions:
+        spec = self.spec.actions
+        unit = self.rng.uniform(-1, 1, (len(step), spec.continuous)).astype(np.float32)
+        scores = self.rng.random((len(step), spec.choices))
+        return Actions(spec.middle + spec.reach * unit, _best(scores, step.mask, spec))
+
+
+Script = Callable[[Sequence[Array], Array | None], Any]
+"""Takes [N, ...] for each sensor and the mask or None. Returns `Actions`, or one array of them."""
+
+
+class ScriptedPlayer(Stateful):
+    def __init__(self, script: Script, spec: BehaviorSpec) -> None:
+        self._script, self.spec = script, spec
+
+    def act(self, step: Step, age: Array) -> Actions:
+        given, actions = self._script(step.obs, step.mask), Actions.zeros(len(step), self.spec)
+        try:
+            if not isinstance(given, Actions):
+                flat, size = np.reshape(given, (len(step), -1)), self.spec.actions.continuous
+                given = Actions(flat[:, :size], flat[:, size:])
+            actions.continuous[:] = np.reshape(given.continuous, actions.continuous.shape)
+            actions.discrete[:] = np.reshape(given.discrete, actions.discrete.shape)
+            if ((actions.discrete < 0) | (actions.discrete >= self.spec.actions.branches)).any():
+                raise ValueError("a choice is outside its branch")
+        except (ValueError, TypeError) as error:
+            raise PipelineError(
+                f"{self._script!r} must return one action ({self.spec.actions}) for each of the "
+                f"{len(step)} agents that it is given: {error}"
+            ) from None
+        return actions
+
+
+class OnnxPlayer(_Remembering):
+    """Plays a model that follows Unity's contract, ours or ML-Agents'.
+
+    It takes the deterministic outputs: the noise inside a model cannot be seeded or saved.
+    """
+
+    def __init__(self, path: Path, spec: BehaviorSpec) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        try:
+            self._session = onnxruntime.InferenceSession(str(path), options)
+        except Exception as error:  # Its errors share no other base class.
+            raise PipelineError(f"{path} cannot be read as an ONNX model: {error}") from None
+        shapes = {entry.name: entry.shape[1:] for entry in self._session.get_inputs()}
+        super().__init__(spec, 0, shapes.get("recurrent_in", [0])[-1])
+        wanted = {f"obs_{i}": list(sensor.shape) for i, sensor in enumerate(spec.sensors)}
+        wanted |= {"action_masks": [spec.actions.choices]} if spec.actions.branches else {}
+        shapes.pop("recurrent_in", None)
+        self._outputs = [entry.name for entry in self._session.get_outputs()]
+        kinds = ["continuous"] * bool(spec.actions.continuous) + ["discrete"] * bool(
+            spec.actions.branches
+        )
+        if shapes != wanted or any(
+            f"deterministic_{k}_actions" not in self._outputs for k in kinds
+        ):
+            raise PipelineError(
+                f"{path} does not fit this behaviour: expected the inputs {wanted} and "
+                f"deterministic outputs for {spec.actions}, found {shapes} and {self._outputs}."
+            )
+
+    def act(self, step: Step, age: Array) -> Actions:
+        spec, memory = self.spec.actions, self.recall(step, age)
+        feed = {
+            f"obs_{i}": values / np.float32(255) if values.dtype == np.uint8 else values
+            for i, values in enumerate(step.obs)
+        }
+        if spec.branches:
+            allowed = np.ones((len(step), spec.choices)) if step.mask is None else step.mask
+            feed["action_masks"] = allowed.astype(np.float32)
+        if memory.size:
+            feed["recurrent_in"] = memory[:, None]
+        result = dict(zip(self._outputs, self._session.run(None, feed), strict=True))
+        if memory.size:
+            self.memories[step.slot] = result["recurrent_out"][:, 0]
+        actions = Actions.zeros(len(step), self.spec)
+        if spec.continuous:
+            actions.continuous[:] = result["deterministic_continuous_actions"]
+        if spec.branches:
+            actions.discrete[:] = result["deterministic_discrete_actions"] - (spec.first or 0)
+        return actions

@@ -1,0 +1,144 @@
+"""What a learner asks of a reward signal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator
+from torch import Tensor, nn
+
+from pipeline.data.arrays import Array
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.table import Table
+from pipeline.errors import choices
+from pipeline.nets.adam import Adam
+from pipeline.nets.batch import tensor
+from pipeline.nets.inputs import ActionInputs, Inputs
+from pipeline.nets.settings import BodySettings
+from pipeline.settings import (
+    Component,
+    Positive,
+    Share,
+    as_declared_by_target,
+    conf_file,
+    merged,
+    wrong,
+)
+from pipeline.state import Stateful
+
+Metrics = dict[str, float | Tensor]
+
+
+class SignalSettings(Component):
+    """The target is called as `target(settings, surroundings)`."""
+
+    gamma: Share
+    strength: float
+
+
+def _with_defaults(given: Any) -> Any:
+    """A signal is on once it is named, and off again if it is null."""
+    if not isinstance(given, Mapping):
+        return given
+    known, signals = conf_file("blocks")["reward_signals"], {}
+    for name, block in given.items():
+        block = {} if block is True else block
+        if name not in known and not (isinstance(block, Mapping) and "_target_" in block):
+            raise wrong(name, f"there is no such signal. {choices(name, known)}")
+        if block is not None:
+            signals[name] = (
+                merged(known.get(name, {}), block) if isinstance(block, Mapping) else block
+            )
+    if not signals:
+        raise wrong("", "at least one signal is needed, or there is nothing to learn from.")
+    return signals
+
+
+Signals = Annotated[
+    dict[str, Annotated[SignalSettings, BeforeValidator(as_declared_by_target(SignalSettings))]],
+    BeforeValidator(_with_defaults),
+]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    spec: BehaviorSpec
+    seed: int
+    device: torch.device
+
+
+class RewardSignal(Stateful):
+    """`rows` are always rows of `table` that have an outcome."""
+
+    #: False for a reward that a termination does not end, such as novelty.
+    episodic = True
+
+    def __init__(self, settings: SignalSettings, surroundings: Surroundings) -> None:
+        self.gamma, self.strength = settings.gamma, settings.strength
+
+    def reward(self, table: Table, rows: Array) -> Array:
+        """[rows] what each transition earns for the agent itself, times the strength."""
+        raise NotImplementedError
+
+    def group_reward(self, table: Table, rows: Array) -> Array:
+        """[rows] what it earns for the group. Unlike `reward`, this is never pooled."""
+        return np.zeros(len(rows), np.float32)
+
+    def notice(self, table: Table, rows: Array) -> None:
+        """See new rows, each once."""
+
+    def update(self, table: Table, rows: Array) -> Metrics:
+        """Learn from a minibatch."""
+        return {}
+
+    def check(self) -> None:
+        """Raise NotFiniteError if learning has diverged."""
+
+
+class Extrinsic(RewardSignal):
+    """The environment's own reward."""
+
+    def reward(self, table: Table, rows: Array) -> Array:
+        return np.asarray(self.strength * table["reward"][table["next"][rows]])
+
+    def group_reward(self, table: Table, rows: Array) -> Array:
+        return np.asarray(self.strength * table["group_reward"][table["next"][rows]])
+
+
+class LearntSettings(SignalSettings):
+    learning_rate: Positive
+    network: BodySettings
+
+
+class LearntSignal(RewardSignal):
+    """A signal with networks and a normaliser of its own."""
+
+    saved: tuple[str, ...] = ("networks", "adam")  # type: ignore[misc]
+
+    def __init__(
+        self, settings: LearntSettings, surroundings: Surroundings, **networks: nn.Module
+    ) -> None:
+        super().__init__(settings, surroundings)
+        spec, self.device = surroundings.spec, surroundings.device
+        self.inputs = Inputs(spec.sensors, settings.network.normalize)
+        self.actions = ActionInputs(spec.actions)
+        self.networks = nn.ModuleDict(dict(networks, inputs=self.inputs, actions=self.actions))
+        self.networks.to(self.device)
+        self.adam = Adam(p for p in self.networks.parameters() if p.requires_grad)
+        self.learning_rate = settings.learning_rate
+
+    def seen(self, table: Table, rows: Array) -> tuple[Tensor, ...]:
+        return self.inputs.forward([tensor(values[rows], self.device) for values in table.obs])
+
+    def done(self, table: Table, rows: Array) -> Tensor:
+        """[rows, width] the actions."""
+        parts = (tensor(table[name][rows], self.device) for name in ("continuous", "discrete"))
+        return self.actions.forward(*parts)
+
+    def notice(self, table: Table, rows: Array) -> None:
+        self.inputs.learn(table.obs, rows)
+
+    def check(self) -> None:
+        self.adam.check(f"the {type(self).__name__} reward")

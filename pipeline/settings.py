@@ -1,0 +1,140 @@
+"""The base of all typed settings. Classes hold types and bounds; `conf/` holds the defaults."""
+
+import pkgutil
+import typing
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from pipeline.errors import PipelineError, choices
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel has the folder inside the package; a checkout has it beside the package.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, at every depth."""
+    result = dict(base)
+    for key, value in changes.items():
+        both_blocks = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_blocks else value
+    return result
+
+
+@cache
+def conf_file(name: str) -> dict[str, Any]:
+    """A file of defaults that is not a Hydra group. Callers must not change the result."""
+    return dict(yaml.safe_load((CONF / f"{name}.yaml").read_bytes()))
+
+
+def wrong(key: str, problem: str) -> PydanticCustomError:
+    """An error for a validator to raise about one of its own keys."""
+    return PydanticCustomError("wrong", "{problem}", {"key": key, "problem": problem})
+
+
+class Settings(BaseModel):
+    """An immutable, checked block of the configuration."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        serialize_by_alias=True,
+        defer_build=True,
+    )
+
+    #: For a block that is off until it is `true` or has a key set: its name in `conf/blocks.yaml`.
+    block: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        given = {} if cls.block and given is True else given
+        if not isinstance(given, Mapping):
+            return given
+        valid = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given:
+            if key not in valid:
+                raise wrong(str(key), f"there is no such setting. {choices(str(key), valid)}")
+        return merged(conf_file("blocks")[cls.block], given) if cls.block else given
+
+    @classmethod
+    def parse(cls, given: Any, where: str = "") -> Self:
+        """Check `given`, and explain every fault by its full key."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            lines = dict.fromkeys(_explain(fault, where) for fault in error.errors())
+            raise PipelineError("\n".join(lines)) from None
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON or YAML would hold it. `parse` reads it back."""
+        return self.model_dump(mode="json", serialize_as_any=True)
+
+
+def _explain(fault: Any, where: str) -> str:
+    path = [where, *map(str, fault["loc"])]
+    if fault["type"] == "wrong":
+        path, problem = [*path, fault["ctx"]["key"]], fault["msg"]
+    elif fault["type"] == "missing":
+        problem = "this setting is required."
+    elif fault["type"] == "model_type":
+        problem = f"should be a block of settings, not {fault['input']!r:.80}."
+    else:
+        problem = f"{fault['msg'].removeprefix('Input ')}, not {fault['input']!r:.80}."
+    return f"{'.'.join(filter(None, path))}: {problem}"
+
+
+def locate(target: str) -> Any:
+    """The object that a name such as `package.module.Class` or `package.module:function` means."""
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PipelineError(
+            f"cannot import '{target}' ({error}). Check the name, and that its package is "
+            "installed or in the working folder."
+        ) from None
+
+
+class Component(Settings):
+    """Settings that name, in `_target_`, the class or function that they are for.
+
+    The target takes them as its first argument, `settings`. That argument's annotation says
+    which subclass they are checked against.
+    """
+
+    target: str = Field(alias="_target_")
+
+    def build(self, *arguments: Any) -> Any:
+        return locate(self.target)(self, *arguments)
+
+
+C = TypeVar("C", bound=Component)
+
+
+def as_declared_by_target(base: type[C]) -> Callable[[Any], Any]:
+    """A validator that reads a block as the subclass of `base` that its target asks for."""
+
+    def validate(given: Any) -> Any:
+        if not isinstance(given, Mapping) or "_target_" not in given:
+            return given
+        try:
+            target = locate(given["_target_"])
+        except PipelineError as error:
+            raise wrong("_target_", str(error)) from None
+        function = target.__init__ if isinstance(target, type) else target
+        return typing.get_type_hints(function).get("settings", base).model_validate(given)
+
+    return validate

@@ -1,0 +1,102 @@
+"""What a finished run leaves: its score, its models and its pictures."""
+
+import itertools
+import logging
+from pathlib import Path
+
+from pipeline.files import safe_name
+from pipeline.nets.export import export
+from pipeline.nets.policy import Policy
+from pipeline.tracking import pictures
+from pipeline.tracking.run import Run
+from pipeline.training import checkpoints
+from pipeline.training.evaluation import casting
+from pipeline.training.play import Match, Venue
+from pipeline.training.session import Session
+from pipeline.training.trainer import derived_seed
+
+log = logging.getLogger(__name__)
+_GIF_EPISODES, _GIF_FRAMES = 6, 200
+
+
+def publish(session: Session) -> None:
+    run, trainer, settings = session.run, session.trainer, session.settings
+    publish_models(run, best=False)  # First, so that a fault in evaluation cannot cost the model.
+    summary: dict[str, object] = {}
+    if episodes := settings.evaluation.final_episodes:
+        evaluation = session.evaluate(episodes, "final evaluation")
+        session.record(evaluation, trainer.steps)
+        if evaluation.score is not None:
+            run.metrics({"eval_return": evaluation.score}, trainer.steps)
+        if settings.env is not None:
+            kind = "" if session.venue else " (the latest from training)"
+            log.info("Score: %s%s", evaluation, kind)
+        summary = {"eval_return": evaluation.score, "evaluation": evaluation.metrics()}
+    for behavior in trainer.behaviors.values():
+        summary |= (results := behavior.learner.results())
+        for name, value in results.items():
+            log.info("%s: %.4g", name, value)
+    lessons = trainer.curriculum.metrics()
+    run.summarise(**summary, best_return=session.best, curriculum=lessons, seconds=trainer.seconds)
+    publish_models(run, final=False)
+
+    pictures.draw_learning_curve(run.folder, settings.name, curve := run.folder / "curve.png")
+    run.artifact(curve)
+    if session.venue and settings.evaluation.gif:
+        policies = {name: behavior.learner.policy for name, behavior in trainer.behaviors.items()}
+        seed, gif = derived_seed(settings.seed, "gif"), run.folder / "agents.gif"
+        if film(session.venue, policies, seed, settings.evaluation.deterministic, gif):
+            run.artifact(gif)
+
+
+def publish_models(run: Run, final: bool = True, best: bool = True) -> None:
+    """Export from the checkpoints on disk, which are sound whatever has gone wrong since."""
+    best_path = run.folder / checkpoints.FOLDER / checkpoints.BEST
+    latest = checkpoints.read_latest(run.folder) if final else None
+    if latest is not None:
+        weights = run.folder / "model.safetensors"
+        checkpoints.write(weights, {key: latest[key] for key in ("steps", "policies")})
+        _publish(run, "model", weights, run.folder)
+    if best and best_path.exists():
+        _publish(run, "best", best_path, run.folder / "best")
+        run.artifact(best_path)
+
+
+def _publish(run: Run, kind: str, weights: Path, folder: Path) -> None:
+    checkpoint = checkpoints.read(weights)
+    files = export_all(checkpoint, folder)
+    for name, path in files.items():
+        run.artifact(path)
+        run.model(kind if len(files) == 1 else f"{kind}-{name}", path, weights, checkpoint["steps"])
+        log.info("%s: %s", "Model" if kind == "model" else "Best model", path)
+
+
+def export_all(
+    checkpoint: checkpoints.Checkpoint, folder: Path, suffix: str = ""
+) -> dict[str, Path]:
+    files = {name: folder / f"{safe_name(name)}{suffix}.onnx" for name in checkpoint["policies"]}
+    for name, path in files.items():
+        export(Policy.from_description(checkpoint["policies"][name]), path)
+    return files
+
+
+def film(
+    venue: Venue, policies: dict[str, Policy], seed: int, deterministic: bool, path: Path
+) -> bool:
+    """Write a GIF, if the environment renders."""
+    if venue.settings.behaviors_may_come_late:  # Unity draws for itself.
+        return False
+    frames = []
+    try:
+        with venue.open(seed, 1, render=True) as env:
+            render = getattr(env, "render", lambda: None)
+            match = Match(env, _GIF_EPISODES, casting(policies, seed, deterministic))
+            for _ in itertools.islice(match.ticks(), _GIF_FRAMES):
+                if (frame := render()) is None:
+                    return False
+                frames.append(pictures.small(frame))
+            pictures.save_gif(frames, path, getattr(env, "frames_per_second", 20))
+    except Exception as error:  # Rendering has needs of its own, and the run is complete without.
+        log.warning("No GIF, since the environment cannot render here: %s", error)
+        return False
+    return True

@@ -1,0 +1,115 @@
+"""`stage=tournament`: every player against every other, and ratings fitted to the results."""
+
+import itertools
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.data.arrays import Array
+from pipeline.data.specs import BehaviorSpec
+from pipeline.errors import PipelineError
+from pipeline.files import write_json
+from pipeline.nets.players import Player
+from pipeline.stages.trained import venue_of
+from pipeline.tracking.pictures import literal, new_figure
+from pipeline.tracking.run import Run
+from pipeline.training import checkpoints
+from pipeline.training.play import Casting
+from pipeline.training.settings import RunSettings
+from pipeline.training.sources import load_player
+from pipeline.training.trainer import derived_seed
+
+log = logging.getLogger(__name__)
+_MEAN_RATING, _RESAMPLES, _MOST_CHECKPOINTS = 1200.0, 200, 8
+
+
+def entrants_of(folder: Path) -> dict[str, str]:
+    """A random player, and a run's checkpoints, evenly spaced if there are many."""
+    saved = list(checkpoints.listed(folder).items())
+    chosen = np.unique(np.linspace(0, len(saved) - 1, _MOST_CHECKPOINTS).round().astype(int))
+    return {"random": "random"} | {
+        f"step {saved[i][0]:,}": str(saved[i][1]) for i in chosen if saved
+    }
+
+
+def fit_ratings(points: Array, games: Array) -> Array:
+    """Bradley-Terry strengths on Elo's scale, by Hunter's (2004) iteration.
+
+    `points[i, j]` is what i took from its `games[i, j]` against j. Each pair also gets one
+    imagined draw, so that a player who never loses has a finite rating.
+    """
+    others = 1 - np.eye(len(points))
+    won, played, strength = (points + others / 2).sum(axis=1), games + others, np.ones(len(points))
+    for _ in range(500):
+        strength = won / (played / np.add.outer(strength, strength)).sum(axis=1)
+        strength /= np.exp(np.log(strength).mean())
+    return np.asarray(_MEAN_RATING + 400 * np.log10(strength))
+
+
+def tournament(settings: RunSettings, entrants: dict[str, str], games: int, run: Run) -> None:
+    if len(entrants) < 2:
+        raise PipelineError("A tournament needs two players or more, as in players=[RUN,random].")
+    names, venue = list(entrants), venue_of(settings, run.folder)
+
+    def casting(index: int) -> Casting:
+        def cast(behavior: str, spec: BehaviorSpec) -> Player:
+            # Sampled, or a pair would play the same game every time.
+            seed = derived_seed(settings.seed, index)
+            return load_player(entrants[names[index]], behavior, spec, settings.output_dir, seed)
+
+        return cast
+
+    results: dict[tuple[int, int], Array] = {}
+    for pair in itertools.combinations(range(len(names)), 2):
+        seed = derived_seed(settings.seed, *pair)
+        scores = venue.contest(casting(pair[0]), casting(pair[1]), seed, games)
+        results[pair] = np.array([result for part in scores.values() for result in part.result])
+
+    rng = np.random.default_rng(settings.seed)
+    points, played = _cross_table(results, len(names))
+    again = (
+        {pair: rng.choice(r, len(r)) for pair, r in results.items()} for _ in range(_RESAMPLES)
+    )
+    resampled = [fit_ratings(*_cross_table(sample, len(names))) for sample in again]
+    table = np.column_stack(
+        [fit_ratings(points, played), *np.percentile(resampled, [2.5, 97.5], 0)]
+    )
+    ratings = {
+        name: dict(zip(("rating", "low", "high"), row.round(1).tolist(), strict=True))
+        for name, row in zip(names, table, strict=True)
+    }
+    for name in sorted(names, key=lambda name: -ratings[name]["rating"]):
+        log.info("%6.0f  (95%%: %.0f to %.0f)  %s", *ratings[name].values(), name)
+        run.metrics({f"Tournament/{key}/{name}": v for key, v in ratings[name].items()}, 0)
+    result = {"ratings": ratings, "points": points.tolist(), "games": played.tolist()}
+    write_json(run.folder / "tournament.json", result)
+    _draw(names, points, played, table, run.folder / "tournament.png")
+    for name in ("tournament.json", "tournament.png"):
+        run.artifact(run.folder / name)
+    log.info("Cross-table: %s", run.folder / "tournament.png")
+
+
+def _cross_table(results: dict[tuple[int, int], Array], size: int) -> tuple[Array, Array]:
+    points, games = np.zeros((2, size, size))
+    for (first, second), result in results.items():
+        points[first, second], points[second, first] = result.sum(), (1 - result).sum()
+        games[first, second] = games[second, first] = len(result)
+    return points, games
+
+
+def _draw(names: list[str], points: Array, games: Array, ratings: Array, path: Path) -> None:
+    share = points / np.where(games, games, np.nan)
+    figure, axes = new_figure(4.5 + 0.5 * len(names), 2.2 + 0.45 * len(names))
+    axes.imshow(share, cmap="RdBu", vmin=-0.15, vmax=1.15, aspect="auto")
+    for row, column in np.argwhere(games):
+        axes.text(column, row, f"{share[row, column]:.0%}", ha="center", va="center", size=9)
+    short = [literal(name[-28:]) for name in names]
+    rated = [
+        f"{n}: {r:.0f} ({lo:.0f}-{hi:.0f})" for n, (r, lo, hi) in zip(short, ratings, strict=True)
+    ]
+    axes.set_xticks(range(len(names)), short, rotation=35, ha="right")
+    axes.set_yticks(range(len(names)), rated)
+    axes.set_title("Points that each row took from each column", size=11)
+    axes.grid(False)
+    figure.savefig(path)

@@ -1,0 +1,86 @@
+"""The journal: all that a run tells the tracker, as lines of JSON in the run's folder.
+
+Training only appends to it. Another process carries it to MLflow, now or later.
+"""
+
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pipeline.files import safe_name
+
+JOURNAL = "journal.jsonl"
+Event = dict[str, Any]
+
+
+@cache
+def safe_key(key: str) -> str:
+    """`key` as MLflow accepts it. Different keys stay different."""
+    return (
+        "/".join(map(safe_name, key.split("/")))
+        if len(key) < 150 and key.count("/") < 9
+        else safe_name(key)
+    )
+
+
+def read(folder: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
+    """Each whole event from `offset` on, with the offset after it."""
+    if not (folder / JOURNAL).exists():
+        return
+    with (folder / JOURNAL).open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            offset += len(line)
+            try:
+                yield json.loads(line), offset
+            except ValueError:  # Torn by a kill, and ended by the writer that came next.
+                continue
+
+
+def curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
+    """Every metric's points, as (step, value)."""
+    points = defaultdict(list)
+    for event, _ in read(folder):
+        if event["event"] == "metrics":
+            for key, value in event["values"].items():
+                points[key].append((event["step"], value))
+    return dict(points)
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.starts: list[Event] = []
+        self._reached: dict[str, int] = {}  # each metric's latest step
+        whole = 0
+        for event, whole in read(folder):  # noqa: B007
+            if event["event"] == "start":
+                self.starts.append(event)
+            elif event["event"] == "metrics":
+                self._reached |= dict.fromkeys(event["values"], event["step"])
+        self._file = (folder / JOURNAL).open("ab", buffering=0)
+        if self._file.tell() > whole:
+            self._file.write(b"\n")
+
+    def write(self, event: str, **fields: Any) -> None:
+        line = json.dumps({"event": event, "time": int(1000 * time.time()), **fields})
+        self._file.write(line.encode() + b"\n")
+
+    def metrics(self, values: Mapping[str, float], step: int) -> None:
+        """A resumed run goes over some steps again. Those keep the values that they had."""
+        named = {safe_key(key): float(value) for key, value in values.items()}
+        new = {
+            k: v for k, v in named.items() if step > self._reached.get(k, -1) and math.isfinite(v)
+        }
+        if new:
+            self.write("metrics", step=int(step), values=new)
+            self._reached |= dict.fromkeys(new, step)
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,80 @@
+"""Finding a run's folder from its path or its MLflow id."""
+
+import contextlib
+import logging
+import re
+from pathlib import Path
+
+from pipeline.errors import PipelineError
+from pipeline.files import read_json, write_json
+from pipeline.tracking.delivery import UID
+from pipeline.tracking.folder import CONFIG, CURSOR, new_folder, run_folders
+from pipeline.tracking.journal import JOURNAL, Journal
+from pipeline.tracking.store import connect, store_file, store_uri
+
+log = logging.getLogger(__name__)
+#: The artifact that a run's newest checkpoint is uploaded as.
+LATEST = "checkpoints/latest.safetensors"
+
+
+def find_run(run: str, output_dir: Path) -> Path:
+    """A run that is only in MLflow is downloaded into a new folder."""
+    for folder in (Path(run).expanduser(), output_dir / run):
+        if (folder / CONFIG).is_file():
+            return folder.absolute()
+    if not re.fullmatch(r"[0-9a-f]{32}", run):
+        raise PipelineError(
+            f"'{run}' is neither a run's folder (one with {CONFIG} in it) nor an MLflow run id."
+        )
+    for folder in run_folders(output_dir):
+        if read_json(folder / CURSOR).get("run_id") == run:
+            return folder
+    return _download(run, output_dir)
+
+
+def _download(run_id: str, output_dir: Path) -> Path:
+    uri = store_uri(output_dir)
+    missing = (
+        f"Run {run_id} is not under {output_dir}, and cannot be fetched from MLflow (%s). "
+        "Check output_dir and MLFLOW_TRACKING_URI."
+    )
+    if (file := store_file(uri)) and not file.exists():
+        raise PipelineError(missing % "there is no store")
+    client = connect(uri, output_dir)
+    from mlflow.exceptions import MlflowException
+
+    try:
+        run = client.get_run(run_id)
+        folder = new_folder(output_dir, run.info.run_name)
+        client.download_artifacts(run_id, "", str(folder))
+        history = {key: client.get_metric_history(run_id, key) for key in run.data.metrics}
+    except (MlflowException, OSError) as error:
+        raise PipelineError(missing % error) from None
+    if UID not in run.data.tags or not (folder / CONFIG).exists():
+        raise PipelineError(missing % "it has no config.yaml")
+    if (latest := folder / LATEST).exists():  # Its true step is inside it. Any later one wins.
+        latest.replace(latest.with_name("step-0.safetensors"))
+
+    # The journal is made again, so that the run goes on as itself and repeats no point.
+    resumes = sum(bool(re.fullmatch(r"resume\.\d+\.command", tag)) for tag in run.data.tags)
+    with contextlib.closing(Journal(folder)) as journal:
+        journal.write(
+            "start",
+            uid=run.data.tags[UID],
+            name=run.info.run_name,
+            experiment=client.get_experiment(run.info.experiment_id).name,
+            parent=None,
+            resumes=resumes,
+            params={},
+            tags={},
+        )
+        for key, points in history.items():
+            for point in sorted(points, key=lambda point: point.step):
+                journal.write(
+                    "metrics", time=point.timestamp, step=point.step, values={key: point.value}
+                )
+    offset = (folder / JOURNAL).stat().st_size
+    cursor = {"run_id": run_id, "experiment_id": run.info.experiment_id, "offset": offset}
+    write_json(folder / CURSOR, cursor)
+    log.info("Fetched run %s from MLflow into %s.", run_id, folder)
+    return folder

@@ -1,0 +1,174 @@
+"""A run that is open for writing."""
+
+import contextlib
+import logging
+import subprocess
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from filelock import Timeout
+
+from pipeline import processes
+from pipeline.errors import PipelineError, StoppedError
+from pipeline.files import read_json, safe_name, write_text
+from pipeline.settings import Positive, Settings
+from pipeline.tracking.folder import CONFIG, CURSOR, LOG, SUMMARY, run_lock, update_summary
+from pipeline.tracking.journal import Journal
+from pipeline.tracking.provenance import provenance
+from pipeline.tracking.store import store_uri
+
+log = logging.getLogger(__name__)
+
+
+class TrackingSettings(Settings):
+    mode: Literal["live", "offline"]
+    patience: Positive
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a run is called, and where it belongs."""
+
+    name: str
+    experiment: str
+    command: str = ""
+    parent: dict[str, str] | None = None  # the uid and name of a sweep's run
+    tags: dict[str, str] = field(default_factory=dict)
+    uid: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys. A list of blocks is numbered; one of values is a value."""
+    if isinstance(config, list) and any(isinstance(item, Mapping) for item in config):
+        config = dict(enumerate(config))
+    if not isinstance(config, Mapping):
+        return {prefix.removesuffix("."): config}
+    return {
+        k: v for key, part in config.items() for k, v in flattened(part, f"{prefix}{key}.").items()
+    }
+
+
+class Run:
+    def __init__(self, folder: Path, journal: Journal) -> None:
+        self.folder, self._journal = folder, journal
+        self.metrics = journal.metrics
+
+    def tags(self, tags: Mapping[str, Any]) -> None:
+        self._journal.write("tags", tags=dict(tags))
+
+    def artifact(self, path: Path, name: str | None = None) -> None:
+        """A file in the run's folder. In MLflow it has the same path, unless `name` gives one."""
+        relative = path.relative_to(self.folder).as_posix()
+        self._journal.write("artifact", path=relative, name=name or relative)
+
+    def model(self, name: str, onnx: Path, weights: Path, step: int) -> None:
+        paths = [path.relative_to(self.folder).as_posix() for path in (onnx, weights)]
+        name = safe_name(name).replace(".", "_")  # MLflow allows no dot there.
+        self._journal.write("model", name=name, path=paths[0], weights=paths[1], step=step)
+
+    def summarise(self, **fields: Any) -> None:
+        update_summary(self.folder, **fields)
+
+
+@contextlib.contextmanager
+def open_run(
+    folder: Path,
+    identity: Identity,
+    config: dict[str, Any],
+    output_dir: Path,
+    settings: TrackingSettings,
+) -> Iterator[Run]:
+    """Hold the folder, and give the run its true status however the block ends."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(holding(folder))
+        journal = stack.enter_context(contextlib.closing(Journal(folder)))
+        stack.enter_context(_logging_to(folder / LOG))
+        write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        run = Run(folder, journal)
+        _start(journal, identity, config)
+        run.artifact(folder / CONFIG)
+        blank = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
+        run.summarise(**blank | read_json(folder / SUMMARY) | {"status": "RUNNING", "error": None})
+        if settings.mode == "live":
+            stack.enter_context(_uploading(folder, output_dir, settings.patience))
+        status, problem = "FINISHED", None
+        try:
+            yield run
+        except BaseException as error:
+            status = "KILLED" if isinstance(error, KeyboardInterrupt | StoppedError) else "FAILED"
+            problem = str(error) if isinstance(error, PipelineError) else repr(error)
+            raise
+        finally:
+            with contextlib.suppress(*[OSError] * bool(problem)):  # The disk may be what failed.
+                if problem:
+                    run.tags({"error": problem})
+                run.artifact(folder / LOG)
+                run.artifact(folder / SUMMARY)
+                journal.write("end", status=status)
+                run.summarise(status=status, error=problem)
+
+
+def holding(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # The wait is for another run's uploader, which holds the lock for a moment to look.
+        return run_lock(folder).acquire(timeout=2)
+    except Timeout:
+        raise PipelineError(f"Another process is running {folder}. Stop it first.") from None
+
+
+def _start(journal: Journal, identity: Identity, config: dict[str, Any]) -> None:
+    """A resumed run keeps the identity and the provenance that it began with."""
+    first = journal.starts[0] if journal.starts else vars(identity)
+    resumes = journal.starts[-1]["resumes"] + 1 if journal.starts else 0
+    tags = provenance(identity.command) | identity.tags
+    if resumes:
+        tags = {f"resume.{resumes}.command": identity.command}
+    kept = {key: first[key] for key in ("uid", "name", "experiment", "parent")}
+    journal.write("start", **kept, resumes=resumes, params=flattened(config), tags=tags)
+
+
+@contextlib.contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler, logger = logging.FileHandler(path, encoding="utf-8"), logging.getLogger("pipeline")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
+@contextlib.contextmanager
+def _uploading(folder: Path, output_dir: Path, patience: float) -> Iterator[None]:
+    with (folder / "uploader.log").open("ab") as errors:
+        uploader = processes.start_module(
+            "pipeline.tracking.uploader",
+            *(str(folder), str(output_dir)),
+            # Not an argument, since a URI can hold a password.
+            variables={"MLFLOW_TRACKING_URI": store_uri(output_dir)},
+            stdin=subprocess.PIPE,
+            stdout=errors,
+            stderr=errors,
+        )
+    try:
+        yield
+    finally:
+        assert uploader.stdin is not None
+        uploader.stdin.close()
+        processes.stop(uploader, patience)
+        if uploader.returncode:
+            log.warning(
+                "Not all of this run has reached MLflow (see %s). Nothing is lost. To send the "
+                "rest: python -m pipeline stage=sync run=%s",
+                *(folder / "uploader.log", folder),
+            )
+        if (folder / CURSOR).exists():
+            with contextlib.suppress(OSError):
+                update_summary(folder)

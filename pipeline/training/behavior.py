@@ -1,0 +1,96 @@
+"""One behaviour in training: its agents, who plays each, and what they earn."""
+
+from collections import deque
+
+import numpy as np
+
+from pipeline.algos.learner import Learner
+from pipeline.data.arrays import Array
+from pipeline.data.ledger import Entry, Episodes, Ledger
+from pipeline.data.step import Actions, Step
+from pipeline.state import Stateful
+from pipeline.training.opponents import LEARNER, Roster
+from pipeline.training.tally import Tally
+
+
+class Behavior(Stateful):
+    saved = ("learner", "ledger", "tally", "roster", "recent", "grouped", "reported")
+
+    def __init__(self, name: str, learner: Learner, summary_freq: int, remembered: int) -> None:
+        self.name, self.learner, self.summary_freq = name, learner, summary_freq
+        self.spec = learner.policy.spec
+        self.ledger, self.tally = Ledger(), Tally()
+        self.roster: Roster | None = None  # with self-play
+        self.recent: deque[float] = deque(maxlen=remembered)  # the latest episodes' scores
+        self.grouped = False
+        self.reported = 0  # the step of the latest report
+        self._learning = True  # whether the learner saw this tick's reports
+
+    def observe(self, step: Step, entry: Entry, players: Array | None) -> Episodes | None:
+        """Hand the learner its agents' reports. Returns the episodes of theirs that ended."""
+        own = None if players is None else players == LEARNER
+        self._learning = not self.learner.finished
+        if not self._learning:
+            self.learner.table.abandon()
+        elif own is None:
+            self.learner.observe(step, entry)
+        elif own.any():
+            self.learner.observe(step[own], entry.among(own))
+        return self._score(step, entry, own) if step.ended else None
+
+    def _score(self, step: Step, entry: Entry, own: Array | None) -> Episodes | None:
+        tally, episodes, ended = self.tally, entry.finished, slice(step.ended)
+        earned, length = entry.earned, entry.age[ended]
+        if (shown := self.learner.demonstrated(step.arena[ended])) is not None:
+            tally.add("Teacher/Cumulative Reward", earned[shown])
+            tally.add("Teacher/Episode Length", length[shown])
+            own = ~shown
+        if own is not None:
+            earned, length = earned[own[ended]], length[own[ended]]
+            episodes = None if episodes is None else episodes[own[episodes.last]]
+        tally.add("Environment/Cumulative Reward", earned, "spread")
+        tally.add("Environment/Episode Length", length)
+        if not episodes:
+            return None
+        self.recent.extend(episodes.score.tolist())
+        self.grouped = self.grouped or bool(
+            episodes.members.max() > 1 or episodes.group_reward.any()
+        )
+        tally.add("Environment/Return", episodes.score)
+        tally.add("Environment/Episodes", len(episodes), "sum")
+        if self.grouped:
+            tally.add("Environment/Group Cumulative Reward", episodes.group_reward, "spread")
+        return episodes
+
+    def learn(self) -> None:
+        if self._learning:
+            for name, value in self.learner.learn().items():
+                self.tally.add(name, value)
+
+    def act(self, step: Step, entry: Entry, players: Array | None) -> Actions:
+        """Decide for the agents that ask, with one batch for each player."""
+        deciding, age = step.deciding, entry.age[step.ended :]
+        learner = self.learner if self._learning else self.learner.actor
+        if players is None or self.roster is None:
+            return learner.act(deciding, age)
+        actions, players = Actions.zeros(len(deciding), self.spec), players[step.ended :]
+        for number in np.unique(players).tolist():
+            player = learner if number == LEARNER else self.roster.opponents[number].player
+            rows = np.flatnonzero(players == number)
+            actions[rows] = player.act(deciding[rows], age[rows])
+        return actions
+
+    def abandon(self, slots: Array | None) -> None:
+        self.ledger.abandon(slots)
+        self.learner.table.abandon(slots)
+
+    def report(self, final: bool) -> tuple[dict[str, float], int] | None:
+        """The metrics and their step, if a report is due. Steps are multiples of the period."""
+        steps = self.learner.steps
+        step = steps if final else steps - steps % self.summary_freq
+        if step <= self.reported:
+            return None
+        self.reported = step
+        if self.roster:
+            self.tally.add("Self-play/ELO", self.roster.elo)
+        return self.tally.report(), step

@@ -1,0 +1,136 @@
+"""Checkpoint files: arrays as safetensors, and the rest as JSON in the same file's header."""
+
+import json
+import logging
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from pipeline.data.arrays import Array
+from pipeline.errors import NotFiniteError, PipelineError
+from pipeline.files import replacing
+
+log = logging.getLogger(__name__)
+
+#: Every later release must open every earlier format. Migrations belong in `read`.
+FORMAT = 1
+FOLDER, BEST = "checkpoints", "best.safetensors"
+Checkpoint = dict[str, Any]
+
+
+class DamagedError(PipelineError):
+    """A checkpoint is cut short or changed."""
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    arrays: dict[str, Array] = {}
+    tree = json.dumps(_split(checkpoint, arrays, ""))
+    header = {"format": str(FORMAT), "tree": tree, "crc32": _checksum(tree, arrays)}
+    try:
+        with replacing(path) as partial:
+            save_file(arrays, partial, header)
+    except (OSError, SafetensorError) as error:
+        raise PipelineError(
+            f"Cannot write {path}: {error}. If the disk is full, make room and resume. "
+            "Earlier checkpoints are whole."
+        ) from None
+
+
+def read(path: Path) -> Checkpoint:
+    if path.suffix in (".pt", ".pth", ".ckpt"):
+        raise PipelineError(
+            f"{path} is a pickled checkpoint, such as ML-Agents writes. Those are never opened, "
+            "since they can run code. To carry a model over, clone its ONNX file (algo.teacher)."
+        )
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            if int(header["format"]) > FORMAT:
+                raise PipelineError(
+                    f"{path} has format {header['format']}, and this release reads up to {FORMAT}. "
+                    "Upgrade pipeline."
+                )
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if header["crc32"] != _checksum(header["tree"], arrays):
+            raise ValueError("its checksum is wrong")
+        return dict(_join(json.loads(header["tree"]), arrays))
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise DamagedError(f"{path} is damaged, or not a checkpoint ({error}).") from None
+
+
+def path_at(folder: Path, steps: int) -> Path:
+    return folder / FOLDER / f"step-{steps:012d}.safetensors"
+
+
+def listed(folder: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    named = (re.fullmatch(r"step-(\d+)\.safetensors", p.name) for p in (folder / FOLDER).glob("*"))
+    return dict(sorted((int(m[1]), folder / FOLDER / m[0]) for m in named if m))
+
+
+def read_latest(folder: Path) -> Checkpoint | None:
+    """The newest that is whole, or None if the run has written none."""
+    paths = list(listed(folder).values())
+    while paths:
+        try:
+            return read(paths.pop())
+        except DamagedError as error:
+            if not paths:
+                raise
+            log.warning("%s Falling back to %s.", error, paths[-1].name)
+    return None
+
+
+def prune(folder: Path, newest: int, keep: int) -> None:
+    """Keep the `keep` latest up to step `newest`; 0 keeps all. Any beyond it were damaged."""
+    paths = listed(folder)
+    kept = [step for step in paths if step <= newest][-keep:]
+    for step in paths.keys() - kept:
+        paths[step].unlink()
+    for leftover in (folder / FOLDER).glob(".tmp*"):  # From a write that was killed.
+        leftover.unlink()
+
+
+def _checksum(tree: str, arrays: dict[str, Array]) -> str:
+    crc = zlib.crc32(tree.encode())
+    for key in sorted(arrays):
+        crc = zlib.crc32(arrays[key].reshape(-1).view(np.uint8).data, crc)
+    return str(crc)
+
+
+def _split(value: Any, arrays: dict[str, Array], path: str) -> Any:
+    """`value` as JSON, with each array moved to `arrays`. Every dict becomes a list of pairs."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        kind, key = "tensor" if isinstance(value, torch.Tensor) else "array", f"{len(arrays)}{path}"
+        if isinstance(value, torch.Tensor):
+            if not value.isfinite().all():
+                raise NotFiniteError(f"{path[1:]} holds a NaN or an infinity, so it was not saved.")
+            value = value.detach().cpu().numpy()
+        arrays[key] = np.require(value, requirements="C")
+        return {kind: key}
+    if isinstance(value, dict):
+        return {
+            "dict": [[key, _split(item, arrays, f"{path}/{key}")] for key, item in value.items()]
+        }
+    if isinstance(value, list | tuple):
+        return [_split(item, arrays, path) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _join(value: Any, arrays: dict[str, Array]) -> Any:
+    match value:
+        case {"array": key}:
+            return arrays[key]
+        case {"tensor": key}:
+            return torch.from_numpy(arrays[key]).clone()  # Aligned, as the original was.
+        case {"dict": pairs}:
+            return {key: _join(item, arrays) for key, item in pairs}
+        case list():
+            return [_join(item, arrays) for item in value]
+    return value

@@ -1,0 +1,107 @@
+"""The settings of a whole run. `conf/config.yaml` explains each."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from pipeline.algos.settings import AlgoSettings, AnyAlgoSettings
+from pipeline.envs.protocol import AnyEnvSettings
+from pipeline.errors import PipelineError
+from pipeline.settings import Count, Natural, Positive, Settings, merged, wrong
+from pipeline.tracking.run import TrackingSettings
+from pipeline.training.lessons import CurriculumSettings
+
+
+class EvaluationSettings(Settings):
+    interval: Natural
+    episodes: Count
+    final_episodes: Natural
+    deterministic: bool
+    target: float | None
+    max_ticks: Count
+    gif: bool
+
+    @model_validator(mode="after")
+    def _a_target_is_watched(self) -> Self:
+        if self.target is not None and not self.interval:
+            raise wrong("target", "it can only be reached if evaluation.interval is above 0.")
+        return self
+
+
+class RunSettings(Settings):
+    seed: Annotated[int, Field(ge=0, lt=2**31)]
+    max_steps: Count
+    summary_freq: Count
+    checkpoint_interval: Count
+    checkpoint_minutes: Positive
+    keep_checkpoints: Natural
+    init_from: str | None
+    demos: str | None
+    experiment: Annotated[str, Field(min_length=1, max_length=250)]
+    run_name: Annotated[str, Field(min_length=1, max_length=250)] | None
+    output_dir: Path
+    device: str
+    threads: Count | None
+    evaluation: EvaluationSettings
+    tracking: TrackingSettings
+    algo: AnyAlgoSettings | None
+    behaviors: dict[str, AnyAlgoSettings]
+    env: AnyEnvSettings | None
+    curriculum: CurriculumSettings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _behaviors_change_algo(cls, given: Any) -> Any:
+        """An entry with no `_target_` holds only its differences from `algo`."""
+        if not isinstance(given, Mapping) or not isinstance(given.get("behaviors"), Mapping):
+            return given
+        behaviors = dict(given["behaviors"])
+        for name, block in behaviors.items():
+            if isinstance(block, Mapping) and "_target_" not in block:
+                behaviors[name] = merged(given.get("algo") or {}, block)
+        return {**given, "behaviors": behaviors}
+
+    @field_validator("device")
+    @classmethod
+    def _a_device(cls, device: str) -> str:
+        kind, _, number = device.partition(":")
+        if kind not in ("auto", "cpu", "cuda") or (number and not number.isdecimal()):
+            raise wrong("", f"should be auto, cpu, cuda or cuda:N, not '{device}'.")
+        return device
+
+    @field_validator("output_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().absolute()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        algos = [algo for algo in (self.algo, *self.behaviors.values()) if algo]
+        if self.demos and not any(algo.takes_demos for algo in algos):
+            raise wrong(
+                "demos",
+                "only offline bc reads this. Other learners take behavioral_cloning.demo_path or "
+                "reward_signals.gail.demo_path.",
+            )
+        if not self.demos and any(algo.takes_demos for algo in algos):
+            raise wrong("demos", "bc needs demos=PATH, or algo.teacher=SOURCE and an env.")
+        if self.env is None and not self.demos:
+            raise wrong("env", "choose one, such as env=gym. Only offline bc needs none.")
+        return self
+
+    @property
+    def name(self) -> str:
+        algos = [self.algo] if self.algo else self.behaviors.values()
+        where = getattr(self.env, "id", None) or (self.env.name if self.env else "demos")
+        return self.run_name or f"{'+'.join(dict.fromkeys(algo.name for algo in algos))}-{where}"
+
+    def algo_for(self, behavior: str) -> AlgoSettings:
+        algo = self.behaviors.get(behavior, self.algo)
+        if algo is None:
+            raise PipelineError(
+                f"The game has the behaviour '{behavior}', but the settings name only "
+                f"{', '.join(map(repr, self.behaviors))}. Correct the name, or add default_settings."
+            )
+        return algo
