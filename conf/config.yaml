@@ -15,7 +15,7 @@ defaults:
 stage: train
 
 seed: 0
-max_steps: 1000000 # for each behaviour; a step is one decision of one agent
+max_steps: 500000 # for each behaviour; a step is one decision of one agent
 summary_freq: 10000 # steps between two points of a curve
 
 # RUN is a run's folder or its MLflow id. All but resume also take RUN@best, RUN@STEP or a file.
@@ -40,10 +40,10 @@ threads: null # torch's; by default one for a small network, and all for a large
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:
-  interval: 100000 # steps between two evaluations; 0 for none during training
+  interval: 50000 # steps between two evaluations; 0 for none during training
   episodes: 32
   final_episodes: 200 # 0 for none at the end
-  deterministic: true # take the likeliest action, or else sample
+  deterministic: false # true takes the likeliest action, which can get stuck where sampling does not
   target: null # stop once an evaluation scores this
   max_ticks: 10000 # give up on episodes when none has ended for this long
   gif: true # film the trained agents, if the environment renders

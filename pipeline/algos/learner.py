@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from pipeline.algos.settings import AlgoSettings, scheduled
@@ -107,5 +106,4 @@ class Averages:
             self._values[name].append(value)
 
     def read(self) -> dict[str, float]:
-        with torch.no_grad():
-            return {name: float(sum(v) / len(v)) for name, v in self._values.items()}
+        return {name: float(sum(v[1:], v[0])) / len(v) for name, v in self._values.items()}

@@ -9,6 +9,7 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
+from pipeline.algos import fused
 from pipeline.algos.learner import Averages, Context, check_fits_in_memory
 from pipeline.algos.reinforcement import ReinforcementLearner, passes
 from pipeline.algos.settings import ReinforcementSettings, Schedule, scheduled
@@ -61,7 +62,7 @@ class Rollout:
     memory: Tensor  # [R, size] the actor's, before each row
     critic_memory: Tensor  # [R, outputs, size]
     advantage: Tensor  # [R, 1]
-    target: Tensor  # [R, 1, streams] on the value head's scale
+    target: Tensor  # [R, streams] on the value head's scale
 
 
 class PPO(ReinforcementLearner):
@@ -88,6 +89,12 @@ class PPO(ReinforcementLearner):
         check_fits_in_memory(context.spec, settings.buffer_size, **extra)
         self.table = Table(context.spec, None, **extra)
         self.collected = 0
+        self.fused_actor = self.fused_critic = None
+        if fused.can_fuse(self.policy) and not settings.shared_critic:
+            self.fused_actor = fused.ClippedActor(self.policy, self.adam)
+            if isinstance(critic := self.critic, AgentCritic):
+                layers = critic.body.mlp.layers
+                self.fused_critic = fused.Network.of(layers, [critic.head.layer], self.adam)
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic}
@@ -115,8 +122,8 @@ class PPO(ReinforcementLearner):
 
         rollout = self.assess(averages)
         for runs in self.minibatches(rollout.credit):
-            loss, metrics = self.loss(rollout, runs, epsilon, beta)
-            self.adam.minimise(loss, rate)
+            metrics = self.differentiate(rollout, runs, epsilon, beta)
+            self.adam.step(rate)
             averages.add(metrics | self.update_signals(runs.rows))
         if self.cloning:
             averages.add(self.cloning.update(self.steps))
@@ -129,15 +136,38 @@ class PPO(ReinforcementLearner):
         self.collected = 0
         return averages.read()
 
-    def loss(
+    def differentiate(self, rollout: Rollout, runs: Runs, epsilon: float, beta: float) -> Metrics:
+        """Write the gradient of the two losses' sum, by hand for the networks that allow it."""
+        if self.fused_actor is None:
+            policy_loss, metrics = self.policy_loss(rollout, runs, epsilon, beta)
+            value_loss, more = self.value_loss(rollout, runs)
+            self.adam.differentiate(policy_loss + value_loss)
+            return metrics | more
+
+        parts = (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage)
+        raw, discrete, before, advantage = fused.columns(runs.rows, *parts)
+        x = np.concatenate(fused.columns(runs.rows, *rollout.inputs))
+        mask = None if rollout.mask is None else fused.columns(runs.rows, rollout.mask)[0]
+        metrics = self.fused_actor.differentiate(
+            x, mask, (raw, discrete), before, advantage, epsilon, beta
+        )
+        if self.fused_critic is not None:
+            (target,) = fused.columns(runs.rows, rollout.target)
+            return metrics | fused.differentiate_value(self.fused_critic, x, target)
+        value_loss, more = self.value_loss(rollout, runs)
+        self.adam.differentiate(value_loss, list(self.critic.parameters()))
+        return metrics | more
+
+    def policy_loss(
         self, rollout: Rollout, runs: Runs, epsilon: float, beta: float
     ) -> tuple[Tensor, Metrics]:
-        """Eq. 9, negated for descent. As in ML-Agents, each part of an action has its own ratio."""
+        """Eq. 7 and the entropy bonus, negated for descent.
+
+        As in ML-Agents, each continuous value and each branch has a ratio of its own.
+        """
         index = tensor(runs.rows, self.device)
-        raw, discrete, before, advantage, target = picked(
-            (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage, rollout.target),
-            index,
-        )
+        parts = (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage)
+        raw, discrete, before, advantage = picked(parts, index)
         mask = None if rollout.mask is None else rollout.mask.index_select(0, index)
         memory = rollout.memory[runs.first] if self.policy.memory else None
         outputs = self.policy.forward(picked(rollout.inputs, index), runs, memory)
@@ -147,21 +177,25 @@ class PPO(ReinforcementLearner):
         ratio = log_ratio.exp()
         gain = torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
         gain, entropy = gain.mean(), choice.entropy()
-
-        features = self.critic.features(rollout.inputs, rollout.actions, rollout.credit, runs.rows)
-        estimates = self.critic.forward(features, runs, rollout.critic_memory)
-        value_error, *baseline_error = (estimates - target).square().mean((0, 2)).unbind()
-        error = value_error + 0.5 * baseline_error[0] if baseline_error else value_error
-
         with torch.no_grad():
             metrics: Metrics = {
                 "Losses/Policy Loss": gain.abs(),
-                "Losses/Value Loss": value_error.detach(),
                 "Policy/Entropy": entropy.detach(),
                 "Policy/KL": (ratio - 1 - log_ratio).mean(),
             }
-            metrics |= {"Losses/Baseline Loss": value.detach() for value in baseline_error}
-        return 0.5 * error - gain - beta * entropy, metrics
+        return -gain - beta * entropy, metrics
+
+    def value_loss(self, rollout: Rollout, runs: Runs) -> tuple[Tensor, Metrics]:
+        """The value and any baseline are both fitted to the lambda-return."""
+        features = self.critic.features(rollout.inputs, rollout.actions, rollout.credit, runs.rows)
+        estimates = self.critic.forward(features, runs, rollout.critic_memory)
+        target = rollout.target.index_select(0, tensor(runs.rows, self.device))
+        value, *baseline = (estimates - target[:, None]).square().mean((0, 2)).unbind()
+        metrics: Metrics = {"Losses/Value Loss": value.detach()}
+        if not baseline:
+            return 0.5 * value, metrics
+        metrics["Losses/Baseline Loss"] = baseline[0].detach()
+        return 0.5 * (value + 0.5 * baseline[0]), metrics
 
     @torch.no_grad()
     def assess(self, averages: Averages) -> Rollout:
@@ -193,7 +227,7 @@ class PPO(ReinforcementLearner):
         rows, advantage = table.transitions(), (returns - estimates[:, -1]).mean(axis=1)
         advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10)
         if settings.normalize_values:
-            head.rescale(tensor(returns[rows], device))
+            head.rescale(tensor(returns[rows], device), tensor(estimates[rows, 0], device))
 
         averages.add(self.reward_metrics((own + shared)[rows]))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):
@@ -210,7 +244,7 @@ class PPO(ReinforcementLearner):
             tensor(table["memory"], device),
             critic_memory,
             tensor(advantage[:, None], device),
-            ((tensor(returns, device) - head.mean) / head.std)[:, None],
+            (tensor(returns, device) - head.mean) / head.std,
         )
 
     def estimate(

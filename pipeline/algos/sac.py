@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeline.algos import fused
 from pipeline.algos.learner import Averages, Context, check_fits_in_memory
 from pipeline.algos.reinforcement import ReinforcementLearner
 from pipeline.algos.replay import Replayed, View, replay
 from pipeline.algos.settings import ReinforcementSettings
+from pipeline.data.arrays import Array
 from pipeline.data.ledger import Entry
 from pipeline.data.step import TERMINATED, Step
 from pipeline.data.table import Table
@@ -99,7 +101,10 @@ class SAC(ReinforcementLearner):
         self.table = Table(context.spec, settings.buffer_size, memory=memory)
         self.critics = QCritics(self.policy, len(self.signals)).to(self.device)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self._averaged = (list(self.targets.parameters()), list(self.critics.parameters()))
+        self._averaged = (
+            list(self.targets.parameters()),
+            [p.detach() for p in self.critics.parameters()],
+        )
 
         wanted = [-float(actions.continuous)] * bool(actions.continuous)
         wanted += [0.2 * math.log(size) for size in actions.branches]
@@ -117,6 +122,12 @@ class SAC(ReinforcementLearner):
         self.critic_adam = Adam(self.critics.parameters(), settings.max_grad_norm)
         self.owed = np.zeros(2)  # updates of the networks, and of the reward signals
         self.unnoticed = 0
+        self.fused = None
+        if fused.can_fuse(self.policy) and not actions.branches:
+            adams = (self.actor_adam, self.critic_adam)
+            self.fused = fused.SoftActorCritic(
+                self.policy, self.critics.twins, self.targets.twins, adams
+            )
         signal_period = settings.reward_signal_steps_per_update or settings.steps_per_update
         self._rates = 1 / np.array([settings.steps_per_update, signal_period])
 
@@ -152,6 +163,7 @@ class SAC(ReinforcementLearner):
                     averages.add(self.cloning.update(self.steps, once=True))
             if number < signal_updates:
                 averages.add(self.update_signals(sample.path[:, 0]))
+        averages.add(self.temperatures() | {"Policy/Learning Rate": self.learning_rate})
         self.critic_adam.check("the critics")
         self.actor_adam.check("the policy")
         self.check_add_ons()
@@ -171,47 +183,65 @@ class SAC(ReinforcementLearner):
     def update(self, sample: Replayed) -> Metrics:
         rate, alpha = self.learning_rate, self.log_alpha.detach().exp()
         reward, discount, metrics = self.rewards_ahead(sample)
+        if self.fused is None:
+            errors, values = self.critic_loss(sample, reward, discount, alpha)
+            self.critic_adam.minimise(errors.sum(), rate)
+            loss, entropies = self.policy_loss(sample, alpha)
+            self.actor_adam.differentiate(loss, list(self.policy.parameters()))
+            errors, loss = errors.detach(), loss.detach()
+        else:
+            assert sample.unit is not None
+            now, later = (torch.cat(list(view.inputs), 1).T for view in (sample.now, sample.later))
+            errors, values = self.fused.differentiate_critics(
+                now, sample.unit.T, later, reward.T, discount.T, float(alpha)
+            )
+            self.critic_adam.step(rate)
+            loss, entropies = self.fused.differentiate_policy(now, float(alpha))
+        # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
+        surplus = (entropies - self.wanted_entropy) * self.shares
+        self.actor_adam.gradient_of(self.log_alpha).copy_(surplus)
+        self.actor_adam.step(rate)
+        torch._foreach_lerp_(*self._averaged, self.settings.tau)
+
+        metrics |= {"Losses/Q1 Loss": errors[0], "Losses/Q2 Loss": errors[1]}
+        metrics |= {"Losses/Policy Loss": loss, "Policy/Entropy": entropies.sum()}
+        for stream, name in enumerate(self.signals):
+            metrics[f"Policy/{name.capitalize()} Value"] = values[stream]
+        return metrics
+
+    def critic_loss(
+        self, sample: Replayed, reward: Array, discount: Array, alpha: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each twin's error against the soft Bellman target, and each stream's mean value."""
         with torch.no_grad():
             later = self.fresh(sample.later)
             q = self.targets.forward(sample.later(self.targets.state), later.unit)
             value = later.expected(q).amin(0) / self.branches
             value += (later.entropy @ (alpha * self.shares))[:, None]
-            target = torch.addcmul(reward, discount, value)
-
-        state = sample.now(self.critics.state)
-        q = self.critics.forward(state, sample.unit)
+            target = tensor(reward, self.device) + tensor(discount, self.device) * value
+        q = self.critics.forward(sample.now(self.critics.state), sample.unit)
         taken = (
             q[:, :, 0] if sample.one_hot is None else (q * sample.one_hot).sum(2) / self.branches
         )
-        errors = 0.5 * (taken - target).square().mean((1, 2))
-        self.critic_adam.minimise(errors.sum(), rate)
+        return 0.5 * (taken - target).square().mean((1, 2)), value.mean(0)
 
+    def policy_loss(self, sample: Replayed, alpha: Tensor) -> tuple[Tensor, Tensor]:
+        """Against the first twin, as in ML-Agents. Also each temperature's mean entropy."""
         now = self.fresh(sample.now)
-        q = self.critics.forward(state.detach(), now.unit, both=False)
-        entropy, worth = now.entropy.mean(0), now.expected(q).mean()
-        policy_loss = -worth - entropy @ alpha
-        surplus = (entropy.detach() - self.wanted_entropy) * self.shares
-        self.actor_adam.minimise(policy_loss + self.log_alpha @ surplus, rate)
-
         with torch.no_grad():
-            torch._foreach_lerp_(*self._averaged, self.settings.tau)
-            continuous = bool(self.policy.spec.actions.continuous)
-            metrics |= {
-                "Losses/Q1 Loss": errors[0],
-                "Losses/Q2 Loss": errors[1],
-                "Losses/Policy Loss": policy_loss.detach(),
-                "Policy/Entropy": entropy.sum(),
-                "Policy/Learning Rate": rate,
-            }
-            for name, mean in zip(self.signals, value.mean(0), strict=True):
-                metrics[f"Policy/{name.capitalize()} Value"] = mean
-            if continuous:
-                metrics["Policy/Continuous Entropy Coeff"] = alpha[0]
-            if now.chances is not None:
-                metrics["Policy/Discrete Entropy Coeff"] = alpha[int(continuous) :].mean()
+            state = sample.now(self.critics.state)
+        entropy = now.entropy.mean(0)
+        worth = now.expected(self.critics.forward(state, now.unit, both=False)).mean()
+        return -worth - entropy @ alpha, entropy.detach()
+
+    def temperatures(self) -> Metrics:
+        alpha, spec = self.log_alpha.detach().exp(), self.policy.spec.actions
+        metrics: Metrics = {"Policy/Continuous Entropy Coeff": alpha[0]} if spec.continuous else {}
+        if spec.branches:
+            metrics["Policy/Discrete Entropy Coeff"] = alpha[-len(spec.branches) :].mean()
         return metrics
 
-    def rewards_ahead(self, sample: Replayed) -> tuple[Tensor, Tensor, Metrics]:
+    def rewards_ahead(self, sample: Replayed) -> tuple[Array, Array, Metrics]:
         """[N, streams] twice: the discounted n-step reward, and the discount on what follows."""
         path = sample.path
         moved = path[:, 1:] != path[:, :-1]  # [N, n]
@@ -221,12 +251,7 @@ class SAC(ReinforcementLearner):
         # A time limit ends the recording, not the task, so its last value counts.
         over = (self.table["status"][path[:, -1], None] == TERMINATED) & self.episodic
         discount = self.gammas ** moved.sum(axis=1, keepdims=True, dtype=np.float32) * ~over
-        total = (rewards * weights).sum(axis=1)
-        return (
-            tensor(total, self.device),
-            tensor(discount, self.device),
-            self.reward_metrics(rewards[:, 0]),
-        )
+        return (rewards * weights).sum(axis=1), discount, self.reward_metrics(rewards[:, 0])
 
     def fresh(self, view: View) -> Fresh:
         choice = Distribution(self.policy.spec.actions, view(self.policy.forward), view.mask)

@@ -25,7 +25,7 @@ from pipeline.cli.command import Command, home_of
 from pipeline.cli.overrides import compose, key_of, literal, parsed, plain
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json
-from pipeline.settings import CONF
+from pipeline.settings import CONF, conf_file
 from pipeline.stages.train import train
 from pipeline.stages.ui import how_to_open
 from pipeline.tracking.console import show_log
@@ -76,11 +76,15 @@ def start(
     uid: str | None = None,
 ) -> None:
     config_dir = config_dir and os.path.abspath(config_dir)
-    jobs = _jobs(overrides)
-    configs = [compose(job, config_dir) for job in jobs]
-    commands = [_checked(config, job) for config, job in zip(configs, jobs, strict=True)]
-    settings, sweeper = commands[0].settings, configs[0].hydra.sweeper
-    searching = "optuna" in sweeper._target_.lower()
+    overrides = [*overrides, *_ready_space(overrides, config_dir)]
+    options = _options(overrides)
+    first = compose([values[0] for values in options], config_dir)
+    searching = "optuna" in (sweeper := first.hydra.sweeper)._target_.lower()
+    jobs = [list(job) for job in itertools.product(*options)]
+    if searching:  # Its trials are not known yet, so each key is checked at its extremes.
+        jobs = [[values[end] for values in options] for end in (0, -1)]
+    commands = [_checked(compose(job, config_dir), job) for job in jobs]
+    settings = commands[0].settings
     varied = [o.key_or_group for o in parsed(overrides) if o.is_sweep_override()]
     given = {key_of(override) for override in overrides}
     varied += [key for key in map(key_of, sweeper.get("params") or {}) if key not in given]
@@ -94,7 +98,7 @@ def start(
     identity = Identity(name[:250], settings.experiment, typed, tags={"stage": "sweep"})
     identity = replace(identity, uid=uid or identity.uid)
     if "hydra.sweep.dir" in given:
-        folder = Path(configs[0].hydra.sweep.dir).absolute()
+        folder = Path(first.hydra.sweep.dir).absolute()
     folder = folder or new_folder(settings.output_dir, "search" if searching else "sweep")
     record = {"overrides": list(overrides), "config_dir": config_dir, "varied": varied}
     record |= {"uid": identity.uid, "jobs": [] if searching else [_label(j, varied) for j in jobs]}
@@ -123,8 +127,25 @@ def start(
     log.info(how_to_open(folder, settings.output_dir, settings.experiment))
 
 
-def _jobs(overrides: Sequence[str]) -> list[list[str]]:
-    """Each job's overrides, in Hydra's order. Of an interval, only the ends can be checked."""
+def _ready_space(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+    """The algorithm's search space, for a search that was given none."""
+    if any(override.is_sweep_override() for override in parsed(overrides)):
+        return []
+    config = compose(overrides, config_dir)
+    sweeper, given = config.hydra.sweeper, {key_of(override) for override in overrides}
+    if "optuna" not in sweeper._target_.lower() or sweeper.params:
+        return []
+    space = conf_file("spaces").get(config.algo.name)
+    if space is None:
+        raise PipelineError(
+            f"There is no ready search space for {config.algo.name}. Give one, as in "
+            "'algo.learning_rate=tag(log,interval(1e-4,1e-2))'."
+        )
+    return [f"++{key}={values}" for key, values in space.items() if key not in given]
+
+
+def _options(overrides: Sequence[str]) -> list[list[str]]:
+    """The values that each override takes. Of an interval, its ends."""
     options = []
     for text, override in zip(overrides, parsed(overrides), strict=True):
         key, value = override.get_key_element(), override.value()
@@ -134,7 +155,7 @@ def _jobs(overrides: Sequence[str]) -> list[list[str]]:
             options.append([f"{key}={item}" for item in override.sweep_string_iterator()])
         else:
             options.append([text])
-    return [list(job) for job in itertools.product(*options)]
+    return options
 
 
 def _checked(config: DictConfig, job: Sequence[str]) -> Command:

@@ -5,7 +5,7 @@ importing it takes seconds.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,15 +25,22 @@ class Adam(Stateful):
         sizes = [parameter.numel() for parameter in self.parameters]
         self._flat = self.parameters[0].new_zeros(sum(sizes))  # the gradient, and then the step
         pieces = zip(self._flat.split(sizes), self.parameters, strict=True)  # type: ignore[no-untyped-call]
-        #: The gradient of each parameter. Write them all, then call `step`.
-        self.gradients: list[Tensor] = [piece.view_as(parameter) for piece, parameter in pieces]
+        self._gradients = {parameter: piece.view_as(parameter) for piece, parameter in pieces}
         self.moments = self._flat.new_zeros(2, sum(sizes))
         self.steps = 0
 
+    def gradient_of(self, parameter: Tensor) -> Tensor:
+        """Where its gradient goes. Every one must be written before each `step`."""
+        return self._gradients[parameter]
+
+    def differentiate(self, loss: Tensor, parameters: Sequence[Tensor] | None = None) -> None:
+        """Write the gradients of `parameters` (by default all). No other is computed."""
+        parameters = parameters or self.parameters
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        torch._foreach_copy_([self._gradients[each] for each in parameters], gradients)
+
     def minimise(self, loss: Tensor, rate: float) -> None:
-        """One step down `loss`. No other parameter's gradient is computed."""
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        torch._foreach_copy_(self.gradients, gradients)
+        self.differentiate(loss)
         self.step(rate)
 
     @torch.no_grad()
@@ -49,7 +56,7 @@ class Adam(Stateful):
         spread = torch.sqrt(square, out=self._flat).add_(_EPSILON * math.sqrt(second))
         torch.div(mean, spread, out=self._flat)
         alpha = rate * math.sqrt(second) / first
-        torch._foreach_sub_(self.parameters, self.gradients, alpha=alpha)
+        torch._foreach_sub_(self.parameters, [*self._gradients.values()], alpha=alpha)
 
     def check(self, what: str) -> None:
         """A bad gradient stays in the moments, so one look after many steps is enough."""

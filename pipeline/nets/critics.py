@@ -13,9 +13,12 @@ from pipeline.data.credit import Alone, Credit, Together
 from pipeline.data.table import Table
 from pipeline.nets.batch import picked, tensor
 from pipeline.nets.encoders import Body, Encoder
-from pipeline.nets.layers import HEADS, IMPOSSIBLE, MLP, linear, normed
+from pipeline.nets.layers import HEADS, IMPOSSIBLE, MLP, linear
 from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
+
+#: Attention holds every pair's features only while that is at most this many times the tokens'.
+_SMALL = 2.5
 
 
 class ValueHead(nn.Module):
@@ -33,15 +36,20 @@ class ValueHead(nn.Module):
         self.register_buffer("updates", torch.zeros(()))
 
     @torch.no_grad()
-    def rescale(self, returns: Tensor) -> None:
-        """Move the scale toward that of `returns` [N, streams], and keep every prediction."""
+    def rescale(self, returns: Tensor, values: Tensor) -> None:
+        """Move the scale toward that of `returns` [N, streams], which were predicted as `values`.
+
+        Predictions are kept, but for their mean error. Left to the weights, an error that all
+        states share would be learnt unevenly, and the policy would chase the unevenness.
+        """
         self.updates += 1
-        rate = (1 / self.updates).clamp(min=0.1)
-        mean = self.mean.lerp(returns.mean(0), rate)
-        variance = self.std.square().lerp((returns - mean).square().mean(0), rate)
+        mean = returns.mean(0)
+        variance = self.std.square().lerp(
+            returns.var(0, correction=0), (1 / self.updates).clamp(min=0.1)
+        )
         std = variance.sqrt().clamp(min=1e-2)
         self.layer.weight *= (self.std / std)[:, None]
-        self.layer.bias.copy_((self.layer.bias * self.std + self.mean - mean) / std)
+        self.layer.bias.copy_((self.layer.bias * self.std + self.mean - values.mean(0)) / std)
         self.mean, self.std = mean, std
 
 
@@ -93,11 +101,11 @@ class AgentCritic(Critic):
 
 
 class GroupCritic(Critic):
-    """Attention over a group's living members (Cohen et al. 2021, MA-POCA).
+    """Attention over a group's living members (after Cohen et al. 2021, MA-POCA).
 
-    The value attends over every member's observation g(o). Agent j's baseline attends, from j's
-    own g(o), over the others' observations and actions f(o, a), so it never sees j's action.
-    Each member is embedded once and the value is computed once, however large the group.
+    The value attends from the group's mean over each member's observation, g(o). Agent j's
+    baseline attends from its own g(o) over the others' observations and actions, f(o, a), so it
+    never sees j's action. Each member is embedded once, and the value is computed once.
     """
 
     def __init__(self, policy: Policy, streams: int, baseline: bool) -> None:
@@ -108,10 +116,8 @@ class GroupCritic(Critic):
         self.encoder = Encoder(policy.spec.sensors, settings)
         self.seeing = MLP(self.encoder.width, width, 1)
         self.doing = MLP(self.encoder.width + policy.actions.width, width, 1) if baseline else None
-        self.query, self.key, self.value, self.out = (
-            linear(width, width, math.sqrt(0.125)) for _ in range(4)
-        )
-        self.mlp = MLP(width + 1, settings.hidden_units, settings.num_layers)
+        self.query = linear(width, width)
+        self.mlp = MLP(2 * width + 1, settings.hidden_units, settings.num_layers)
 
     def credit(self, table: Table) -> Credit:
         return Together(table)
@@ -122,50 +128,46 @@ class GroupCritic(Critic):
         assert isinstance(credit, Together)
         device, width = actions.device, self.width
         moments, moment = np.unique(credit.moment[rows], return_inverse=True)
-        members = credit.members[moments]
-        members = members[:, : np.count_nonzero((members != NONE).any(axis=0))]
-        count, seats = members.shape  # M moments of K seats
+        members = credit.members[moments].T
+        members = members[: np.count_nonzero((members != NONE).any(axis=1))]
+        seats, count = members.shape  # K seats in each of M moments
         index = tensor(members.clip(0).ravel(), device)
-        present = tensor((members != NONE).astype(np.float32), device)  # [M, K]
-        size = present.sum(1, keepdim=True)
-        share = (present / size)[:, None]  # [M, 1, K]
-        absent = IMPOSSIBLE * (1 - present[:, None, None])
-
-        def heads(x: Tensor) -> Tensor:
-            return x.view(count, seats, HEADS, -1).transpose(1, 2)  # [M, heads, K, width / heads]
+        present = tensor((members != NONE).astype(np.float32), device)  # [K, M]
+        size = present.sum(0)[:, None]
 
         encoded = self.encoder(picked(inputs, index))
-        seen = normed(self.seeing(encoded), width)  # [M * K, width]
-        query = heads(self.query(seen)) / math.sqrt(width)
-        values, scores = heads(self.value(seen)), query @ heads(self.key(seen)).mT
-        mixed = (share[:, None] @ _softmax(scores + absent) @ values).view(count, width)
-        own = (share @ seen.view(count, seats, width)).view(count, width)
-        by_row = tensor(moment, device)
+        seen = self.seeing(encoded).view(seats, count, width)
+        mean = (seen * present[..., None]).sum(0) / size
+        mixed = attend(self.query(mean)[None], seen, present[:, None])[0]
+        # Attention averages, so the group's size goes in beside it.
+        value = self.mlp(torch.cat([mean, mixed, size.log()], 1))
+        value = value.index_select(0, by_row := tensor(moment, device))
         if self.doing is None:
-            return self._finish(mixed, own, size).index_select(0, by_row)[:, None]
+            return torch.stack([value], 1)
 
-        acted = normed(self.doing(torch.cat([encoded, actions.index_select(0, index)], 1)), width)
-        itself = torch.eye(seats, dtype=torch.bool, device=device)
-        scores = torch.where(itself, scores, query @ heads(self.key(acted)).mT)
-        weights = _softmax(scores + absent)
-        others = weights.masked_fill(itself, 0.0) @ heads(self.value(acted))
-        blind = torch.addcmul(others, weights.diagonal(dim1=2, dim2=3)[..., None], values)
-        token = tensor(moment * seats + credit.seat[rows].clip(max=seats - 1), device)
-        both = self._finish(
-            torch.cat([mixed, blind.transpose(1, 2).reshape(-1, width).index_select(0, token)]),
-            torch.cat([own, seen.index_select(0, token)]),
-            torch.cat([size, size[by_row]]),
-        )
-        order = np.stack([moment, count + np.arange(len(rows))], 1).ravel()
-        return both.index_select(0, tensor(order, device)).view(len(rows), 2, -1)
-
-    def _finish(self, mixed: Tensor, own: Tensor, size: Tensor) -> Tensor:
-        """Attention averages, so the group's size goes in beside it."""
-        return self.mlp.forward(
-            torch.cat([normed(self.out(mixed) + own, self.width), size.log()], 1)
-        )
+        acted = self.doing(torch.cat([encoded, actions.index_select(0, index)], 1))
+        others = present[:, None] * (1 - torch.eye(seats, device=device))[..., None]
+        mixed = attend(self.query(seen), acted.view(seats, count, width), others)
+        token = tensor(credit.seat[rows].clip(max=seats - 1) * count + moment, device)
+        own, mixed = picked((seen.flatten(0, 1), mixed.flatten(0, 1)), token)
+        # The size is negated here, which tells the shared layers that this is a baseline.
+        baseline = self.mlp(torch.cat([own, mixed, -1 - size[by_row].log()], 1))
+        return torch.stack([value, baseline], 1)
 
 
-def _softmax(scores: Tensor) -> Tensor:
-    """Over the last axis. It is short, and softmax is many times faster with a long one inside."""
-    return functional.softmax(scores.movedim(-1, 0), 0).movedim(0, -1)
+def attend(queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+    """Multi-head attention of `queries` [Q, M, width] over `tokens` [K, M, width], to [Q, M, width].
+
+    `visible` [K, Q, M] is 1 where a query may see a token. One that sees none gets zeros.
+    """
+    (seats, count, width), hidden = tokens.shape, IMPOSSIBLE * (1 - visible)
+    if seats * len(queries) > _SMALL * (seats + len(queries)):
+        q, k = (x.view(len(x), count, HEADS, -1).permute(1, 2, 0, 3) for x in (queries, tokens))
+        mask = hidden.permute(2, 1, 0)[:, None]
+        mixed = functional.scaled_dot_product_attention(q, k, k, mask, scale=1 / math.sqrt(width))
+        return mixed.permute(2, 0, 1, 3).reshape(-1, count, width) * visible.amax(0)[..., None]
+    # For a few members, plain products are several times faster than tiny batched matrices.
+    by_head = torch.eye(HEADS, device=tokens.device).repeat_interleave(width // HEADS, 0)
+    scores = (queries * tokens[:, None]) @ (by_head / math.sqrt(width))  # [K, Q, M, heads]
+    weights = (scores + hidden[..., None]).softmax(0) * visible[..., None]
+    return (weights @ by_head.T * tokens[:, None]).sum(0)

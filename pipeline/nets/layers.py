@@ -79,14 +79,14 @@ class Twins(nn.Module):
     def __init__(self, inputs: int, hidden: int, layers: int, outputs: int) -> None:
         super().__init__()
         sizes = list(zip([inputs] + [hidden] * layers, [hidden] * layers + [outputs], strict=True))
-        self.weights = nn.ParameterList(torch.randn(2, i, o) / math.sqrt(i) for i, o in sizes)
-        self.biases = nn.ParameterList(torch.zeros(2, 1, o) for _, o in sizes)
+        self.weights = nn.ParameterList(torch.randn(2, o, i) / math.sqrt(i) for i, o in sizes)
+        self.biases = nn.ParameterList(torch.zeros(2, o, 1) for _, o in sizes)
 
     def forward(self, x: Tensor, both: bool = True) -> Tensor:
         """[N, inputs] to [2, N, outputs], or to [1, N, outputs] for the first twin alone."""
-        x = x.expand(2 if both else 1, -1, -1)
+        x = x.T.expand(2 if both else 1, -1, -1)
         layers = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
         for index, (weight, bias) in enumerate(layers):
             x = functional.silu(x) if index else x
-            x = torch.baddbmm(bias, x, weight) if both else torch.baddbmm(bias[:1], x, weight[:1])
-        return x
+            x = torch.baddbmm(bias, weight, x) if both else torch.baddbmm(bias[:1], weight[:1], x)
+        return x.mT

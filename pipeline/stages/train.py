@@ -13,6 +13,7 @@ from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.stages.results import publish, publish_models
+from pipeline.stages.ui import quoted
 from pipeline.tracking.folder import SUMMARY, new_folder
 from pipeline.tracking.run import Identity, flattened, holding, open_run
 from pipeline.training import checkpoints
@@ -36,6 +37,7 @@ def train(
     identity: Identity,
     folder: Path | None = None,
     listeners: Sequence[Listener] = (),
+    how_to_resume: str | None = None,
 ) -> dict[str, Any]:
     """Returns the run's summary. A `folder` that holds a checkpoint is resumed."""
     checkpoint = None
@@ -71,9 +73,8 @@ def train(
                 if checkpoints.listed(folder):
                     with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
                         publish_models(run)
-                    log.info(
-                        "To go on from the last checkpoint: python -m pipeline resume=%s", folder
-                    )
+                    how = how_to_resume or f"python -m pipeline resume={quoted(folder)}"
+                    log.info("To go on from the last checkpoint: %s", how)
                 raise
             stack.close()
             publish(session)

@@ -50,7 +50,7 @@ def _without_password(uri: str) -> str:
     return f"{scheme}://{rest.rpartition('@')[2]}".rstrip("/")
 
 
-def sync(folders: list[Path], output_dir: Path) -> None:
+def sync(folders: list[Path], output_dir: Path, quietly: bool = False) -> None:
     uri = store_uri(output_dir)
     if not folders:
         raise PipelineError(f"There is no run under {output_dir}. Check output_dir.")
@@ -63,7 +63,8 @@ def sync(folders: list[Path], output_dir: Path) -> None:
                 f"Cannot send {folder} to MLflow: {error}\nNothing is lost. Check "
                 "MLFLOW_TRACKING_URI, and try again."
             ) from None
-        log.info("%s is MLflow run %s.", folder, read_json(folder / CURSOR).get("run_id"))
+        if not quietly:
+            log.info("%s is MLflow run %s.", folder, read_json(folder / CURSOR).get("run_id"))
 
 
 def serve(output_dir: Path, experiment: str, port: int) -> None:

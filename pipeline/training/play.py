@@ -93,7 +93,7 @@ class Match:
         self._players: dict[str, list[Player]] = {}
         self._ledgers: dict[str, Ledger] = defaultdict(Ledger)
         self._open: dict[str, set[int]] = defaultdict(set)  # scored episodes that have not ended
-        self._scores: dict[str, Scores] = defaultdict(Scores)
+        self.scores: dict[str, Scores] = defaultdict(Scores)
 
     def ticks(self) -> Iterator[None]:
         """Yields whenever the environment is in a new state, until the episodes have ended."""
@@ -109,7 +109,7 @@ class Match:
         """`max_ticks` is how long to go on with no scored episode ending."""
         scored = waited = 0
         for _ in self.ticks():
-            before, scored = scored, sum(len(scores.score) for scores in self._scores.values())
+            before, scored = scored, sum(len(scores.score) for scores in self.scores.values())
             waited = waited + 1 if scored == before else 0
             if waited > max_ticks:
                 log.warning(
@@ -119,16 +119,16 @@ class Match:
                 )
                 self._score_unfinished()
                 break
-        return dict(self._scores)
+        return dict(self.scores)
 
     def _score_unfinished(self) -> None:
         for name, episodes in self._open.items():
             for episode, score, length in zip(*self._ledgers[name].standing(), strict=True):
                 if episode in episodes:
-                    self._scores[name] += Scores([float(score)], [int(length)], [0.5])
+                    self.scores[name] += Scores([float(score)], [int(length)], [0.5])
 
     def _begun(self, name: str) -> int:
-        return len(self._open[name]) + len(self._scores[name].score)
+        return len(self._open[name]) + len(self.scores[name].score)
 
     def _enough(self) -> bool:
         return any(self._begun(name) >= self._wanted for name in self._players) or not self._wanted
@@ -173,6 +173,6 @@ class Match:
             episodes = entry.finished[np.isin(ended, [*self._open[name]])]
             self._open[name].difference_update(ended.tolist())
             results = results_of(step, episodes.last)
-            self._scores[name] += Scores(
+            self.scores[name] += Scores(
                 *(a.tolist() for a in (episodes.score, episodes.length, results))
             )

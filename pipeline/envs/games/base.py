@@ -165,6 +165,9 @@ class Canvas:
     def disc(self, centre: Any, radius: float, colour: str) -> None:
         self._draw.ellipse(self._corners(centre, radius), fill=colour)
 
+    def polygon(self, corners: Array, colour: str) -> None:
+        self._draw.polygon((corners * self._scale).ravel().tolist(), fill=colour)
+
     def tiles(self, size: int, colour: str) -> None:
         for cell in np.ndindex(size, size):
             self.box(np.add(cell, 0.5), 0.47, colour)

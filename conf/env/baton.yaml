@@ -1,0 +1,12 @@
+defaults:
+  - shared/base@_here_
+  - _self_
+
+_target_: pipeline.envs.games.baton.Baton
+name: baton
+num_envs: 64
+
+kwargs:
+  size: 5 # the room's side
+  ticks: 60 # the time limit
+  upkeep: 0.02 # what each agent beyond the first costs in a tick

@@ -1,0 +1,128 @@
+# For `python -m pipeline.learn`: every key of an ML-Agents file, with its default there.
+run:
+  env_settings:
+    env_path: null
+    env_args: null
+    base_port: null # free ports, where ML-Agents takes 5005
+    num_envs: 1
+    num_areas: 1
+    timeout_wait: 60
+    seed: -1
+    max_lifetime_restarts: 10
+    restarts_rate_limit_n: 1
+    restarts_rate_limit_period_s: 60
+    # Not in ML-Agents; see env/unity.yaml.
+    host: null
+    float_image_order: auto
+    max_message_mb: 256
+    side_channels: []
+  engine_settings:
+    width: 84
+    height: 84
+    quality_level: 5
+    time_scale: 20.0
+    target_frame_rate: -1
+    capture_frame_rate: 60
+    no_graphics: false
+    no_graphics_monitor: false
+  checkpoint_settings:
+    run_id: ppo
+    results_dir: results
+    resume: false
+    force: false
+    inference: false
+    initialize_from: null
+    load_model: false
+    train_model: false
+  torch_settings:
+    device: null
+
+trainer:
+  trainer_type: ppo
+  max_steps: 500000
+  time_horizon: 64
+  summary_freq: 50000
+  checkpoint_interval: 500000
+  keep_checkpoints: 5
+  even_checkpoints: false
+  init_path: null
+  threaded: false
+  hyperparameters: {}
+  network_settings: {}
+  reward_signals: {extrinsic: {}}
+  behavioral_cloning: null
+  self_play: null
+
+hyperparameters:
+  ppo: &on_policy
+    batch_size: 1024
+    buffer_size: 10240
+    learning_rate: 3.0e-4
+    learning_rate_schedule: linear
+    beta: 0.005
+    beta_schedule: null # as learning_rate_schedule
+    epsilon: 0.2
+    epsilon_schedule: null # as learning_rate_schedule
+    lambd: 0.95
+    num_epoch: 3
+    shared_critic: false
+  poca: *on_policy
+  sac:
+    batch_size: 128
+    buffer_size: 50000
+    learning_rate: 3.0e-4
+    learning_rate_schedule: constant
+    buffer_init_steps: 0
+    tau: 0.005
+    steps_per_update: 1.0
+    reward_signal_steps_per_update: null
+    init_entcoef: 1.0
+    save_replay_buffer: true # false in ML-Agents
+
+# Our own settings that ML-Agents lacks, at the values that match it.
+matching:
+  ppo: &plain {max_grad_norm: null, normalize_values: false}
+  poca: *plain
+  sac: {max_grad_norm: null, n_step: 1}
+
+network_settings:
+  hidden_units: 128
+  num_layers: 2
+  normalize: false
+  vis_encode_type: simple
+  goal_conditioning_type: hyper
+  deterministic: false
+  memory: null
+
+memory: {sequence_length: 64, memory_size: 128}
+
+reward_signals:
+  extrinsic: &signal {gamma: 0.99, strength: 1.0, network_settings: null}
+  gail: {<<: *signal, encoding_size: null, learning_rate: 3.0e-4, demo_path: null, use_actions: false, use_vail: false}
+  curiosity: {<<: *signal, encoding_size: null, learning_rate: 3.0e-4}
+  rnd: {<<: *signal, encoding_size: null, learning_rate: 1.0e-4}
+
+behavioral_cloning:
+  {demo_path: null, strength: 1.0, steps: 0, batch_size: null, num_epoch: null, samples_per_update: 0}
+
+self_play:
+  save_steps: 20000
+  team_change: null
+  swap_steps: 2000
+  window: 10
+  play_against_latest_model_ratio: 0.5
+  initial_elo: 1200.0
+  # Not in ML-Agents; see blocks.yaml.
+  elo_k: 1.0
+  sampling: uniform
+  opponents: []
+  anchors: [random]
+  anchor_share: 0.02
+
+completion_criteria:
+  behavior: null
+  measure: reward
+  threshold: 0.0
+  min_lesson_length: 0
+  signal_smoothing: true
+  require_reset: false

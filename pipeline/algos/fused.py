@@ -1,0 +1,216 @@
+"""Hand-written gradients for the commonest networks: vectors in, plain layers, on the CPU.
+
+At these sizes autograd's bookkeeping costs more than the arithmetic. This module computes what
+the losses in `ppo.py` and `sac.py` define, and the tests hold it to their gradients. Arrays here
+are [networks, features, N], which suits both the matrix products and the sums over features.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipeline.data.arrays import Array
+from pipeline.nets.adam import Adam
+from pipeline.nets.layers import IMPOSSIBLE, Twins
+from pipeline.nets.policy import Policy
+from pipeline.rewards.signal import Metrics
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_ONE = torch.ones(())
+
+
+def can_fuse(policy: Policy) -> bool:
+    sensors, network = policy.spec.sensors, policy.settings
+    vectors = all(sensor.kind in ("vector", "categories") for sensor in sensors)
+    plain = not network.memory and not network.encoders and policy.body.hyper is None
+    return vectors and plain and policy.device.type == "cpu"
+
+
+@dataclass(slots=True)
+class _Layer:
+    weight: Tensor  # [networks, outputs, inputs], a view of the parameter
+    bias: Tensor  # [networks, outputs, 1]
+    weight_gradient: Tensor | None = None  # views into the optimiser's vector
+    bias_gradient: Tensor | None = None
+
+
+class Network:
+    """Layers of (linear, Swish), then linear heads. `backward` follows one `forward`."""
+
+    def __init__(self, hidden: Sequence[_Layer], heads: Sequence[_Layer]) -> None:
+        self._hidden, self._heads = hidden, heads
+        self._inputs: list[Tensor] = []
+        self._gates: list[Tensor] = []
+
+    @classmethod
+    def of(cls, hidden: nn.ModuleList, heads: Sequence[nn.Module | None], adam: Adam) -> "Network":
+        def layer(linear: nn.Module) -> _Layer:
+            weight, bias = linear.parameters()
+            slopes = (adam.gradient_of(weight)[None], adam.gradient_of(bias)[None, :, None])
+            return _Layer(weight.detach()[None], bias.detach()[None, :, None], *slopes)
+
+        return cls([layer(each) for each in hidden], [layer(each) for each in heads if each])
+
+    @classmethod
+    def of_twins(cls, twins: Twins, count: int, adam: Adam | None = None) -> "Network":
+        """The first `count` twins. With no optimiser, only the input's gradient is computed."""
+        layers = []
+        for pair in zip(twins.weights, twins.biases, strict=True):
+            slopes = [adam.gradient_of(parameter) for parameter in pair] if adam else []
+            layers.append(_Layer(*(each.detach()[:count] for each in (*pair, *slopes))))
+        return cls(layers[:-1], layers[-1:])
+
+    def forward(self, x: Tensor) -> list[Array]:
+        """[inputs, N] to each head's [networks, outputs, N]."""
+        x = x.expand(len(self._heads[0].weight), -1, -1)
+        self._inputs, self._gates = [x], []
+        for layer in self._hidden:
+            x = torch.baddbmm(layer.bias, layer.weight, x)
+            self._gates.append(gate := x.sigmoid())
+            self._inputs.append(x.mul_(gate))
+        return [torch.baddbmm(head.bias, head.weight, x).numpy() for head in self._heads]
+
+    def backward(self, slopes: Sequence[Array], to_input: bool = False) -> Tensor:
+        """Write the gradients, given the loss's slope at each head. May go on to the input's."""
+        slope = torch.empty(())
+        for index, (head, given) in enumerate(zip(self._heads, slopes, strict=True)):
+            above = torch.from_numpy(np.ascontiguousarray(given, np.float32))
+            _write_gradients(head, above, self._inputs[-1])
+            back = head.weight.mT
+            slope = slope.baddbmm_(back, above) if index else torch.bmm(back, above)
+        for index, layer in reversed(list(enumerate(self._hidden))):
+            # Swish is y = z * gate, and its derivative is y + gate * (1 - y).
+            slope.mul_(self._inputs[index + 1].lerp_(_ONE, self._gates[index]))
+            _write_gradients(layer, slope, self._inputs[index])
+            if index or to_input:
+                slope = torch.bmm(layer.weight.mT, slope)
+        return slope
+
+
+def _write_gradients(layer: _Layer, slope: Tensor, inputs: Tensor) -> None:
+    if layer.weight_gradient is not None:
+        if inputs.shape[1] < slope.shape[1] // 2:  # A narrow product is fast only one way round.
+            layer.weight_gradient.copy_(torch.bmm(inputs, slope.mT).mT)
+        else:
+            torch.bmm(slope, inputs.mT, out=layer.weight_gradient)
+        torch.sum(slope, 2, keepdim=True, out=layer.bias_gradient)
+
+
+def columns(rows: Array, *tensors: Tensor) -> list[Array]:
+    """Those rows of each [R, features], as [features, N]."""
+    return [np.ascontiguousarray(each.numpy().take(rows, 0).T) for each in tensors]
+
+
+class ClippedActor:
+    """The gradient of `PPO.policy_loss`."""
+
+    def __init__(self, policy: Policy, adam: Adam) -> None:
+        self._spec = policy.spec.actions
+        self._network = Network.of(policy.body.mlp.layers, [policy.mean, policy.logits], adam)
+        if policy.log_std is not None:
+            self._log_std = policy.log_std.detach().numpy().T
+            self._log_std_gradient = adam.gradient_of(policy.log_std).numpy()
+
+    def differentiate(
+        self,
+        x: Array,
+        mask: Array | None,
+        taken: tuple[Array, Array],
+        before: Array,
+        advantage: Array,
+        epsilon: float,
+        beta: float,
+    ) -> Metrics:
+        spec, (raw, discrete), count = self._spec, taken, x.shape[1]
+        outputs = [head[0] for head in self._network.forward(torch.from_numpy(x))]
+        log_probs, entropy, branches = np.empty_like(before), 0.0, []
+        if size := spec.continuous:
+            std = np.exp(self._log_std)
+            noise = (raw - outputs[0]) / std
+            log_probs[:size] = -0.5 * noise * noise - (self._log_std + _LOG_ROOT_TWO_PI)
+            entropy += float(self._log_std.mean()) + _LOG_ROOT_TWO_PI + 0.5
+        for index, span in enumerate(spec.spans):
+            log = outputs[-1][span]
+            log = log if mask is None else np.where(mask[span], log, np.float32(IMPOSSIBLE))
+            log = log - log.max(0)
+            chance = np.exp(log)
+            total = chance.sum(0)
+            log, chance = log - np.log(total), chance / total
+            chosen = discrete[index] == np.arange(len(log))[:, None]
+            log_probs[size + index] = (log * chosen).sum(0)
+            surprise = -(chance * log).sum(0)
+            entropy += float(surprise.mean())
+            branches.append((chosen - chance, chance * (log + surprise)))
+
+        log_ratio = log_probs - before
+        ratio = np.exp(log_ratio)
+        free, clipped = ratio * advantage, ratio.clip(1 - epsilon, 1 + epsilon) * advantage
+        pull = free * (free <= clipped) * (-1 / free.size)  # The loss's slope in each log-prob.
+
+        slopes = []
+        if size:
+            slopes.append(pull[:size] * noise / std)
+            self._log_std_gradient[0] = (pull[:size] * (noise * noise - 1)).sum(1) - beta / size
+        if branches:
+            pairs = zip(pull[size:], branches, strict=True)
+            slopes.append(np.concatenate([p * a + beta / count * b for p, (a, b) in pairs]))
+        self._network.backward([slope[None] for slope in slopes])
+        return {
+            "Losses/Policy Loss": abs(float(np.minimum(free, clipped).mean())),
+            "Policy/Entropy": entropy,
+            "Policy/KL": float((ratio - 1 - log_ratio).mean()),
+        }
+
+
+def differentiate_value(network: Network, x: Array, target: Array) -> Metrics:
+    """The gradient of `PPO.value_loss`, for one agent's own critic."""
+    error = network.forward(torch.from_numpy(x))[0] - target
+    network.backward([error / error.size])
+    return {"Losses/Value Loss": float((error * error).mean())}
+
+
+class SoftActorCritic:
+    """The gradients of `SAC.critic_loss` and `SAC.policy_loss`, for continuous actions."""
+
+    def __init__(
+        self, policy: Policy, twins: Twins, targets: Twins, adams: tuple[Adam, Adam]
+    ) -> None:
+        self._actor = Network.of(policy.body.mlp.layers, [policy.mean, policy.spread], adams[0])
+        self._critics = Network.of_twins(twins, 2, adams[1])
+        self._first, self._targets = Network.of_twins(twins, 1), Network.of_twins(targets, 2)
+
+    def _act(self, x: Tensor) -> tuple[Array, Array, Array, Array]:
+        """A fresh action, its entropy [N], std * noise, and where the spread is not clamped."""
+        mean, spread = (head[0] for head in self._actor.forward(x))
+        log_std, noise = spread.clip(-20.0, 2.0), torch.randn(mean.shape[::-1]).numpy().T
+        offset = np.exp(log_std) * noise
+        raw = mean + offset
+        slope = 2 * (math.log(2) - abs(raw) - np.log1p(np.exp(-2 * abs(raw))))
+        entropy = (slope + 0.5 * noise * noise + log_std + _LOG_ROOT_TWO_PI).sum(0)
+        return np.tanh(raw), entropy, offset, log_std == spread
+
+    def differentiate_critics(
+        self, now: Tensor, done: Tensor, later: Tensor, reward: Array, discount: Array, alpha: float
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each twin's loss, and each stream's mean value."""
+        unit, entropy, _, _ = self._act(later)
+        value = self._targets.forward(torch.cat([later, torch.from_numpy(unit)]))[0].min(0)
+        value += alpha * entropy
+        error = self._critics.forward(torch.cat([now, done]))[0] - (reward + discount * value)
+        self._critics.backward([error / value.size])
+        return torch.from_numpy(0.5 * (error * error).mean((1, 2))), torch.from_numpy(value.mean(1))
+
+    def differentiate_policy(self, now: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+        """Returns the loss and the mean entropy."""
+        unit, entropy, offset, free = self._act(now)
+        (q,) = self._first.forward(torch.cat([now, torch.from_numpy(unit)]))
+        by_input = self._first.backward([np.full_like(q, -1 / q.size)], to_input=True)
+        weight = alpha / len(entropy)
+        by_raw = by_input[0, len(now) :].numpy() * (1 - unit * unit) + 2 * weight * unit
+        self._actor.backward([by_raw[None], ((by_raw * offset - weight) * free)[None]])
+        mean = entropy.mean(keepdims=True)
+        return torch.tensor(-q.mean() - alpha * mean[0]), torch.from_numpy(mean)

@@ -1,0 +1,4 @@
+from pipeline.learn.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""From a resolved ML-Agents file to the settings that Hydra would have made."""
+
+import logging
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pipeline.cli.overrides import compose, plain
+from pipeline.errors import PipelineError
+from pipeline.settings import Count, Settings, conf_file, merged
+from pipeline.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+Block = dict[str, Any]
+
+
+class _Saving(Settings):
+    """Each behaviour has these in ML-Agents. Here one checkpoint holds them all."""
+
+    max_steps: Count
+    summary_freq: Count
+    checkpoint_interval: Count
+    keep_checkpoints: int
+    even_checkpoints: bool
+    threaded: bool
+
+    @property
+    def interval(self) -> int:
+        even = self.even_checkpoints and self.keep_checkpoints > 0
+        return max(self.max_steps // self.keep_checkpoints, 1) if even else self.checkpoint_interval
+
+
+class Checkpointing(Settings):
+    run_id: str
+    results_dir: Path
+    resume: bool
+    force: bool
+    inference: bool
+    initialize_from: str | None
+    load_model: bool
+    train_model: bool
+
+
+@cache
+def _ours(algo: str) -> Block:
+    return plain(compose([f"algo={algo}", "env=unity"]))
+
+
+def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) -> RunSettings:
+    trainers = {f"behaviors.{name}": block for name, block in resolved["behaviors"].items()}
+    if resolved["default_settings"]:
+        trainers["default_settings"] = resolved["default_settings"]
+    saving = [
+        _Saving.parse({name: block[name] for name in _Saving.model_fields}, key)
+        for key, block in trainers.items()
+    ]
+    if any(each.threaded for each in saving):
+        log.warning("threaded has no effect: updates run between ticks, so every run is on-policy.")
+    if any(block["trainer_type"] == "sac" for block in trainers.values()):
+        log.info("time_horizon does not apply to sac, which bootstraps at every step.")
+
+    base = {k: v for k, v in _ours("ppo").items() if k in RunSettings.model_fields}
+    source = where.initialize_from and where.results_dir / where.initialize_from
+    kept = [each.keep_checkpoints for each in saving]
+    default = resolved["default_settings"]
+    values = base | {
+        "seed": seed,
+        "max_steps": max(each.max_steps for each in saving),
+        "summary_freq": min(each.summary_freq for each in saving),
+        "checkpoint_interval": min(each.interval for each in saving),
+        "keep_checkpoints": max(kept) if min(kept) > 0 else 0,
+        "init_from": source and str(source.absolute()),
+        "run_name": where.run_id,
+        "output_dir": where.results_dir,
+        "device": resolved["torch_settings"]["device"] or "auto",
+        "algo": default and _algo(default),
+        "behaviors": {name: _algo(block) for name, block in resolved["behaviors"].items()},
+        "env": _environment(base["env"], resolved),
+        "curriculum": base["curriculum"] | _curriculum(resolved["environment_parameters"]),
+    }
+    try:
+        return RunSettings.parse(merged(values, changes))
+    except PipelineError as error:
+        raise PipelineError("\n".join(map(_in_their_words, str(error).splitlines()))) from None
+
+
+def _algo(trainer: Block) -> Block:
+    kind = trainer["trainer_type"]
+    algo = (
+        _ours(kind)["algo"] | conf_file("mlagents")["matching"][kind] | trainer["hyperparameters"]
+    )
+    algo |= {key: trainer[key] for key in ("max_steps", "summary_freq", "self_play")}
+    if kind != "sac":
+        algo["time_horizon"] = trainer["time_horizon"]
+    if str(trainer["init_path"]).endswith(".pt"):
+        raise PipelineError(
+            f"init_path: {trainer['init_path']} is an ML-Agents .pt checkpoint. Those are pickles, "
+            "and are not supported. Name a run of this trainer, or one of its checkpoints."
+        )
+    algo["init_from"] = trainer["init_path"]
+    algo["network"] = _network(trainer["network_settings"])
+    algo["reward_signals"] = {}
+    for name, signal in trainer["reward_signals"].items():
+        own = {key: v for key, v in signal.items() if key != "network_settings" and v is not None}
+        if name != "extrinsic":
+            own["network"] = _network(signal["network_settings"])
+            del own["network"]["memory"], own["network"]["deterministic"]
+        algo["reward_signals"][name] = own
+    if (cloning := trainer["behavioral_cloning"]) is not None:
+        algo["behavioral_cloning"] = {key: v for key, v in cloning.items() if v is not None}
+    return dict(algo)
+
+
+def _network(network: Block) -> Block:
+    layers = 1 if network["num_layers"] == 0 else network["num_layers"]  # It always builds one.
+    return network | {"num_layers": layers, "encoders": {}}
+
+
+def _environment(base: Block, resolved: Block) -> Block:
+    given = {key: value for key, value in resolved["env_settings"].items() if key != "seed"}
+    restarts = {key: given.pop(key) for key in base["restarts"]}
+    given["path"], given["args"] = given.pop("env_path"), given.pop("env_args") or []
+    if given["path"] is None and given["base_port"] == 5005:  # ML-Agents' default, for builds.
+        given["base_port"] = None
+    return base | given | {"restarts": restarts, "engine": resolved["engine_settings"]}
+
+
+def _curriculum(parameters: Block) -> Block:
+    fixed, courses = {}, {}
+    for name, value in parameters.items():
+        if isinstance(value, dict) and "curriculum" in value:
+            courses[name] = [
+                {
+                    "name": lesson["name"],
+                    "parameters": {name: lesson["value"]},
+                    "completion_criteria": lesson["completion_criteria"],
+                }
+                for lesson in value["curriculum"]
+            ]
+        else:
+            fixed[name] = value
+    return {"parameters": fixed, "lessons": courses}
+
+
+def _in_their_words(line: str) -> str:
+    """Name a fault's key as it stands in the user's file."""
+    key, _, problem = line.partition(": ")
+    numbers = "|".join(
+        {k for keys in conf_file("mlagents")["hyperparameters"].values() for k in keys}
+    )
+    for ours, theirs in (
+        (r"^algo\b", "default_settings"),
+        (rf"^(default_settings|behaviors\.[^.]+)\.({numbers})$", r"\1.hyperparameters.\2"),
+        (r"\.network\.", ".network_settings."),
+        (
+            r"^curriculum\.lessons\.(.+?)\.(\d+)\.parameters\.\1",
+            r"environment_parameters.\1.curriculum.\2.value",
+        ),
+        (r"^curriculum\.lessons\.(.+?)\.(\d+)", r"environment_parameters.\1.curriculum.\2"),
+        (r"^curriculum\.parameters", "environment_parameters"),
+        (r"^env\.engine", "engine_settings"),
+        (r"^env\.(path|args)", r"env_settings.env_\1"),
+        (r"^env(\.restarts)?\.", "env_settings."),
+        (r"^seed$", "env_settings.seed"),
+        (r"^device$", "torch_settings.device"),
+    ):
+        key = re.sub(ours, theirs, key)
+    return f"{key}: {problem}"

@@ -1,0 +1,79 @@
+"""The parts of `results/<run-id>/` that ML-Agents' users and their tools expect."""
+
+import importlib.util
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.files import read_json, safe_name, write_json, write_text
+from pipeline.nets.export import export
+from pipeline.training import checkpoints
+from pipeline.training.courses import Lessons
+from pipeline.training.trainer import Trainer
+
+
+class ResultsFolder:
+    """Listens to a run. TensorBoard events are written if that package is installed."""
+
+    def __init__(self, folder: Path, resolved: dict[str, Any]) -> None:
+        self._folder, self._resolved = folder, resolved
+        self._writers: dict[str, Any] = {}
+        self._writer_class = None
+        if importlib.util.find_spec("tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer_class = SummaryWriter
+
+    def on_metrics(self, behavior: str | None, values: dict[str, float], step: int) -> None:
+        if self._writer_class is None:
+            return
+        if behavior is not None and behavior not in self._writers:
+            # Purging hides the points that a killed run wrote after its last checkpoint.
+            folder = str(self._folder / safe_name(behavior))
+            self._writers[behavior] = self._writer_class(folder, purge_step=step, flush_secs=10)
+        # What belongs to no one behaviour is filed under each, as in ML-Agents.
+        for name in self._writers if behavior is None else [behavior]:
+            for key, value in values.items():
+                self._writers[name].add_scalar(key, value, step)
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        logs, keep = self._folder / "run_logs", trainer.settings.keep_checkpoints
+        status = read_json(logs / "training_status.json")
+        for name, behavior in trainer.behaviors.items():
+            steps, safe = behavior.learner.steps, safe_name(name)
+            path = self._folder / safe / f"{safe}-{steps}.onnx"
+            export(behavior.learner.policy, path)
+            entry = {
+                "steps": steps,
+                "file_path": str(path),
+                "reward": sum(behavior.recent) / len(behavior.recent) if behavior.recent else None,
+                "creation_time": time.time(),
+                "auxillary_file_paths": [str(checkpoints.path_at(self._folder, trainer.steps))],
+            }
+            earlier = status.get(name, {}).get("checkpoints", [])
+            entries = [*(e for e in earlier if e["steps"] < steps), entry]
+            for old in entries[: -keep or 0]:
+                (path.parent / f"{safe}-{int(old['steps'])}.onnx").unlink(missing_ok=True)
+            final = entry | {"file_path": str(self._folder / f"{safe}.onnx")}
+            status[name] = {"checkpoints": entries[-keep:], "final_checkpoint": final}
+            if behavior.roster:
+                status[name]["elo"] = behavior.roster.elo
+        for course in trainer.curriculum.courses.values():
+            if isinstance(course, Lessons):
+                status.setdefault(course.name, {})["lesson_num"] = course.level
+        status["metadata"] = {"stats_format_version": "0.3.0"}
+        write_json(logs / "training_status.json", status)
+        phases = {name: {"total": seconds} for name, seconds in trainer.seconds.items()}
+        total = sum(trainer.seconds.values())
+        write_json(logs / "timers.json", {"name": "root", "total": total, "children": phases})
+        self.write_configuration()
+
+    def write_configuration(self) -> None:
+        text = yaml.safe_dump(self._resolved, sort_keys=False, allow_unicode=True)
+        write_text(self._folder / "configuration.yaml", text)
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()

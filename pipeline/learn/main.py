@@ -1,0 +1,160 @@
+"""`python -m pipeline.learn`, also installed as `pipeline-learn`."""
+
+import argparse
+import contextlib
+import logging
+import random
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from pipeline.errors import PipelineError
+from pipeline.files import safe_name
+from pipeline.learn import flags
+from pipeline.learn.documents import block_at, read_document
+from pipeline.learn.legacy import modernised
+from pipeline.learn.resolving import resolve
+from pipeline.settings import merged
+from pipeline.tracking.console import console, exit_code, show_log
+from pipeline.tracking.folder import CONFIG
+from pipeline.tracking.run import Identity, holding
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    show_log()
+    sys.exit(exit_code(lambda: run(sys.argv[1:])))
+
+
+def run(arguments: Sequence[str]) -> None:
+    options, given = flags.parse(arguments)
+    resolved = _resolved(options, given)
+
+    # Only now, since they import torch, which a mistake in a flag should not wait for.
+    from pipeline.learn.converting import Checkpointing, convert
+    from pipeline.learn.inference import play_until_stopped
+    from pipeline.learn.layout import ResultsFolder
+    from pipeline.learn.to_hydra import write_hydra
+    from pipeline.stages.train import train
+    from pipeline.stages.ui import how_to_open
+
+    where = Checkpointing.parse(resolved["checkpoint_settings"], "checkpoint_settings")
+    folder, resuming = _folder(where.results_dir, where.run_id), where.resume or where.load_model
+    changes: dict[str, Any] = {"tracking": {"mode": "offline"}} if options.offline else {}
+    changes |= {"experiment": options.experiment} if options.experiment else {}
+    seed = resolved["env_settings"]["seed"]
+    if resuming and (folder / CONFIG).exists():
+        stored = yaml.safe_load((folder / CONFIG).read_bytes())
+        seed, changes = (
+            stored["seed"] if seed == -1 else seed,
+            {"experiment": stored["experiment"]} | changes,
+        )
+    checking = options.dry_run or options.to_hydra
+    settings = convert(
+        resolved,
+        where,
+        (0 if checking else random.randrange(10_000)) if seed == -1 else seed,
+        changes,
+    )
+    if options.to_hydra:
+        stem = options.files[0].stem if options.files else "defaults"
+        write_hydra(
+            settings,
+            options.to_hydra,
+            stem,
+            given.get("checkpoint_settings", {}).get("force", False),
+        )
+    elif options.dry_run:
+        console.out(yaml.safe_dump(settings.plain(), sort_keys=False), end="")
+    if checking:
+        return
+
+    if settings.init_from:
+        _require_run(Path(settings.init_from), "--initialize-from")
+    if resuming:
+        _require_run(folder, "--resume")
+    if where.inference:
+        play_until_stopped(settings, str(folder) if resuming else None)
+        return
+    if not resuming:
+        _make_way(folder, where.force)
+    identity = Identity(
+        where.run_id, settings.experiment, f"pipeline-learn {shlex.join(arguments)}"
+    )
+    with contextlib.closing(ResultsFolder(folder, resolved)) as results:
+        train(settings, identity, folder, [results], "add --resume to this command")
+    log.info(how_to_open(folder, settings.output_dir, settings.experiment))
+
+
+def _resolved(options: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
+    paths = list(options.files)
+    for path in filter(
+        None, (options.curriculum, options.sampler)
+    ):  # A sampler beats a curriculum.
+        paths += sorted(path.glob("*.json")) or [path] if path.is_dir() else [path]
+    document: dict[str, Any] = {}
+    for path in paths:
+        part = modernised(path, read_document(path))
+        key = "environment_parameters"
+        parameters = block_at(key, document.get(key)) | block_at(key, part.get(key))
+        document = merged(document, part) | {key: parameters}
+    resolved = merged(resolve(document), given)
+
+    if options.debug or resolved["debug"]:
+        show_log(logging.DEBUG)
+    where, typed = resolved["checkpoint_settings"], given.get("checkpoint_settings", {})
+    if options.torch or typed.get("train_model"):
+        log.warning("--train, --torch and --tensorflow have no effect, as in ML-Agents.")
+    if where["initialize_from"] and (where["resume"] or where["load_model"]):
+        # As in ML-Agents, the command line beats the file, and otherwise resuming wins.
+        fresh = "initialize_from" in typed and not typed.keys() & {"resume", "load_model"}
+        where |= {"resume": False, "load_model": False} if fresh else {"initialize_from": None}
+        log.warning(
+            "Both resume and initialize_from are set. Using %s.",
+            "initialize_from" if fresh else "resume",
+        )
+    if options.deterministic:
+        for trainer in filter(
+            None, [resolved["default_settings"], *resolved["behaviors"].values()]
+        ):
+            trainer["network_settings"]["deterministic"] = True
+    return resolved
+
+
+def _folder(results: Path, run_id: str) -> Path:
+    """A run id may have folders in it, as in ML-Agents, but it cannot leave the results."""
+    parts = PurePosixPath(run_id.replace("\\", "/")).parts
+    if not parts or parts[0] == "/" or ".." in parts or parts[0] == "mlartifacts":
+        raise PipelineError(f"run_id: '{run_id}' cannot name a folder of its own in {results}.")
+    return results.expanduser().absolute().joinpath(*map(safe_name, parts))
+
+
+def _require_run(folder: Path, flag: str) -> None:
+    if (folder / CONFIG).exists():
+        return
+    for theirs in folder.glob("*/*.pt"):
+        raise PipelineError(
+            f"{flag}: {theirs} is an ML-Agents .pt checkpoint. Those are pickles, and are not "
+            "supported. Train again under a new --run-id, or clone its ONNX file (docs/unity.md)."
+        )
+    raise PipelineError(f"{flag}: there is no run in {folder}. Check the run id and --results-dir.")
+
+
+def _make_way(folder: Path, force: bool) -> None:
+    if not folder.exists() or not any(path.name != "run.lock" for path in folder.iterdir()):
+        return
+    if not force:
+        raise PipelineError(
+            f"{folder} holds an earlier run. Add --resume to go on with it, add --force to start "
+            "again, or give another --run-id."
+        )
+    with holding(folder):  # Refuses one that is still running.
+        aside = folder.with_name(f"{folder.name}.replaced-{time.strftime('%Y-%m-%d_%H-%M-%S')}")
+    folder.rename(aside)
+    log.info("The earlier run is now in %s.", aside)

@@ -1,0 +1,139 @@
+"""An ML-Agents file with every default filled in, as ML-Agents would fill them."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.errors import PipelineError, choices
+from pipeline.learn.documents import block_at
+from pipeline.settings import conf_file, merged
+
+log = logging.getLogger(__name__)
+Block = dict[str, Any]
+
+
+def resolve(document: Block) -> Block:
+    """The result is valid as input, here and in ML-Agents' own layout."""
+    known = conf_file("mlagents")
+    top = {"default_settings": None, "behaviors": None, "environment_parameters": None}
+    resolved = _filled("", document, top | known["run"] | {"debug": False})
+    for name, defaults in known["run"].items():
+        resolved[name] = _filled(name, resolved[name], defaults, lenient=name == "torch_settings")
+
+    given_default = resolved["default_settings"]
+    default = None if given_default is None else _trainer("default_settings", given_default)
+    behaviors = {}
+    for name, block in block_at("behaviors", resolved["behaviors"]).items():
+        where = f"behaviors.{name}"
+        block = block_at(where, block)
+        if "?team=" in name:
+            raise PipelineError(
+                f"{where}: leave out ?team=. All teams share a behaviour's settings."
+            )
+        if default is not None:
+            kind = block.get("trainer_type", default["trainer_type"])
+            inherited = default["hyperparameters"]
+            if kind != default["trainer_type"]:
+                own = known["hyperparameters"].get(str(kind), {})
+                typed = given_default.get("hyperparameters") or {}
+                inherited = {key: value for key, value in typed.items() if key in own}
+            block = merged(default | {"hyperparameters": inherited}, block)
+        behaviors[name] = _trainer(where, block)
+    if default is None and not behaviors:
+        default = _trainer("default_settings", {})
+    parameters = block_at("environment_parameters", resolved["environment_parameters"])
+    return resolved | {
+        "default_settings": default,
+        "behaviors": behaviors,
+        "environment_parameters": {name: _lessons(name, v) for name, v in parameters.items()},
+    }
+
+
+def _filled(where: str, given: Any, defaults: Mapping[str, Any], lenient: bool = False) -> Block:
+    """In a `lenient` block ML-Agents silently ignores an unknown key. Here that is a warning."""
+    block = block_at(where, given)
+    for key in [key for key in block if key not in defaults]:
+        problem = f"{where}.{key}".lstrip(".") + ": there is no such setting"
+        if not lenient and key != "framework":
+            raise PipelineError(f"{problem}. {choices(key, defaults)}")
+        log.warning("%s, so it has no effect, as in ML-Agents. %s", problem, choices(key, defaults))
+        del block[key]
+    return {**defaults, **block}
+
+
+def _trainer(where: str, given: Any) -> Block:
+    known = conf_file("mlagents")
+    trainer = _filled(where, given, known["trainer"])
+    kind = str(trainer["trainer_type"])
+    if kind not in known["hyperparameters"]:
+        raise PipelineError(
+            f"{where}.trainer_type: '{kind}' is not supported. {choices(kind, known['hyperparameters'])}"
+        )
+    numbers = _filled(
+        f"{where}.hyperparameters", trainer["hyperparameters"], known["hyperparameters"][kind]
+    )
+    for key in numbers.keys() & {"beta_schedule", "epsilon_schedule"}:
+        numbers[key] = numbers[key] or numbers["learning_rate_schedule"]
+    trainer["hyperparameters"] = numbers
+    trainer["network_settings"] = _network(f"{where}.network_settings", trainer["network_settings"])
+    signals = block_at(f"{where}.reward_signals", trainer["reward_signals"])
+    trainer["reward_signals"] = {
+        name: _signal(f"{where}.reward_signals.{name}", name, signal)
+        for name, signal in signals.items()
+        if signal is not False
+    }
+    for key in ("behavioral_cloning", "self_play"):
+        if trainer[key] is not None:
+            trainer[key] = _filled(f"{where}.{key}", trainer[key], known[key], lenient=True)
+    return trainer
+
+
+def _network(where: str, given: Any) -> Block:
+    known = conf_file("mlagents")
+    network = _filled(where, given, known["network_settings"], lenient=True)
+    if network["memory"] is not None:
+        network["memory"] = _filled(f"{where}.memory", network["memory"], known["memory"], True)
+    return network
+
+
+def _signal(where: str, name: str, given: Any) -> Block:
+    known = conf_file("mlagents")
+    if name not in known["reward_signals"]:
+        raise PipelineError(
+            f"{where}: there is no such signal. {choices(name, known['reward_signals'])}"
+        )
+    signal = _filled(where, given, known["reward_signals"][name])
+    size, network = signal.pop("encoding_size", None), signal["network_settings"]
+    if size is not None and network is not None:
+        log.warning(
+            "%s.encoding_size has no effect beside network_settings, as in ML-Agents.", where
+        )
+    elif size is not None:
+        network = {"hidden_units": size}
+    network = signal["network_settings"] = _network(f"{where}.network_settings", network)
+    for key in network if name == "extrinsic" else ("memory", "deterministic"):
+        if network[key] != known["network_settings"][key]:
+            log.warning("%s.network_settings.%s has no effect, as in ML-Agents.", where, key)
+            network[key] = known["network_settings"][key]
+    return signal
+
+
+def _lessons(name: str, given: Any) -> Any:
+    if not (isinstance(given, dict) and "curriculum" in given):
+        return given
+    where = f"environment_parameters.{name}"
+    listed = _filled(where, given, {"curriculum": None})["curriculum"]
+    if not isinstance(listed, list) or not listed:
+        raise PipelineError(f"{where}.curriculum: should be a list of lessons, each after a '-'.")
+    lessons = []
+    for index, entry in enumerate(listed):
+        at = f"{where}.curriculum.{index}"
+        lesson = _filled(at, entry, dict.fromkeys(("name", "value", "completion_criteria")))
+        if (criteria := lesson["completion_criteria"]) is not None:
+            defaults = conf_file("mlagents")["completion_criteria"]
+            criteria = _filled(f"{at}.completion_criteria", criteria, defaults, lenient=True)
+            if index + 1 == len(listed):
+                log.warning("%s.completion_criteria has no effect on the last lesson.", at)
+                criteria = None
+        lessons.append(lesson | {"completion_criteria": criteria})
+    return {"curriculum": lessons}
