@@ -1,0 +1,48 @@
+import logging
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pipeline.tracking.store import ENVIRONMENT
+
+os.environ |= ENVIRONMENT | {"SDL_VIDEODRIVER": "dummy", "PLAYER_PYTHON": sys.executable}
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Commands that the tests start must find the toy environments and the examples.
+HERE = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE), str(HERE.parent / "examples")])
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def said(caplog):
+    """What the user is told."""
+    logger = logging.getLogger("pipeline")
+    logger.addHandler(caplog.handler)
+    logger.setLevel(logging.INFO)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def shared_data():
+    folder = HERE.parent.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("../shared/data is absent")
+    return folder

@@ -1,0 +1,103 @@
+"""Ways to run the product that many tests share."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import pipeline
+from pipeline.cli.command import Command
+from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.envs.protocol import Launch
+from pipeline.envs.workers import make_environment
+from pipeline.tracking.journal import curves
+from pipeline.training import checkpoints
+from pipeline.training.trainer import Trainer
+
+ROOT = Path(__file__).parent.parent
+PLAYER = ROOT / "tests" / "unity_player" / "Player.x86_64"
+QUIET = "tracking.mode=offline evaluation.gif=false evaluation.final_episodes=16 device=cpu "
+SMALL = " algo.buffer_size=256 algo.batch_size=64 algo.network.hidden_units=16 "
+
+
+def toy(name, copies=16):
+    """Overrides that choose one of `toys.py`."""
+    return f" env=dungeon curriculum=none ~env.kwargs env.kwargs={{}} env._target_=toys.{name} env.name={name} env.num_envs={copies} "  # noqa: E501
+
+
+def settings(line=""):
+    overrides = [normalised(word) for word in (QUIET + line).split()]
+    return Command.of(plain(compose(overrides)), overrides).settings
+
+
+def environment(line, seed=0):
+    chosen = settings(line)
+    return make_environment(chosen.env, Launch(seed, chosen.curriculum.names))
+
+
+def trainer(line):
+    chosen = settings(line)
+    made = Trainer(chosen, make_environment(chosen.env, Launch(chosen.seed, chosen.curriculum.names)))
+    made.meet_behaviors()
+    return made
+
+
+def advance(made, steps=None):
+    while not made.finished and (steps is None or made.steps < steps):
+        made.tick()
+    return made
+
+
+def learner_of(made):
+    (behavior,) = made.behaviors.values()
+    return behavior.learner
+
+
+def recent_score(line):
+    """Train with no run around it, and give the mean of the last episodes."""
+    made = advance(trainer("evaluation.final_episodes=200 " + line))
+    made.env.close()
+    return np.mean([np.mean(behavior.recent) for behavior in made.behaviors.values()])
+
+
+def train(line):
+    return pipeline.train(*(QUIET + line).split())
+
+
+def stage(line):
+    overrides = [normalised(word) for word in line.split()]
+    command = Command.of(plain(compose(overrides)), overrides)
+    return command.run(command.identity(line))
+
+
+def values(result, key):
+    return [value for _, value in curves(getattr(result, "folder", result))[key]]
+
+
+def weights(folder):
+    policies = checkpoints.read_latest(folder)["policies"]
+    return torch.cat([w.flatten().double() for p in policies.values() for w in p["weights"].values()])
+
+
+def start(*arguments, module="pipeline", **options):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
+    return subprocess.Popen(command, encoding="utf-8", **options)
+
+
+def command(*arguments, **options):
+    """The exit code and the output of `python -m pipeline`."""
+    process = start(*arguments, **options)
+    output = process.communicate(timeout=300)[0]
+    return process.returncode, output
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,136 @@
+"""Hydra's side: composing, checking, and what the user reads."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import QUIET, ROOT, command, settings
+
+from pipeline.cli.main import run
+from pipeline.errors import PipelineError
+from pipeline.settings import CONF
+
+NEEDS = {
+    "algo=bc": "demos=some.demo",
+    "env=gym": "env.id=CartPole-v1",
+    "env=pettingzoo": "env.id=mpe2.simple_spread_v4",
+    "env=vmas": "env.id=navigation",
+}
+SHIPPED = [
+    f"{group}={path.stem}"
+    for group in ("algo", "env", "curriculum", "preset")
+    for path in sorted((CONF / group).glob("*.yaml"))
+]
+
+
+@pytest.mark.parametrize("choice", SHIPPED)
+def test_every_shipped_config_is_valid_and_reads_back(choice):
+    chosen = settings(f"{choice} {NEEDS.get(choice, '')}")
+    assert type(chosen).parse(json.loads(json.dumps(chosen.plain()))) == chosen
+
+
+def test_a_plus_is_optional_and_coma_is_the_default():
+    assert settings("+algo=coma") == settings("algo=coma") == settings("algo=poca") == settings()
+    assert settings("max_steps=1e6 +seed=1_000").max_steps == 1_000_000
+    assert settings("algo.network.memory.memory_size=8").algo.network.sequence_length == 16
+    assert settings("preset=soccer algo.batch_size=64").algo.batch_size == 64
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("algo.learning_rat=1", "algo.learning_rat: there is no such setting. Did you mean 'learning_rate'"),
+        ("+algo.typo=1", "algo.typo: .*Valid choices: .*batch_size"),
+        ("++algo.network.memory.size=1", "algo.network.memory.size: .*memory_size"),
+        ("+maxsteps=1", "maxsteps: .*Did you mean 'max_steps'"),
+        ("+algo=pp0", "algo: there is no 'pp0'. Did you mean 'ppo'"),
+        ("curriculum=dungon", "curriculum: there is no 'dungon'"),
+        ("preset=socer", "preset: there is no 'socer'"),
+        ("algo=sac algo.epsilon=0.1", "algo.epsilon: there is no such setting"),
+        ("algo.learning_rate=-1", "algo.learning_rate: should be greater than 0, not -1"),
+        ("algo.learning_rate=nan", "algo.learning_rate: should be a finite number"),
+        ("algo.lambd=2", "algo.lambd: should be less than or equal to 1"),
+        ("max_steps=1.5", "max_steps: should be a valid integer"),
+        ("algo.batch_size=1e5", "algo.batch_size: should be at most buffer_size"),
+        ("algo.beta_schedule=cosine", "algo.beta_schedule: should be 'linear' or 'constant'"),
+        ("algo.network.memory.memory_size=7", "memory_size: should be a multiple of 2"),
+        ("algo.reward_signals.curiousity.strength=1", "Did you mean 'curiosity'"),
+        ("algo.reward_signals.gail=true", "algo.reward_signals.gail.demo_path: this setting is required"),
+        ("algo.reward_signals.extrinsic=null", "at least one signal"),
+        ("algo.shared_critic=true", "cannot share the actor's body"),
+        ("algo._target_=my.Algo", "algo._target_: cannot import 'my.Algo'"),
+        ("env=gym", "env.id: name the environment"),
+        ("env.id=CartPole-v1", "env.id: there is no such setting"),
+        ("device=gpu", "device: should be auto, cpu, cuda"),
+        ("device=cuda:99", "there is no 'cuda:99'"),
+        ("stage=evalute", "stage: should be 'train', 'evaluate'"),
+        ("stage=evaluate", "needs run=RUN"),
+        ("run=somewhere", "run: only stage=evaluate"),
+        ("resume=nowhere", "neither a run's folder"),
+        ("demos=some.demo", "demos: only offline bc reads this"),
+        ("algo=bc", "bc needs demos=PATH"),
+        ("seed=0,1", "Add -m to sweep"),
+        ("seed=[0", "Cannot read 'seed=\\[0'"),
+        ("seed=${nothing}", "seed: Interpolation key 'nothing' not found"),
+        ("coma", "'coma' is not a setting"),
+        ("behaviors.Dungon.beta=0", "no behaviour 'Dungon'. Did you mean 'Dungeon'"),
+        ("algo=sac algo.buffer_size=1e12", "buffer_size: .* needs .* GiB"),
+        ("-m algo=ppo,sac algo.epsilon=0.1", "No job was started, since `algo=sac"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_made(line, message):
+    with pytest.raises(PipelineError, match=message):
+        run(line.split())
+    assert not list(Path().glob("outputs/*"))
+
+
+def test_a_mistake_gives_one_message_and_no_traceback():
+    code, output = command("+algo=coma", "+algo.typo=1")
+    assert code == 1 and output.startswith("Error: algo.typo") and output.count("\n") == 1
+
+
+def test_help_shows_the_groups_and_examples():
+    code, output = command("+algo=ppo", "--help")
+    assert code == 0
+    assert "algo: bc, coma, mappo, poca, ppo, sac" in output and "-m +algo=ppo,coma" in output
+
+
+def test_a_path_that_hydras_grammar_refuses_is_taken_as_typed():
+    run([*QUIET.split(), "max_steps=100", "evaluation.final_episodes=0", "output_dir=Läufe (alt)"])
+    assert list(Path("Läufe (alt)").glob("*/Dungeon.onnx"))
+
+
+def test_it_runs_from_a_wheel_in_another_folder(tmp_path):
+    source = tmp_path / "source"
+    for name in ("pipeline", "conf"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    wanted = {p.relative_to(source) for p in (source / "pipeline").rglob("*") if p.is_file()}
+    wanted |= {"pipeline" / p.relative_to(source) for p in (source / "conf").rglob("*.yaml")}
+    assert all(("site" / path).exists() for path in wanted) and not Path("site/conf").exists()
+
+    # A default that only the wheel has shows which copy ran.
+    config = Path("site/pipeline/conf/config.yaml")
+    config.write_text(config.read_text().replace("output_dir: outputs", "output_dir: wheeled"))
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    code, output = command("+algo=coma", "max_steps=3e4", *QUIET.split(), env=variables)
+    assert code == 0 and list(Path("wheeled").glob("*/Dungeon.onnx"))
+    assert re.search(r"/30,000 steps  [\d,]+/s  .* left .*lesson 0 .* waits for group_reward", output)
+    assert "Score: " in output and "\x1b" not in output
+
+
+def test_a_terminal_gets_a_progress_bar():
+    variables = os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "120"}
+    code, output = command("max_steps=2e4", *QUIET.split(), env=variables)
+    assert code == 0 and "━" in output and "left" in output and "waits for" in output

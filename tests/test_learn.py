@@ -1,0 +1,249 @@
+"""The front end that stands in for `mlagents-learn`."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import PLAYER, start
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pipeline.cli.command import Command
+from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.errors import PipelineError
+from pipeline.files import read_json
+from pipeline.learn.main import run
+
+FILE = """\
+behaviors:
+  Reach:  # größer
+    trainer_type: ppo
+    hyperparameters:
+      batch_size: 64
+      buffer_size: 256
+      learning_rate: 0.0003
+    max_steps: 500000
+"""
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux build")
+
+
+@pytest.fixture
+def dry(capsys):
+    def resolved(text, *arguments, name="config.yaml"):
+        Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        capsys.readouterr()
+        run([name, "--dry-run", *map(str, arguments)])
+        output = capsys.readouterr().out
+        return yaml.safe_load(output[output.index("seed: ") :])
+
+    return resolved
+
+
+def test_defaults_are_ml_agents(dry):
+    algo = dry("behaviors: {Reach: }")["behaviors"]["Reach"]
+    assert algo.items() >= {
+        "batch_size": 1024, "buffer_size": 10240, "learning_rate": 3e-4, "num_epoch": 3,
+        "epsilon_schedule": "linear", "time_horizon": 64, "max_steps": 500_000,
+        "max_grad_norm": None, "normalize_values": False,
+    }.items()  # fmt: skip
+    assert (algo["network"]["hidden_units"], algo["network"]["normalize"]) == (128, False)
+    assert dry("behaviors: {A: {trainer_type: poca}}")["behaviors"]["A"]["critic"] == "counterfactual"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FILE.replace("\n", "\r\n").encode("utf-8-sig"),
+        FILE.encode("utf-16"),
+        FILE.replace("0.0003", "3e-4").replace("500000", "5e5").replace("256", "2.56e+2"),
+        FILE.replace("500000", "500_000") + "\n\n",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(saved, dry):
+    assert dry(saved) == dry(FILE)
+
+
+def test_default_settings_are_inherited_as_in_ml_agents(dry):
+    behaviors = dry("""
+default_settings: {hyperparameters: {batch_size: 32, beta: 0.1}}
+behaviors:
+  A: {hyperparameters: {learning_rate_schedule: constant}, reward_signals: {rnd: {encoding_size: 7}}}
+  B: {trainer_type: sac}
+""")["behaviors"]
+    assert (behaviors["A"]["beta"], behaviors["A"]["beta_schedule"]) == (0.1, "linear")
+    assert list(behaviors["A"]["reward_signals"]) == ["extrinsic", "rnd"]
+    assert behaviors["A"]["reward_signals"]["rnd"]["network"]["hidden_units"] == 7
+    assert (behaviors["B"]["batch_size"], behaviors["B"]["buffer_size"]) == (32, 50_000)
+    alone = dry("behaviors: {A: {reward_signals: {rnd: {}}}}")["behaviors"]["A"]
+    assert list(alone["reward_signals"]) == ["rnd"]
+
+
+def test_flags_beat_the_file(dry):
+    text = FILE + "env_settings: {num_envs: 2, seed: 4}\nengine_settings: {time_scale: 5}"
+    found = dry(text, "--num-envs=3", "--env", "G", "--deterministic", "--env-args", "-a", "--seed", 9)
+    assert (found["seed"], found["env"]["num_envs"], found["env"]["engine"]["time_scale"]) == (4, 3, 5)
+    assert found["env"]["args"] == ["-a", "--seed", "9"]
+    assert found["behaviors"]["Reach"]["network"]["deterministic"]
+
+
+@pytest.mark.parametrize(
+    ("more", "warning"),
+    [
+        ("    network_settings: {hiden_units: 3}", "network_settings.hiden_units: .*Did you mean 'hidden_units'"),
+        ("    self_play: {windows: 3}", "self_play.windows"),
+        ("    threaded: true", "threaded has no effect"),
+        ("    framework: pytorch", "framework"),
+        ("    reward_signals: {curiosity: {network_settings: {memory: {}}}}", "memory has no effect"),
+    ],
+)
+def test_what_ml_agents_silently_ignores_gives_a_warning(more, warning, dry, said):
+    dry(FILE + more)
+    assert re.search(warning, said.text)
+
+
+BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
+    f"{new}: &{new} [{','.join([f'*{old}'] * 9)}]\n" for old, new in zip("abcdefghi", "bcdefghij", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (FILE.replace("batch_size", "batchsize"), "behaviors.Reach.hyperparameters.batchsize: .*'batch_size'"),
+        (FILE.replace("0.0003", "0,0003"), "behaviors.Reach.hyperparameters.learning_rate: should be a valid number"),
+        (FILE.replace("ppo", "dqn"), "trainer_type: 'dqn' is not supported"),
+        (FILE.replace("behaviors", "behaviours"), "behaviours: .*Did you mean 'behaviors'"),
+        (FILE.replace("    max", "\tmax"), "line 8: .*spaces, not tabs"),
+        (FILE + "    max_steps: 7", "line 9: 'max_steps' is given twice"),
+        (FILE + "    network_settings: 3", "network_settings: should be a block"),
+        (FILE + "    network_settings: {num_layers: -1}", "Reach.network_settings.num_layers"),
+        (FILE + "    init_path: old/checkpoint.pt", "ML-Agents .pt checkpoint"),
+        (FILE + "    reward_signals: {gail: {}}", "gail.demo_path: this setting is required"),
+        (FILE + "env_settings: {num_envs: 2}", "env_settings.num_envs: the Editor is one"),
+        (FILE + "environment_parameters: {g: {sampler_type: even}}", "environment_parameters.g.sampler_type"),
+        (FILE + "environment_parameters: {g: {curriculum: [{name: a, value: x}]}}", "g.curriculum.0.value"),
+        ("default: {trainer: online_bc}", "online_bc is not supported"),
+        (FILE.encode("cp1252"), "not UTF-8"),
+        ("", "holds no settings"),
+        pytest.param(BOMB, "more than 100,000 values", id="aliases"),
+        pytest.param("a: " + "[" * 3000 + "]" * 3000, "nested more than 20", id="deep"),
+        pytest.param("#" * 2**21, "over 1 MB", id="large"),
+        ("a: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+    ],
+)
+def test_a_bad_file_is_explained_in_its_own_words(text, message, dry):
+    with pytest.raises(PipelineError, match=message):
+        dry(text)
+
+
+def test_older_files_are_converted(dry, said):
+    lessons = {"measure": "progress", "thresholds": [0.1], "parameters": {"wall": [1, 2], "mass": [1, 2]}}
+    Path("Old.json").write_text(json.dumps(lessons, indent="\t"))
+    Path("sampler.yaml").write_text("resampling-interval: 5\nmass: {sampler-type: uniform, max_value: 3}")
+    text = """
+default: {trainer: ppo, gamma: 0.9, hidden_units: 8, tau: 0.5, use_recurrent: false, memory_size: 16}
+Old: {use_recurrent: true, use_curiosity: true, curiosity_strength: 0.3, pretraining: {demo_path: a.demo}}
+Soft: {trainer: sac, train_interval: 4, num_update: 2}
+"""
+    found = dry(text, "--curriculum=Old.json", "--sampler=sampler.yaml")
+    old, soft = found["behaviors"].values()
+    assert old["network"]["memory"]["memory_size"] == 16 and soft["network"]["memory"] is None
+    assert [(s["gamma"], s["strength"]) for s in old["reward_signals"].values()] == [(0.9, 1), (0.9, 0.3)]
+    assert (old["behavioral_cloning"]["demo_path"], soft["steps_per_update"], soft["tau"]) == ("a.demo", 2, 0.5)
+    assert found["curriculum"]["parameters"]["mass"]["max_value"] == 3
+    first, last = found["curriculum"]["lessons"]["wall"]
+    assert first["completion_criteria"].items() >= {"behavior": "Old", "threshold": 0.1}.items()
+    assert last["parameters"]["wall"]["value"] == 2
+    assert said.text.count("Mapped") == 3
+
+
+def test_every_real_file_passes_a_dry_run(shared_data, capsys):
+    files = [p for p in (shared_data / "mlagents-configs").glob("*/*") if p.suffix in (".yaml", ".json")]
+    beside = shared_data / "mlagents-configs" / "legacy" / "trainer_config.yaml"
+    for path in files:
+        run([*[str(beside)] * (path.parent.name == "legacy"), str(path), "--dry-run"])
+        assert "learning_rate: " in capsys.readouterr().out
+    assert len(files) > 25
+
+
+@pytest.mark.parametrize("more", ["", "  Other: {trainer_type: sac}\n"])
+def test_to_hydra_gives_the_same_settings(more, dry):
+    example = (PLAYER.parent / "configs" / "reach-curriculum.yaml").read_text()
+    text = FILE + more + example[example.index("environment_parameters") :]
+    direct = dry(text)
+    run(["config.yaml", "--to-hydra", "conf"])
+    overrides = [normalised("preset=mlagents_config")]
+    through = Command.of(plain(compose(overrides, "conf")), overrides).settings
+    assert through.plain()["env"] == direct["env"] and through.plain()["curriculum"] == direct["curriculum"]
+    for name, algo in direct["behaviors"].items():
+        found = through.algo_for(name).plain()
+        assert found | {"max_steps": found["max_steps"] or through.max_steps, "summary_freq": 50_000} == algo
+    with pytest.raises(PipelineError, match="exists"):
+        run(["config.yaml", "--to-hydra", "conf"])
+
+
+def learn(*arguments, steps=600, text=FILE):
+    Path("config.yaml").write_text(
+        text.replace("500000", f"{steps}\n    summary_freq: 200\n    checkpoint_interval: 200\n    keep_checkpoints: 2"),
+        encoding="utf-8",
+    )
+    run(["config.yaml", f"--env={PLAYER.with_suffix('')}", "--offline", *arguments])
+
+
+@linux_only
+def test_results_resume_force_and_initialize_from(said):
+    learn("--run-id=x")
+    folder = Path("results/x")
+    status = read_json(folder / "run_logs" / "training_status.json")["Reach"]
+    assert sorted(p.name for p in folder.glob("Reach/*.onnx")) == ["Reach-400.onnx", "Reach-608.onnx"]
+    assert [each["steps"] for each in status["checkpoints"]] == [400, 608]
+    assert (folder / "Reach.onnx").exists() and (folder / "run_logs" / "timers.json").exists()
+    run([str(folder / "configuration.yaml"), "--dry-run"])
+
+    with pytest.raises(PipelineError, match="Add --resume"):
+        learn("--run-id=x")
+    learn("--run-id=x", "--resume", steps=1000)
+    events = EventAccumulator(str(folder / "Reach")).Reload()
+    assert [event.step for event in events.Scalars("Policy/Entropy")] == [400, 600, 800]
+    learn("--run-id=y", "--initialize-from=x", steps=100)
+    assert "fresh: nothing" in said.text
+    learn("--run-id=x", "--force", steps=100)
+    (earlier,) = Path("results").glob("x.replaced-*")
+    assert [read_json(each / "summary.json")["steps"] for each in (earlier, folder)] == [1008, 112]
+
+
+@linux_only
+def test_a_misspelt_behaviour_gives_the_names_found():
+    with pytest.raises(PipelineError, match="has the behaviour 'Reach', but the settings name only 'Raech'"):
+        learn(text=FILE.replace("Reach", "Raech"))
+
+
+def test_what_cannot_be_resumed_is_refused_by_name():
+    Path("results/old/Reach").mkdir(parents=True)
+    Path("results/old/Reach/checkpoint.pt").touch()
+    for arguments, message in [
+        (["--run-id=old", "--resume"], "checkpoint.pt is an ML-Agents .pt checkpoint"),
+        (["--initialize-from=old"], "checkpoint.pt is an ML-Agents .pt checkpoint"),
+        (["--run-id=new", "--resume"], "there is no run in"),
+        (["--run-id=../out"], "cannot name a folder"),
+        (["--env=Nothing"], "no Unity build at 'Nothing'"),
+    ]:
+        with pytest.raises(PipelineError, match=message):
+            learn(*arguments)
+
+
+@linux_only
+def test_inference_plays_until_interrupted_and_changes_nothing():
+    learn(steps=100)
+    before = {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}
+    process = start("config.yaml", f"--env={PLAYER}", "--resume", "--inference", module="pipeline.learn")
+    try:
+        assert any(line.startswith("Reach: reward") for line in process.stdout)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[0]
+    finally:
+        process.kill()
+    assert before == {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}

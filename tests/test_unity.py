@@ -1,0 +1,169 @@
+"""Training over real gRPC, against a stand-in for a Unity build."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import PLAYER, QUIET, SMALL, advance, environment, start, train, trainer, values
+
+from pipeline.data.step import Actions
+from pipeline.errors import PipelineError
+from pipeline.files import read_json
+from pipeline.training import checkpoints
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux build")
+ODD_PLAYER = PLAYER.with_name("odd_player.py")
+
+
+@pytest.fixture(autouse=True)
+def no_build_is_left():
+    Path("Odd.x86_64").write_text(f'#!/bin/sh\nexec "{sys.executable}" -B "{ODD_PLAYER}" "$@"\n')
+    Path("Odd.x86_64").chmod(0o755)
+    yield
+    assert not [c for c in psutil.Process().children(recursive=True) if "player" in str(c.cmdline())]
+
+
+def unity(scene="reach", *arguments, algo="ppo"):
+    quoted = ",".join(f"'{argument}'" for argument in ("--scene", scene, *arguments))
+    return f"algo={algo} env=unity env.path=Odd env.args=[{quoted}] {SMALL} "
+
+
+def test_a_build_trains_and_is_described(said):
+    line = "algo.network.memory={memory_size:32,sequence_length:4} algo.learning_rate=0.01 algo.lambd=1 "
+    result = train(unity("recall") + line + "curriculum.parameters.delay=2 max_steps=6000")
+    assert result.eval_return > 0.85 and values(result, "Player/Score")
+    assert "Recall (ppo): sensors: vector (vector [5]); actions: discrete [4]" in said.text
+    assert "(the latest from training)" in said.text
+
+
+@pytest.mark.parametrize("scene", ["rescue", "sensors", "noughts"])
+def test_groups_sensors_and_teams(scene):
+    result = train(unity(scene, algo="coma") + "max_steps=1200 env.num_envs=2")
+    assert values(result, "Losses/Baseline Loss") and result.steps >= 1200
+    if scene == "rescue":
+        assert 0 <= values(result, "Environment/Group Cumulative Reward")[0] < 1
+
+
+def test_a_behaviour_can_appear_late_and_its_name_stays_in_the_folder(said):
+    result = train(unity("late") + "max_steps=600 summary_freq=500 behaviors.Rech.beta=0")
+    assert len(list(result.folder.glob("*.onnx"))) == 2 and not list(result.folder.parent.glob("*.onnx"))
+    assert "no behaviour 'Rech' has appeared. Did you mean 'Reach'" in said.text
+
+
+def test_separate_evaluation_launches_a_build_of_its_own():
+    result = train(unity() + "max_steps=300 env.separate_evaluation=true")
+    assert values(result, "Evaluation/Episode Length")[0] > 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "learnt"),
+    [
+        ("exit", "(?s)worker 0 exited with code 3.*Cannot open the display", False),
+        ("absent", "worker 0 did not connect within 5 s", False),
+        ("version", "worker 0 speaks protocol version '2.0.0'", False),
+        ("hang", "(?s)worker 0 gave no answer within 5 s.*used up its restarts", True),
+        ("malformed", "worker 0 sent a malformed message", True),
+        ("large", "worker 0 sent a message of 5.0 MB", True),
+        ("shape", "worker 0, behaviour 'Reach': sensor 'vector' has shape \\[8\\], but \\[1\\] came", True),
+        ("nan", "worker 0, behaviour 'Reach': sensor 'vector' sent a NaN", True),
+    ],
+)
+def test_a_fault_gives_one_message_and_keeps_what_was_learnt(fault, message, learnt, monkeypatch):
+    monkeypatch.setenv("ODD", fault)
+    patience = 5 if fault in ("absent", "hang") else 60
+    with pytest.raises(PipelineError, match=message):
+        train(unity() + f"env.max_message_mb=4 env.restarts={{timeout_wait:{patience},max_lifetime_restarts:0}}")
+    (folder,) = Path("outputs").iterdir()
+    assert read_json(folder / "summary.json")["status"] == "FAILED"
+    assert (folder / "Reach.onnx").exists() == bool(checkpoints.listed(folder)) == learnt
+
+
+def test_a_message_beyond_grpcs_own_limit_is_accepted(monkeypatch):
+    monkeypatch.setenv("ODD", "large")
+    assert train(unity() + "max_steps=350").steps >= 350
+
+
+def test_a_crashed_build_restarts_on_the_present_lesson(said):
+    lessons = (
+        "curriculum.lessons.goal=[{name:a,parameters:{goal_radius:0.5},completion_criteria:"
+        "{measure:progress,threshold:0.1,min_lesson_length:0}},{name:b,parameters:{goal_radius:0.25}}]"
+    )
+    log = Path("player.jsonl").absolute()
+    assert train(unity("reach", "--crash-after", 1000, "--log", log) + f"max_steps=1500 {lessons}").steps >= 1500
+    assert "exited with code -6" in said.text
+    assert json.loads(log.read_text().splitlines()[-1])["goal_radius"] == 0.25
+
+
+class Echo:
+    channel_id, heard = uuid.UUID(int=77), []
+
+    def __init__(self, worker):
+        self.worker = worker
+
+    def outgoing(self):
+        return [f"hello {self.worker}".encode()]
+
+    def receive(self, payload):
+        self.heard.append(payload)
+
+
+def test_a_users_own_side_channel(monkeypatch):
+    monkeypatch.setenv("ODD", "echo")
+    train(unity() + "max_steps=200 env.num_envs=2 env.side_channels=[test_unity.Echo]")
+    assert set(Echo.heard) == {b"hello 0", b"hello 1"}
+
+
+def test_builds_run_at_once_and_none_waits_for_another():
+    """How much faster that is, is in benchmarks/."""
+    with closing(environment(unity("slow", "--areas", 1) + "env.num_envs=3")) as env:
+        tick = env.reset()
+        assert len(tick.steps["Reach"]) == 3
+        listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        assert listening and set(listening) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        frozen = next(c for c in psutil.Process().children() if "odd_player" in str(c.cmdline()))
+        frozen.suspend()
+        workers = set()
+        for _ in range(30):
+            tick = env.step({"Reach": Actions.zeros(len(tick.steps["Reach"].deciding), env.specs["Reach"])})
+            workers |= set(tick.steps["Reach"].slot % 3)
+        frozen.resume()
+        assert len(workers) == 2
+
+
+def test_four_runs_at_once_need_no_port_settings():
+    runs = [trainer(unity() + "max_steps=100") for _ in range(4)]
+    try:
+        for made in runs:
+            made.tick()
+        assert all(advance(made).steps >= 100 for made in runs)
+    finally:
+        for made in runs:
+            made.env.close()
+
+
+def test_a_port_that_is_taken_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(PipelineError, match="Cannot listen"):
+        train(unity() + f"env.base_port={taken.getsockname()[1]}")
+
+
+def test_the_editor_is_waited_for_and_its_stop_button_saves():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = start("algo=ppo", "env=unity", f"env.base_port={port}", *QUIET.split())
+    try:
+        assert any("Press Play" in line for line in process.stdout)
+        time.sleep(0.3)
+        editor = [sys.executable, "-B", ODD_PLAYER, "--mlagents-port", str(port)]
+        subprocess.run(editor, env=os.environ | {"ODD": "stop"}, capture_output=True, timeout=100)
+        assert "Play was stopped" in process.communicate(timeout=100)[0]
+    finally:
+        process.kill()
+    assert list(Path("outputs").glob("*/Reach.onnx"))

@@ -1,0 +1,68 @@
+"""The player, with scenes and faults that only the tests need. ODD names the fault."""
+
+import math
+import os
+import struct
+import sys
+import time
+import uuid
+
+import player
+import scenes
+import wire
+
+ODD = os.environ.get("ODD", "")
+ECHO = uuid.UUID(int=77)
+
+
+class Late(scenes.Reach):
+    """A second behaviour joins after a while."""
+
+    ticks = 0
+
+    def step(self, actions):
+        self.ticks += 1
+        late = scenes.Info("../Late?team=3", 1000 + self.index, [scenes.vector([1.0])])
+        return super().step(actions) + [late] * (self.ticks > 20)
+
+
+class Slow(scenes.Reach):
+    def step(self, actions):
+        time.sleep(0.01)
+        return super().step(actions)
+
+
+class OddPlayer(player.Player):
+    heard = b""
+
+    def exchange(self, message):
+        due = self.decisions > 300
+        agents = [agent for entry in message.output.report.agents for agent in entry.value.value]
+        if ODD == "exit":
+            print("Cannot open the display", flush=True)
+            sys.exit(3)
+        if ODD == "absent" or (ODD == "hang" and due):
+            time.sleep(600)
+        if ODD == "version":
+            message.output.hello.protocol = "2.0.0"
+        if ODD == "malformed" and due:
+            channel = player.grpc.insecure_channel(f"localhost:{self.options.mlagents_port}")
+            channel.unary_unary(wire.EXCHANGE)(b"\xff\xff\xff")
+        if ODD == "stop" and due:
+            self.call(wire.Message(header={"status": 400}))
+        if ODD == "large" and due:
+            message.output.report.side_channel = ECHO.bytes_le + struct.pack("<i", 5 << 20) + bytes(5 << 20)
+        if ODD == "shape" and due:
+            agents[-1].observations[0].CopyFrom(type(agents[0].observations[0])(**scenes.vector([1.0])))
+        if ODD == "nan" and due:
+            agents[0].observations[0].floats.data[0] = math.nan
+        if ODD == "echo" and ECHO.bytes_le in self.heard:
+            message.output.report.side_channel = self.heard[self.heard.index(ECHO.bytes_le) :]
+        reply = super().exchange(message)
+        self.heard = reply.orders.side_channel
+        return reply
+
+
+if __name__ == "__main__":
+    player.Player = OddPlayer
+    player.main(scenes.SCENES | {"late": Late, "slow": Slow})
