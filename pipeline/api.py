@@ -84,7 +84,7 @@ class TrainedPolicy:
         return self._actor.act(step, np.broadcast_to(np.logical_not(first), count))
 
 
-def _batch(values: ArrayLike, shape: tuple[int, ...]) -> Array:
+def _batch(values: Any, shape: tuple[int, ...]) -> Array:
     array = np.array(values)
     array = array if array.dtype == np.uint8 and len(shape) == 3 else array.astype(np.float32)
     return array[None] if array.shape == shape else array

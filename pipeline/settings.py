@@ -1,5 +1,6 @@
 """The base of all typed settings. Classes hold types and bounds; `conf/` holds the defaults."""
 
+import inspect
 import pkgutil
 import typing
 from collections.abc import Callable, Mapping
@@ -134,7 +135,9 @@ def as_declared_by_target(base: type[C]) -> Callable[[Any], Any]:
             target = locate(given["_target_"])
         except PipelineError as error:
             raise wrong("_target_", str(error)) from None
-        function = target.__init__ if isinstance(target, type) else target
+        function = (
+            inspect.getattr_static(target, "__init__") if isinstance(target, type) else target
+        )
         return typing.get_type_hints(function).get("settings", base).model_validate(given)
 
     return validate

@@ -25,7 +25,7 @@ SMALL = " algo.buffer_size=256 algo.batch_size=64 algo.network.hidden_units=16 "
 
 def toy(name, copies=16):
     """Overrides that choose one of `toys.py`."""
-    return f" env=dungeon curriculum=none ~env.kwargs env.kwargs={{}} env._target_=toys.{name} env.name={name} env.num_envs={copies} "  # noqa: E501
+    return f" env=dungeon curriculum=none ~env.kwargs env.kwargs={{}} ~env.difficulty env.difficulty={{}} env._target_=toys.{name} env.name={name} env.num_envs={copies} "
 
 
 def settings(line=""):
@@ -40,7 +40,9 @@ def environment(line, seed=0):
 
 def trainer(line):
     chosen = settings(line)
-    made = Trainer(chosen, make_environment(chosen.env, Launch(chosen.seed, chosen.curriculum.names)))
+    made = Trainer(
+        chosen, make_environment(chosen.env, Launch(chosen.seed, chosen.curriculum.names))
+    )
     made.meet_behaviors()
     return made
 
@@ -79,7 +81,9 @@ def values(result, key):
 
 def weights(folder):
     policies = checkpoints.read_latest(folder)["policies"]
-    return torch.cat([w.flatten().double() for p in policies.values() for w in p["weights"].values()])
+    return torch.cat(
+        [w.flatten().double() for p in policies.values() for w in p["weights"].values()]
+    )
 
 
 def start(*arguments, module="pipeline", **options):

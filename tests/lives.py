@@ -6,11 +6,11 @@ Each report's observation is its number in `reports`, so a test can tell which r
 from dataclasses import dataclass
 
 import numpy as np
-from toys import vector_spec
 
 from pipeline.data.ledger import Ledger
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.data.table import Table
+from toys import vector_spec
 
 SPEC, SEATS = vector_spec(1, branches=(3,)), 4
 
@@ -51,7 +51,9 @@ class Lives:
         for slot in living:
             self.owed[slot] += prize
             if everyone or rng.random() < self.pace:
-                status = everyone or rng.choice([ACTIVE, TERMINATED, TRUNCATED], p=[0.85, 0.1, 0.05])
+                status = everyone or rng.choice(
+                    [ACTIVE, TERMINATED, TRUNCATED], p=[0.85, 0.1, 0.05]
+                )
                 self.report(tick, slot, group, int(status))
         if not any(slot in self.latest for slot in seats):
             self.episode_of[group] = len(self.paid)
@@ -65,7 +67,9 @@ class Lives:
         before, number = self.latest.pop(slot, None), len(self.reports)
         life, age = (before.life, before.age + 1) if before else (number, 0)
         rewards = float(self.rng.normal()), self.owed[slot]
-        report = Report(number, tick, slot, group, life, self.episode_of[group], age, status, *rewards)
+        report = Report(
+            number, tick, slot, group, life, self.episode_of[group], age, status, *rewards
+        )
         self.owed[slot] = 0.0
         self.reports.append(report)
         if before:

@@ -10,17 +10,17 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import QUIET, ROOT, command, settings
 
+from helpers import QUIET, ROOT, command, settings
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.settings import CONF
 
 NEEDS = {
     "algo=bc": "demos=some.demo",
+    "env=none": "algo=bc demos=some.demo",
     "env=gym": "env.id=CartPole-v1",
     "env=pettingzoo": "env.id=mpe2.simple_spread_v4",
-    "env=vmas": "env.id=navigation",
 }
 SHIPPED = [
     f"{group}={path.stem}"
@@ -45,7 +45,10 @@ def test_a_plus_is_optional_and_coma_is_the_default():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("algo.learning_rat=1", "algo.learning_rat: there is no such setting. Did you mean 'learning_rate'"),
+        (
+            "algo.learning_rat=1",
+            "algo.learning_rat: there is no such setting. Did you mean 'learning_rate'",
+        ),
         ("+algo.typo=1", "algo.typo: .*Valid choices: .*batch_size"),
         ("++algo.network.memory.size=1", "algo.network.memory.size: .*memory_size"),
         ("+maxsteps=1", "maxsteps: .*Did you mean 'max_steps'"),
@@ -61,7 +64,10 @@ def test_a_plus_is_optional_and_coma_is_the_default():
         ("algo.beta_schedule=cosine", "algo.beta_schedule: should be 'linear' or 'constant'"),
         ("algo.network.memory.memory_size=7", "memory_size: should be a multiple of 2"),
         ("algo.reward_signals.curiousity.strength=1", "Did you mean 'curiosity'"),
-        ("algo.reward_signals.gail=true", "algo.reward_signals.gail.demo_path: this setting is required"),
+        (
+            "algo.reward_signals.gail=true",
+            "algo.reward_signals.gail.demo_path: this setting is required",
+        ),
         ("algo.reward_signals.extrinsic=null", "at least one signal"),
         ("algo.shared_critic=true", "cannot share the actor's body"),
         ("algo._target_=my.Algo", "algo._target_: cannot import 'my.Algo'"),
@@ -126,7 +132,9 @@ def test_it_runs_from_a_wheel_in_another_folder(tmp_path):
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     code, output = command("+algo=coma", "max_steps=3e4", *QUIET.split(), env=variables)
     assert code == 0 and list(Path("wheeled").glob("*/Dungeon.onnx"))
-    assert re.search(r"/30,000 steps  [\d,]+/s  .* left .*lesson 0 .* waits for group_reward", output)
+    assert re.search(
+        r"/30,000 steps  [\d,]+/s  .* left .*lesson 0 .* waits for group_reward", output
+    )
     assert "Score: " in output and "\x1b" not in output
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from helpers import SMALL, advance, settings, toy, train, trainer, values
 
+from helpers import SMALL, advance, settings, toy, train, trainer, values
 from pipeline.envs.parameters import Gaussian, MultiRange, Uniform
 from pipeline.errors import PipelineError
 
@@ -34,7 +34,9 @@ def test_with_only_a_group_reward_a_lesson_ends_after_exactly_its_episodes(measu
 
 
 def test_episodes_from_an_earlier_lesson_do_not_count():
-    made = trainer(toy("Graded", 1) + lessons(*["threshold:0.5,min_lesson_length:1"] * 2, levels=(1, 9, 3)))
+    made = trainer(
+        toy("Graded", 1) + lessons(*["threshold:0.5,min_lesson_length:1"] * 2, levels=(1, 9, 3))
+    )
     assert steps_to(made, 1) == 3
     advance(made, 30)  # The episode that was running pays 1, and none at level 9 does.
     assert list(made.behaviors["Toy"].recent)[:3] == [1, 1, 0]
@@ -43,12 +45,17 @@ def test_episodes_from_an_earlier_lesson_do_not_count():
 
 
 def test_a_reset_drops_the_running_episodes():
-    made = trainer(toy("Graded", 1) + lessons("min_lesson_length:1,require_reset:true", levels=(1, 9)))
+    made = trainer(
+        toy("Graded", 1) + lessons("min_lesson_length:1,require_reset:true", levels=(1, 9))
+    )
     assert list(advance(made, 9).behaviors["Toy"].recent) == [1, 0, 0]
 
 
 def test_a_lesson_ends_on_progress_or_on_a_statistic():
-    line = lessons("measure:progress,threshold:0.25,min_lesson_length:0", "measure:Played,threshold:1.5,min_lesson_length:4")
+    line = lessons(
+        "measure:progress,threshold:0.25,min_lesson_length:0",
+        "measure:Played,threshold:1.5,min_lesson_length:4",
+    )
     made = trainer(toy("Graded", 1) + "max_steps=100" + line)
     assert steps_to(made, 1) == 26
     assert steps_to(made, 2) == 27 + 4 * 3
@@ -97,7 +104,10 @@ def test_parameters_reach_third_party_environments():
     assert advance(made, 600).tally.report()["bonus"] == pytest.approx(3.5, abs=0.1)
     assert len({game.env.unwrapped.bonus for game in made.env._games}) == 16
     line = "env=pettingzoo env.id=mpe2.simple_spread_v4 curriculum.parameters.max_cycles=4"
-    assert advance(trainer(line), 400).behaviors["agent"].tally.report()["Environment/Episode Length"] == 4
+    assert (
+        advance(trainer(line), 400).behaviors["agent"].tally.report()["Environment/Episode Length"]
+        == 4
+    )
 
 
 def test_samplers():
@@ -119,8 +129,8 @@ def test_a_share_of_episodes_revisits_earlier_lessons_and_does_not_count():
 
 
 def test_automatic_difficulty_settles_at_the_edge_of_success():
-    line = "curriculum=auto curriculum.auto={window:16,parameters:{level:{easy:0,target:10}}}"
-    made, levels = trainer(f"{toy('Graded')} ~curriculum.auto {line} algo.buffer_size=1e4"), []
+    line = "curriculum=auto curriculum.auto.window=16 env.difficulty.level={easy:0,target:10}"
+    made, levels = trainer(f"{toy('Graded')} {line} algo.buffer_size=1e4"), []
     while made.steps < 6000:
         made.tick()
         levels.append(made.curriculum.metrics()["Environment/Difficulty"])
@@ -129,7 +139,7 @@ def test_automatic_difficulty_settles_at_the_edge_of_success():
 
 
 def test_an_automatic_target_can_be_a_range():
-    made = trainer(f"curriculum=auto curriculum.auto.parameters.size.target=[8,12] {SMALL}")
+    made = trainer(f"curriculum=auto env.difficulty.size.target=[8,12] {SMALL}")
     assert made.curriculum.parameters({"auto": 0.5})["size"] == Uniform(min_value=6, max_value=8)
 
 
@@ -137,9 +147,15 @@ def test_an_automatic_target_can_be_a_range():
     ("line", "message"),
     [
         ("curriculum.parameters.size=4", "'size' is set in two places"),
-        ("curriculum.lessons.dungeon.0.completion_criteria=null", "only the last lesson needs none"),
+        (
+            "curriculum.lessons.dungeon.0.completion_criteria=null",
+            "only the last lesson needs none",
+        ),
         ("curriculum.lessons.dungeon.1.parameters.dragon_speed.max_value=0", "at most max_value"),
-        ("curriculum.lessons.dungeon.2.parameters.ticks_per_cell=2", "first lesson must set it too"),
+        (
+            "curriculum.lessons.dungeon.2.parameters.ticks_per_cell=2",
+            "first lesson must set it too",
+        ),
         ("curriculum=auto env=gym env.id=CartPole-v1", "auto.parameters: give each one"),
     ],
 )

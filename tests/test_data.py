@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lives import SPEC, Lives
 from numpy.testing import assert_allclose
 
+from lives import SPEC, Lives
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import Alone, Together
 from pipeline.data.ledger import Ledger
@@ -43,7 +43,9 @@ def test_returns_match_gae_one_agent_at_a_time(seed, horizon, episodic):
     for report in reversed(lives.reports):
         if after := report.next:
             discount = 0 if after.status == TERMINATED and episodic else GAMMA
-            delta = after.reward + after.group_reward + discount * value_of(after) - value_of(report)
+            delta = (
+                after.reward + after.group_reward + discount * value_of(after) - value_of(report)
+            )
             cut = horizon and after.age % horizon == 0
             later = 0 if cut else advantage.get(after.number, 0)
             advantage[report.number] = delta + discount * LAMBDA * later
@@ -71,7 +73,9 @@ def test_group_returns_match_a_walk_through_each_episode(seed):
         heirs = [r for r in alive if r.tick == after.tick and r.next]
         onward = after if after.status == ACTIVE else heirs[-1] if heirs else None
         future = slow(onward) if onward and onward.next else value_of(after)
-        return team_reward(lives, report) + GAMMA * ((1 - LAMBDA) * value_of(after) + LAMBDA * future)
+        return team_reward(lives, report) + GAMMA * (
+            (1 - LAMBDA) * value_of(after) + LAMBDA * future
+        )
 
     table = lives.table()
     wanted = {report.number: slow(report) for report in lives.reports if report.next}
@@ -88,7 +92,9 @@ def test_the_critic_sees_exactly_the_living_groupmates(seed):
         ends = [r for r in rows if (r.episode, r.tick) == (report.episode, report.tick)]
         truncated = [r for r in ends if r.status == TRUNCATED]
         wanted = lives.alive(report.episode, report.tick) or truncated or ends
-        assert sorted(rows[m].number for m in members if m != NONE) == sorted(r.number for r in wanted)
+        assert sorted(rows[m].number for m in members if m != NONE) == sorted(
+            r.number for r in wanted
+        )
         assert report.status != ACTIVE or members[credit.seat[row]] == row
 
 
@@ -99,7 +105,9 @@ def test_rollouts_learn_from_every_transition_once_with_its_whole_context(seed):
     for tick in lives.feed(table):
         if tick % 8 == 7:
             rows, credit = lives.rows(table), Together(table)
-            reward = credit.pooled(table["reward"][table["next"]]) + table["group_reward"][table["next"]]
+            reward = (
+                credit.pooled(table["reward"][table["next"]]) + table["group_reward"][table["next"]]
+            )
             for row in table.transitions():
                 report = rows[row]
                 learnt.append(report.number)

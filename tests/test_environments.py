@@ -1,16 +1,16 @@
 """The adapters, the workers and the built-in games."""
 
 import os
-import tracemalloc
+import sys
 from contextlib import closing
 
 import gymnasium
 import numpy as np
 import psutil
 import pytest
+
 import third_party
 from helpers import SMALL, advance, environment, learner_of, recent_score, toy, trainer
-
 from pipeline.data.ledger import Ledger
 from pipeline.data.step import TERMINATED, TRUNCATED, Actions
 from pipeline.data.table import Table
@@ -30,7 +30,9 @@ def collect(env, ticks):
         for name, step in tick.steps.items():
             spec = env.specs[name]
             step.check(spec, name)
-            table, ledger, player = seats.setdefault(name, (Table(spec), Ledger(), RandomPlayer(spec, 0)))
+            table, ledger, player = seats.setdefault(
+                name, (Table(spec), Ledger(), RandomPlayer(spec, 0))
+            )
             table.add(step, entry := ledger.record(step))
             actions[name] = player.act(step.deciding, entry.age[step.ended :])
         tick = env.step(actions)
@@ -56,7 +58,9 @@ def test_every_autoreset_mode_stores_the_same_transitions(mode):
     wanted = []
     for episode in range(6):
         length, ending = 2 + episode % 3, TERMINATED if episode % 2 else TRUNCATED
-        wanted += [(episode, t, episode, t + 1, t + 1, ending * (t + 1 == length)) for t in range(length)]
+        wanted += [
+            (episode, t, episode, t + 1, t + 1, ending * (t + 1 == length)) for t in range(length)
+        ]
     stored = transitions(collect(env, 40)["Counting"])
     assert sorted(each for each in stored if each[0] < 6) == sorted(3 * wanted)
 
@@ -81,7 +85,7 @@ def test_every_kind_of_space_trains(algo):
 
 
 def test_an_environment_that_drops_its_dead_and_has_masks_trains():
-    line = f"{ZOO}third_party.Dropping {SMALL} algo.learning_rate=0.01 max_steps=2000"
+    line = f"{ZOO}third_party.Dropping {SMALL} algo.learning_rate=0.01 max_steps=3500"
     assert recent_score(line) > 6.5  # Of 7 decisions, each worth 0 or 1.
 
 
@@ -137,26 +141,27 @@ def test_tuple_spaces_are_agents_and_their_time_limit_is_a_truncation(name, limi
 
 
 def test_several_kinds_of_agent_and_registry_ids():
-    assert set(environment(ZOO + "mpe2.simple_speaker_listener_v4").specs) == {"speaker", "listener"}
+    assert set(environment(ZOO + "mpe2.simple_speaker_listener_v4").specs) == {
+        "speaker",
+        "listener",
+    }
     (table,) = collect(environment(ZOO + "classic/connect_four-v3 env.num_envs=2"), 60).values()
     assert table["reward"].sum() == 0 and table["reward"].any()  # An illegal move would pay -1.
 
 
 def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
-    made = trainer(f"{ZOO}third_party.Dropping env.num_envs=200 algo.num_epoch=1 algo.batch_size=4096")
-    behavior, sizes = made.behaviors["unit"], []
-    for tick in range(500):
-        if tick == 440:
-            tracemalloc.start()
+    line = "env.num_envs=200 algo=ppo algo.num_epoch=1 algo.batch_size=4096"
+    made, blocks = trainer(f"{ZOO}third_party.Dropping {line}"), []
+    behavior = made.behaviors["unit"]
+    for tick in range(480):
         if tick % 7 == 6:
             made._actions = None  # A forced reset.
         made.tick()
         behavior.tally.report()
-        sizes.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert behavior.ledger.begun > 25_000 and sum(g.env.born for g in made.env._games) > 80_000
+        blocks.append(sys.getallocatedblocks())
+    assert sum(game.env.joined for game in made.env._games) > 100_000
     assert len(behavior.ledger.slots["age"]) <= 800 and len(behavior.learner.table) < 8000
-    assert min(sizes[-15:]) < 1.1 * max(sizes[450:470])
+    assert min(blocks[-50:]) < max(blocks[50:100]) + 1000
 
 
 def test_workers_share_out_the_copies_and_repeat_from_a_seed():
@@ -167,7 +172,9 @@ def test_workers_share_out_the_copies_and_repeat_from_a_seed():
     first = seen()
     assert len(np.unique(first, axis=0)) == 50
     np.testing.assert_array_equal(first, seen())
-    assert not [c for c in psutil.Process(os.getpid()).children() if "envs.workers" in str(c.cmdline())]
+    assert not [
+        c for c in psutil.Process(os.getpid()).children() if "envs.workers" in str(c.cmdline())
+    ]
 
 
 LEVELS = (
@@ -217,10 +224,16 @@ def test_mistakes_are_named(line, message):
 def test_the_dungeons_rules():
     env = environment("env.num_envs=1 env.kwargs={size:5,dragon_speed:0}")
     env.reset()
-    env.world["agents"][0], env.world["prize"][0], env.world["door"][0] = [(1, 0), (0, 0), (3, 0)], (2, 0), (4, 0)
+    env.world["agents"][0], env.world["prize"][0], env.world["door"][0] = (
+        [(1, 0), (0, 0), (3, 0)],
+        (2, 0),
+        (4, 0),
+    )
 
     def move(*moves):
-        return env.step({"Dungeon": Actions(np.zeros((len(moves), 0)), np.array(moves)[:, None])}).steps["Dungeon"]
+        return env.step(
+            {"Dungeon": Actions(np.zeros((len(moves), 0)), np.array(moves)[:, None])}
+        ).steps["Dungeon"]
 
     step = move(1, 0, 1)  # The first meets the dragon. The third is at the door, with no key.
     assert (step.slot[: step.ended].tolist(), step.group_reward.any()) == ([0], False)

@@ -7,9 +7,9 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import settings
 from numpy.testing import assert_allclose, assert_array_equal
 
+from helpers import settings
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import Step
 from pipeline.nets.export import export
@@ -36,7 +36,9 @@ CASES = {
     "everything": ((ENTITIES, IMAGE, GOAL, VECTOR), HYBRID, "memory.memory_size=8"),
     "plain goal": ((GOAL, VECTOR), HYBRID, "goal_conditioning_type=none"),
     **{kind: ((IMAGE,), HYBRID, f"vis_encode_type={kind}") for kind in ("nature_cnn", "resnet")},
-    **{kind: ((GRID,), HYBRID, f"vis_encode_type={kind}") for kind in ("match3", "fully_connected")},
+    **{
+        kind: ((GRID,), HYBRID, f"vis_encode_type={kind}") for kind in ("match3", "fully_connected")
+    },
 }
 
 
@@ -69,7 +71,9 @@ def exported(case, squash="clip"):
 def check_as_unity_does(path, spec, memory):
     model, actions = onnx.load(path), spec.actions
     graph = model.graph
-    assert [(o.domain, o.version) for o in model.opset_import] == [("", 9)] and model.ir_version == 4
+    assert [(o.domain, o.version) for o in model.opset_import] == [
+        ("", 9)
+    ] and model.ir_version == 4
     assert {node.op_type for node in graph.node} - PROVEN <= {"MaxPool"}  # Only resnet has that.
 
     def shape(value):
@@ -106,12 +110,14 @@ def check_as_unity_does(path, spec, memory):
         assert np.isfinite(result[name]).all()
 
 
-@pytest.mark.parametrize(("case", "squash"), [*((c, "clip") for c in CASES), ("everything", "tanh")])
+@pytest.mark.parametrize(
+    ("case", "squash"), [*((c, "clip") for c in CASES), ("everything", "tanh")]
+)
 def test_a_model_loads_in_unity_and_agrees_with_torch(case, squash):
     policy, path = exported(case, squash)
     spec, rng = policy.spec, np.random.default_rng(1)
     check_as_unity_does(path, spec, policy.settings.memory_size)
-    for count in (1, 2, 7):
+    for count in (1, 7, 70):
         players = Actor(policy, 0, deterministic=True), OnnxPlayer(path, spec)
         for age in range(3):
             mask = rng.random((count, spec.actions.choices)) < 0.6
@@ -131,9 +137,13 @@ def test_sampled_outputs_follow_the_trainers_distribution(squash):
     ours = Actor(policy, 0).act(Step.of(np.arange(count), obs, mask=mask), np.zeros(count))
     feed = {"obs_0": obs[0], "obs_1": obs[1], "action_masks": np.float32(mask)}
     onnxruntime.set_seed(0)
-    theirs = onnxruntime.InferenceSession(path).run(["continuous_actions", "discrete_actions"], feed)
+    theirs = onnxruntime.InferenceSession(path).run(
+        ["continuous_actions", "discrete_actions"], feed
+    )
     assert not (theirs[1][:, 0] == 1).any()
     assert_allclose(theirs[1].mean(0), ours.discrete.mean(0), atol=0.04)
     reach = policy.spec.actions.reach
     for statistic in (np.mean, np.std):
-        assert_allclose(statistic(theirs[0], 0) / reach, statistic(ours.continuous, 0) / reach, atol=0.03)
+        assert_allclose(
+            statistic(theirs[0], 0) / reach, statistic(ours.continuous, 0) / reach, atol=0.03
+        )

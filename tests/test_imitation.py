@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import toys
-from helpers import SMALL, advance, learner_of, recent_score, stage, toy, train, trainer, values
 from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import pipeline
+import toys
+from helpers import SMALL, advance, learner_of, recent_score, stage, toy, train, trainer, values
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import Actions, Step
 from pipeline.demos.parsing import parse
@@ -23,11 +23,17 @@ from pipeline.errors import PipelineError
 from pipeline.files import read_json
 
 SPEC = BehaviorSpec(
-    (Sensor("eye", (4, 3, 2), "image", "uint8"), Sensor("grid", (2, 2, 3), "image"), Sensor("v", (2,))),
+    (
+        Sensor("eye", (4, 3, 2), "image", "uint8"),
+        Sensor("grid", (2, 2, 3), "image"),
+        Sensor("v", (2,)),
+    ),
     ActionSpec(1, (3,), (0.0,), (9.0,)),
 )
-SAC = "algo=sac algo.buffer_init_steps=128 algo.steps_per_update=16 algo.init_entcoef=0.03 "
-LEARNERS = {name: f"algo={name} {SMALL}" for name in ("ppo", "mappo", "coma")} | {"sac": SAC + SMALL}
+SAC = "algo=sac algo.buffer_init_steps=128 algo.steps_per_update=8 algo.init_entcoef=0.2 "
+LEARNERS = {name: f"algo={name} {SMALL}" for name in ("ppo", "mappo", "coma")} | {
+    "sac": SAC + SMALL
+}
 
 
 def written(path, lengths, seed=0):
@@ -39,7 +45,9 @@ def written(path, lengths, seed=0):
             for age in range(length + 1):
                 obs = [(255 * rng.random((1, *s.shape))).astype(s.dtype) for s in SPEC.sensors]
                 mask = np.array([[True, True, rng.random() < 0.5]])
-                step = Step.of([0], obs, rng.random(), rng.integers(1, 3) * (age == length), mask=mask)
+                step = Step.of(
+                    [0], obs, rng.random(), rng.integers(1, 3) * (age == length), mask=mask
+                )
                 actions = Actions(rng.random((1, 1), np.float32), rng.integers(2, size=(1, 1)))
                 writer.add(step, actions, np.ones(1, bool))
                 history.append((step, actions))
@@ -61,7 +69,10 @@ def test_what_is_written_is_read_back(lengths, seed):
         (step, actions), (after, _) = history[row], history[table["next"][row]]
         for stored, given_ in zip(table.obs, step.obs, strict=True):
             assert_array_equal(stored[[row]], given_)
-        assert (table["continuous"][row], table["discrete"][row]) == (actions.continuous, actions.discrete)
+        assert (table["continuous"][row], table["discrete"][row]) == (
+            actions.continuous,
+            actions.discrete,
+        )
         assert_array_equal(table["mask"][[row]], step.mask)
         assert (table["reward"][row + 1], table["status"][row + 1]) == (after.reward, after.status)
 
@@ -78,7 +89,9 @@ def test_a_file_cut_anywhere_gives_its_whole_records_or_an_error(share):
         assert str(error).startswith("a.demo: ") and share < 0.4
     else:
         assert_array_equal(part.obs[0], whole.obs[0][: len(part.reward)])
-        assert_array_equal(part.actions.continuous[:-1], whole.actions.continuous[: len(part.reward) - 1])
+        assert_array_equal(
+            part.actions.continuous[:-1], whole.actions.continuous[: len(part.reward) - 1]
+        )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -108,9 +121,13 @@ def test_any_other_file_is_refused(data):
 
 def test_messages_name_the_file_the_field_and_both_values(said):
     written(Path("a.demo"), [3])
-    with pytest.raises(PipelineError, match="a.demo does not fit.*Observations: expected 1, found 3"):
+    with pytest.raises(
+        PipelineError, match="a.demo does not fit.*Observations: expected 1, found 3"
+    ):
         trainer(toy("Echo") + "algo.behavioral_cloning.demo_path=a.demo")
-    with pytest.raises(PipelineError, match="Toy.demo .*'vector'.*expected shape \\[2\\], found \\[1\\]"):
+    with pytest.raises(
+        PipelineError, match="Toy.demo .*'vector'.*expected shape \\[2\\], found \\[1\\]"
+    ):
         trainer(toy("Echo") + f"algo.reward_signals.gail.demo_path={demos_of('Aim', toys.aim, 4)}")
     Path("a.demo").write_bytes(Path("a.demo").read_bytes()[:-9])
     parse(Path("a.demo"))
@@ -155,7 +172,13 @@ def test_record_then_inspect(said):
         stage(f"stage=record run={folder} episodes=5")
     shutil.copy(Path(demos_of("Aim", toys.aim, 4), "Toy.demo"), folder / "demos" / "A.demo")
     stage(f"stage=inspect demos={folder / 'demos'}")
-    for line in ("Files: 2", "senses (vector [16])", "Episodes: 30 whole", "Returns: mean", "branch 0: 0: "):
+    for line in (
+        "Files: 2",
+        "senses (vector [16])",
+        "Episodes: 30 whole",
+        "Returns: mean",
+        "branch 0: 0: ",
+    ):
         assert line in said.text
     assert "A.demo does not match the others" in said.text
 
@@ -173,16 +196,22 @@ def test_offline_cloning_with_and_without_an_environment():
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_a_clone_is_a_start_for_any_learner(algo):
-    clone = train(f"algo=bc demos={demos_of('Aim', toys.aim)} max_steps=1e4 algo.network.hidden_units=16 algo.learning_rate=0.01")
+    clone = train(
+        f"algo=bc demos={demos_of('Aim', toys.aim)} max_steps=1e4 algo.network.hidden_units=16 algo.learning_rate=0.01"
+    )
     line = f"{toy('Aim')} {LEARNERS[algo]} max_steps=16 evaluation.deterministic=true"
-    assert train(f"{line} init_from={clone.folder}").eval_return > 0.9 > 0.75 > train(line).eval_return
+    assert (
+        train(f"{line} init_from={clone.folder}").eval_return > 0.9 > 0.75 > train(line).eval_return
+    )
 
 
 @pytest.mark.parametrize("kind", ["function", "run", "onnx"])
 def test_a_teacher_labels_the_students_states_and_is_scored_apart(kind):
     teacher = "toys:echo"
     if kind != "function":
-        folder = train(f"{toy('Echo')} {LEARNERS['ppo']} algo.learning_rate=0.01 max_steps=1500").folder
+        folder = train(
+            f"{toy('Echo')} {LEARNERS['ppo']} algo.learning_rate=0.01 max_steps=1500"
+        ).folder
         teacher = folder if kind == "run" else folder / "Toy.onnx"
     result = train(f"{toy('Echo')} algo=bc algo.teacher={teacher} max_steps=3000 summary_freq=1000")
     student = values(result, "Environment/Cumulative Reward")
@@ -194,7 +223,9 @@ def test_a_teacher_labels_the_students_states_and_is_scored_apart(kind):
 def test_cloning_on_the_side_teaches_actions_in_the_environments_units(algo):
     line = f"{toy('Aim')} {LEARNERS[algo]} algo.learning_rate=0.005 max_steps=2500 "
     line += "algo.reward_signals.extrinsic.strength=0 " + "algo.init_entcoef=1e-4" * (algo == "sac")
-    result = train(f"{line} algo.behavioral_cloning.demo_path={demos_of('Aim', toys.aim)} evaluation.deterministic=true")
+    result = train(
+        f"{line} algo.behavioral_cloning.demo_path={demos_of('Aim', toys.aim)} evaluation.deterministic=true"
+    )
     assert result.eval_return > 0.9
 
 
@@ -218,7 +249,9 @@ def test_every_add_on_changes_the_update_and_logs_its_loss(algo):
 
     def outcome(more):
         made = advance(trainer(f"{toy('Sacrifice')} {LEARNERS[algo]} {more}"), 600)
-        flat = torch.cat([parameter.flatten() for parameter in learner_of(made).policy.parameters()])
+        flat = torch.cat(
+            [parameter.flatten() for parameter in learner_of(made).policy.parameters()]
+        )
         return flat, made.behaviors["Toy"].tally.report()
 
     for block, own, loss in [
@@ -227,7 +260,9 @@ def test_every_add_on_changes_the_update_and_logs_its_loss(algo):
         ("reward_signals.rnd", "", "Losses/RND Loss"),
         ("behavioral_cloning", f"demo_path:{demos},", "Losses/Pretraining Loss"),
     ]:
-        (muted, _), (active, metrics) = (outcome(f"algo.{block}={{{own}strength:{s}}}") for s in (0, 1))
+        (muted, _), (active, metrics) = (
+            outcome(f"algo.{block}={{{own}strength:{s}}}") for s in (0, 1)
+        )
         assert not muted.equal(active) and metrics[loss] > 0
         if block.startswith("reward"):
             name = block.split(".")[1].capitalize()

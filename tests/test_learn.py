@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import PLAYER, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from helpers import PLAYER, start
 from pipeline.cli.command import Command
 from pipeline.cli.overrides import compose, normalised, plain
 from pipeline.errors import PipelineError
@@ -50,7 +50,9 @@ def test_defaults_are_ml_agents(dry):
         "max_grad_norm": None, "normalize_values": False,
     }.items()  # fmt: skip
     assert (algo["network"]["hidden_units"], algo["network"]["normalize"]) == (128, False)
-    assert dry("behaviors: {A: {trainer_type: poca}}")["behaviors"]["A"]["critic"] == "counterfactual"
+    assert (
+        dry("behaviors: {A: {trainer_type: poca}}")["behaviors"]["A"]["critic"] == "counterfactual"
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,8 +85,14 @@ behaviors:
 
 def test_flags_beat_the_file(dry):
     text = FILE + "env_settings: {num_envs: 2, seed: 4}\nengine_settings: {time_scale: 5}"
-    found = dry(text, "--num-envs=3", "--env", "G", "--deterministic", "--env-args", "-a", "--seed", 9)
-    assert (found["seed"], found["env"]["num_envs"], found["env"]["engine"]["time_scale"]) == (4, 3, 5)
+    found = dry(
+        text, "--num-envs=3", "--env", "G", "--deterministic", "--env-args", "-a", "--seed", 9
+    )
+    assert (found["seed"], found["env"]["num_envs"], found["env"]["engine"]["time_scale"]) == (
+        4,
+        3,
+        5,
+    )
     assert found["env"]["args"] == ["-a", "--seed", "9"]
     assert found["behaviors"]["Reach"]["network"]["deterministic"]
 
@@ -92,11 +100,17 @@ def test_flags_beat_the_file(dry):
 @pytest.mark.parametrize(
     ("more", "warning"),
     [
-        ("    network_settings: {hiden_units: 3}", "network_settings.hiden_units: .*Did you mean 'hidden_units'"),
+        (
+            "    network_settings: {hiden_units: 3}",
+            "network_settings.hiden_units: .*Did you mean 'hidden_units'",
+        ),
         ("    self_play: {windows: 3}", "self_play.windows"),
         ("    threaded: true", "threaded has no effect"),
         ("    framework: pytorch", "framework"),
-        ("    reward_signals: {curiosity: {network_settings: {memory: {}}}}", "memory has no effect"),
+        (
+            "    reward_signals: {curiosity: {network_settings: {memory: {}}}}",
+            "memory has no effect",
+        ),
     ],
 )
 def test_what_ml_agents_silently_ignores_gives_a_warning(more, warning, dry, said):
@@ -105,15 +119,22 @@ def test_what_ml_agents_silently_ignores_gives_a_warning(more, warning, dry, sai
 
 
 BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
-    f"{new}: &{new} [{','.join([f'*{old}'] * 9)}]\n" for old, new in zip("abcdefghi", "bcdefghij", strict=True)
+    f"{new}: &{new} [{','.join([f'*{old}'] * 9)}]\n"
+    for old, new in zip("abcdefghi", "bcdefghij", strict=True)
 )
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (FILE.replace("batch_size", "batchsize"), "behaviors.Reach.hyperparameters.batchsize: .*'batch_size'"),
-        (FILE.replace("0.0003", "0,0003"), "behaviors.Reach.hyperparameters.learning_rate: should be a valid number"),
+        (
+            FILE.replace("batch_size", "batchsize"),
+            "behaviors.Reach.hyperparameters.batchsize: .*'batch_size'",
+        ),
+        (
+            FILE.replace("0.0003", "0,0003"),
+            "behaviors.Reach.hyperparameters.learning_rate: should be a valid number",
+        ),
         (FILE.replace("ppo", "dqn"), "trainer_type: 'dqn' is not supported"),
         (FILE.replace("behaviors", "behaviours"), "behaviours: .*Did you mean 'behaviors'"),
         (FILE.replace("    max", "\tmax"), "line 8: .*spaces, not tabs"),
@@ -123,8 +144,14 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
         (FILE + "    init_path: old/checkpoint.pt", "ML-Agents .pt checkpoint"),
         (FILE + "    reward_signals: {gail: {}}", "gail.demo_path: this setting is required"),
         (FILE + "env_settings: {num_envs: 2}", "env_settings.num_envs: the Editor is one"),
-        (FILE + "environment_parameters: {g: {sampler_type: even}}", "environment_parameters.g.sampler_type"),
-        (FILE + "environment_parameters: {g: {curriculum: [{name: a, value: x}]}}", "g.curriculum.0.value"),
+        (
+            FILE + "environment_parameters: {g: {sampler_type: even}}",
+            "environment_parameters.g.sampler_type",
+        ),
+        (
+            FILE + "environment_parameters: {g: {curriculum: [{name: a, value: x}]}}",
+            "g.curriculum.0.value",
+        ),
         ("default: {trainer: online_bc}", "online_bc is not supported"),
         (FILE.encode("cp1252"), "not UTF-8"),
         ("", "holds no settings"),
@@ -140,9 +167,15 @@ def test_a_bad_file_is_explained_in_its_own_words(text, message, dry):
 
 
 def test_older_files_are_converted(dry, said):
-    lessons = {"measure": "progress", "thresholds": [0.1], "parameters": {"wall": [1, 2], "mass": [1, 2]}}
+    lessons = {
+        "measure": "progress",
+        "thresholds": [0.1],
+        "parameters": {"wall": [1, 2], "mass": [1, 2]},
+    }
     Path("Old.json").write_text(json.dumps(lessons, indent="\t"))
-    Path("sampler.yaml").write_text("resampling-interval: 5\nmass: {sampler-type: uniform, max_value: 3}")
+    Path("sampler.yaml").write_text(
+        "resampling-interval: 5\nmass: {sampler-type: uniform, max_value: 3}"
+    )
     text = """
 default: {trainer: ppo, gamma: 0.9, hidden_units: 8, tau: 0.5, use_recurrent: false, memory_size: 16}
 Old: {use_recurrent: true, use_curiosity: true, curiosity_strength: 0.3, pretraining: {demo_path: a.demo}}
@@ -151,8 +184,15 @@ Soft: {trainer: sac, train_interval: 4, num_update: 2}
     found = dry(text, "--curriculum=Old.json", "--sampler=sampler.yaml")
     old, soft = found["behaviors"].values()
     assert old["network"]["memory"]["memory_size"] == 16 and soft["network"]["memory"] is None
-    assert [(s["gamma"], s["strength"]) for s in old["reward_signals"].values()] == [(0.9, 1), (0.9, 0.3)]
-    assert (old["behavioral_cloning"]["demo_path"], soft["steps_per_update"], soft["tau"]) == ("a.demo", 2, 0.5)
+    assert [(s["gamma"], s["strength"]) for s in old["reward_signals"].values()] == [
+        (0.9, 1),
+        (0.9, 0.3),
+    ]
+    assert (old["behavioral_cloning"]["demo_path"], soft["steps_per_update"], soft["tau"]) == (
+        "a.demo",
+        2,
+        0.5,
+    )
     assert found["curriculum"]["parameters"]["mass"]["max_value"] == 3
     first, last = found["curriculum"]["lessons"]["wall"]
     assert first["completion_criteria"].items() >= {"behavior": "Old", "threshold": 0.1}.items()
@@ -161,7 +201,9 @@ Soft: {trainer: sac, train_interval: 4, num_update: 2}
 
 
 def test_every_real_file_passes_a_dry_run(shared_data, capsys):
-    files = [p for p in (shared_data / "mlagents-configs").glob("*/*") if p.suffix in (".yaml", ".json")]
+    files = [
+        p for p in (shared_data / "mlagents-configs").glob("*/*") if p.suffix in (".yaml", ".json")
+    ]
     beside = shared_data / "mlagents-configs" / "legacy" / "trainer_config.yaml"
     for path in files:
         run([*[str(beside)] * (path.parent.name == "legacy"), str(path), "--dry-run"])
@@ -177,17 +219,26 @@ def test_to_hydra_gives_the_same_settings(more, dry):
     run(["config.yaml", "--to-hydra", "conf"])
     overrides = [normalised("preset=mlagents_config")]
     through = Command.of(plain(compose(overrides, "conf")), overrides).settings
-    assert through.plain()["env"] == direct["env"] and through.plain()["curriculum"] == direct["curriculum"]
+    assert (
+        through.plain()["env"] == direct["env"]
+        and through.plain()["curriculum"] == direct["curriculum"]
+    )
     for name, algo in direct["behaviors"].items():
         found = through.algo_for(name).plain()
-        assert found | {"max_steps": found["max_steps"] or through.max_steps, "summary_freq": 50_000} == algo
+        assert (
+            found | {"max_steps": found["max_steps"] or through.max_steps, "summary_freq": 50_000}
+            == algo
+        )
     with pytest.raises(PipelineError, match="exists"):
         run(["config.yaml", "--to-hydra", "conf"])
 
 
 def learn(*arguments, steps=600, text=FILE):
     Path("config.yaml").write_text(
-        text.replace("500000", f"{steps}\n    summary_freq: 200\n    checkpoint_interval: 200\n    keep_checkpoints: 2"),
+        text.replace(
+            "500000",
+            f"{steps}\n    summary_freq: 200\n    checkpoint_interval: 200\n    keep_checkpoints: 2",
+        ),
         encoding="utf-8",
     )
     run(["config.yaml", f"--env={PLAYER.with_suffix('')}", "--offline", *arguments])
@@ -198,7 +249,10 @@ def test_results_resume_force_and_initialize_from(said):
     learn("--run-id=x")
     folder = Path("results/x")
     status = read_json(folder / "run_logs" / "training_status.json")["Reach"]
-    assert sorted(p.name for p in folder.glob("Reach/*.onnx")) == ["Reach-400.onnx", "Reach-608.onnx"]
+    assert sorted(p.name for p in folder.glob("Reach/*.onnx")) == [
+        "Reach-400.onnx",
+        "Reach-608.onnx",
+    ]
     assert [each["steps"] for each in status["checkpoints"]] == [400, 608]
     assert (folder / "Reach.onnx").exists() and (folder / "run_logs" / "timers.json").exists()
     run([str(folder / "configuration.yaml"), "--dry-run"])
@@ -217,7 +271,9 @@ def test_results_resume_force_and_initialize_from(said):
 
 @linux_only
 def test_a_misspelt_behaviour_gives_the_names_found():
-    with pytest.raises(PipelineError, match="has the behaviour 'Reach', but the settings name only 'Raech'"):
+    with pytest.raises(
+        PipelineError, match="has the behaviour 'Reach', but the settings name only 'Raech'"
+    ):
         learn(text=FILE.replace("Reach", "Raech"))
 
 
@@ -239,7 +295,9 @@ def test_what_cannot_be_resumed_is_refused_by_name():
 def test_inference_plays_until_interrupted_and_changes_nothing():
     learn(steps=100)
     before = {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}
-    process = start("config.yaml", f"--env={PLAYER}", "--resume", "--inference", module="pipeline.learn")
+    process = start(
+        "config.yaml", f"--env={PLAYER}", "--resume", "--inference", module="pipeline.learn"
+    )
     try:
         assert any(line.startswith("Reach: reward") for line in process.stdout)
         process.send_signal(signal.SIGINT)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, advance, learner_of, recent_score, toy, trainer
 
+from helpers import SMALL, advance, learner_of, recent_score, toy, trainer
 from pipeline.algos.learner import Averages
 
 QUICK = SMALL + "algo.learning_rate=0.01 "
@@ -17,7 +17,9 @@ MEMORY = " algo.network.memory={memory_size:16,sequence_length:4} "
 @pytest.mark.parametrize("algo", LEARNERS)
 def test_a_time_limit_is_not_the_end_of_the_task(algo):
     def value(task):
-        line = f"{toy(task)} {LEARNERS[algo]} algo.reward_signals.extrinsic.gamma=0.9 max_steps=5000"
+        line = (
+            f"{toy(task)} {LEARNERS[algo]} algo.reward_signals.extrinsic.gamma=0.9 max_steps=5000"
+        )
         made = advance(trainer(line + " algo.init_entcoef=1e-4" * (algo == "sac")), 4400)
         made.behaviors["Toy"].tally.report()
         metrics = advance(made).behaviors["Toy"].tally.report()
@@ -55,7 +57,9 @@ def test_without_memory_the_cue_is_lost():
 
 
 def test_normalisation_finds_a_signal_far_from_zero():
-    line = f"{toy('Offset')} {LEARNERS['ppo']} max_steps=20000 algo.beta=0.05 algo.learning_rate=0.003"
+    line = (
+        f"{toy('Offset')} {LEARNERS['ppo']} max_steps=20000 algo.beta=0.05 algo.learning_rate=0.003"
+    )
     assert recent_score(line) > 0.9
     assert recent_score(line + " algo.network.normalize=false") < 0.65
 
@@ -63,7 +67,9 @@ def test_normalisation_finds_a_signal_far_from_zero():
 @pytest.mark.parametrize("algo", ["ppo", "coma", "sac"])
 @pytest.mark.parametrize("task", ["Picture", "Crowd", "Goal"])
 def test_every_kind_of_sensor(task, algo):
-    line = f"{toy(task)} {LEARNERS[algo]} algo.network.vis_encode_type=match3 algo.learning_rate=0.003"
+    line = (
+        f"{toy(task)} {LEARNERS[algo]} algo.network.vis_encode_type=match3 algo.learning_rate=0.003"
+    )
     assert recent_score(line + " max_steps=2500") > 0.85
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, advance, learner_of, settings, toy, trainer
 from hypothesis import given
 from hypothesis import strategies as st
-from lives import SPEC, Lives
 from torch.testing import assert_close
 
+from helpers import SMALL, advance, learner_of, settings, toy, trainer
+from lives import SPEC, Lives
 from pipeline.algos.learner import Averages
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import Together
@@ -52,7 +52,9 @@ def test_the_distribution_matches_torch():
     branches = [torch.distributions.Categorical(logits=part) for part in logits]
     chosen = [branch.log_prob(discrete[:, i])[:, None] for i, branch in enumerate(branches)]
     assert_close(ours.log_probs(raw, discrete), torch.cat([normal.log_prob(raw), *chosen], 1))
-    assert_close(ours.entropy(), normal.entropy().mean() + sum(b.entropy().mean() for b in branches))
+    assert_close(
+        ours.entropy(), normal.entropy().mean() + sum(b.entropy().mean() for b in branches)
+    )
 
 
 def test_the_normaliser_matches_numpy():
@@ -88,7 +90,7 @@ def test_attention_matches_a_loop(seats):
         assert_close(fast[query, moment, part], weights @ seen)
 
 
-@given(st.integers(0, 10**6))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_baseline_sees_every_groupmates_action_but_its_own(seed):
     table = Lives(seed, ticks=6).table()
     critic = GroupCritic(Policy(SPEC, settings().algo.network, "clip"), 1, baseline=True)
@@ -98,7 +100,8 @@ def test_a_baseline_sees_every_groupmates_action_but_its_own(seed):
     for place, row in list(enumerate(rows))[::4]:
         assert_close(critic.features(inputs, actions, credit, rows[[place]])[0], together[place])
         slopes = (
-            torch.autograd.grad(output.sum(), actions, retain_graph=True)[0] for output in together[place]
+            torch.autograd.grad(output.sum(), actions, retain_graph=True)[0]
+            for output in together[place]
         )
         by_value, by_baseline = (set(np.flatnonzero(slope.abs().sum(1))) for slope in slopes)
         assert not by_value

@@ -2,9 +2,9 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import QUIET, ROOT, command
 
 import pipeline
+from helpers import QUIET, ROOT, command
 from pipeline.errors import PipelineError
 
 EXAMPLES = ROOT / "examples" / "conf"
@@ -14,21 +14,28 @@ def test_training_many_times_in_one_process_and_playing_the_result():
     quiet = [*QUIET.split(), "env.id=CartPole-v1", "algo.buffer_size=512", "algo.batch_size=128"]
     arguments = sys.argv[:]
     first, again, other = (
-        pipeline.train(*quiet, algo="ppo", env="gym", max_steps=4e3, seed=seed) for seed in (1, 1, 2)
+        pipeline.train(*quiet, algo="ppo", env="gym", max_steps=4e3, seed=seed)
+        for seed in (1, 1, 2)
     )
     assert first.eval_return == again.eval_return != other.eval_return
     assert first.folder != again.folder and first.steps >= 4000 and sys.argv == arguments
 
     policy = pipeline.load_policy(first.folder)
     falling = np.array([[0, 0, 0.1, 1.0], [0, 0, -0.1, -1.0]])
-    assert policy.act(falling).discrete.tolist() == policy.act([falling]).discrete.tolist() == [[1], [0]]
+    assert (
+        policy.act(falling).discrete.tolist()
+        == policy.act([falling]).discrete.tolist()
+        == [[1], [0]]
+    )
     assert policy.act(falling[0], mask=[True, False]).discrete.tolist() == [[0]]
     with pytest.raises(PipelineError, match="has shape \\[4\\], but \\[3\\] came"):
         policy.act(np.zeros((2, 3)))
 
 
 def test_a_users_own_environment_encoder_and_algorithm():
-    result = pipeline.train(*QUIET.split(), algo="reinforce", env="line", config_dir=EXAMPLES, max_steps=1e4)
+    result = pipeline.train(
+        *QUIET.split(), algo="reinforce", env="line", config_dir=EXAMPLES, max_steps=1e4
+    )
     assert result.eval_return > 0.9
     assert pipeline.load_policy(result.folder).act([[3.0]]).discrete.tolist() == [[1]]
     assert pipeline.train(resume=result.folder, max_steps=11_000).steps >= 11_000

@@ -6,20 +6,34 @@ from pathlib import Path
 
 import pytest
 import torch
-import toys
-from helpers import QUIET, ROOT, SMALL, command, stage, start, toy, train, values, wait_until, weights
 
 import pipeline
+import toys
+from helpers import (
+    QUIET,
+    ROOT,
+    SMALL,
+    command,
+    stage,
+    start,
+    toy,
+    train,
+    values,
+    wait_until,
+    weights,
+)
 from pipeline.errors import NotFiniteError, PipelineError
 from pipeline.files import read_json
 from pipeline.tracking.journal import curves
 from pipeline.tracking.store import connect, store_uri
 from pipeline.training import checkpoints
 
-EVERY = " max_steps=1500 checkpoint_interval=400 summary_freq=100 keep_checkpoints=0 evaluation.interval=500 evaluation.episodes=2 evaluation.final_episodes=2 "  # noqa: E501
+EVERY = " max_steps=1500 checkpoint_interval=400 summary_freq=100 keep_checkpoints=0 evaluation.interval=500 evaluation.episodes=2 evaluation.final_episodes=2 "
 MEMORY = " algo.network.memory={memory_size:8,sequence_length:4} "
 SAC = "algo=sac algo.buffer_init_steps=200 algo.steps_per_update=30 " + SMALL
-SELF_PLAY = " algo.self_play={save_steps:200,swap_steps:150,team_change:300,window:2,sampling:prioritized} "
+SELF_PLAY = (
+    " algo.self_play={save_steps:200,swap_steps:150,team_change:300,window:2,sampling:prioritized} "
+)
 SOCCER = " env=soccer env.num_envs=4 env.kwargs.ticks=12 "
 IMITATION = " algo.behavioral_cloning.demo_path=demos algo.reward_signals.gail={demo_path:demos,use_vail:true} "
 EASY = " env.num_envs=8 curriculum.lessons.dungeon.0.completion_criteria={threshold:0,min_lesson_length:8} "
@@ -28,11 +42,13 @@ CASES = {
     "auto": SMALL + "env.num_envs=8 curriculum=auto curriculum.auto={window:4,aim:0.01}",
     "self-play": SMALL + SOCCER + SELF_PLAY + MEMORY,
     "asymmetric": SMALL + toy("Uneven") + SELF_PLAY,
-    "novelty": SMALL + "algo=ppo env=baton env.num_envs=8 algo.reward_signals={rnd:true,curiosity:true}",
+    "novelty": SMALL
+    + "algo=ppo env=baton env.num_envs=8 algo.reward_signals={rnd:true,curiosity:true}",
     "sac": SAC + toy("Hybrid") + MEMORY,
     "imitation": SAC + toy("Aim") + IMITATION,
     "offline": toy("Aim") + "algo=bc demos=demos",
-    "online": toy("Aim") + "algo=bc algo.teacher=toys:aim algo.steps_per_round=300 algo.batches_per_round=2",
+    "online": toy("Aim")
+    + "algo=bc algo.teacher=toys:aim algo.steps_per_round=300 algo.batches_per_round=2",
 }
 
 
@@ -81,7 +97,9 @@ def test_evaluation_does_not_disturb_training():
 
 
 def test_a_resume_applies_and_records_its_overrides_even_from_mlflow_alone():
-    first = train(SMALL + toy("Echo") + "max_steps=512 summary_freq=128 algo.learning_rate_schedule=constant")
+    first = train(
+        SMALL + toy("Echo") + "max_steps=512 summary_freq=128 algo.learning_rate_schedule=constant"
+    )
     stage("stage=sync")
     run_id = read_json(first.folder / "summary.json")["run_id"]
     shutil.rmtree(first.folder)
@@ -90,8 +108,13 @@ def test_a_resume_applies_and_records_its_overrides_even_from_mlflow_alone():
     client = connect(store_uri(Path("outputs").absolute()), Path("outputs"))
     (run,) = client.search_runs(["1"])
     assert (run.info.run_id, run.info.status) == (run_id, "FINISHED")
-    assert (run.data.tags["resume.1.max_steps"], run.data.tags["resume.1.algo.learning_rate"]) == ("1024", "0.005")
-    history = sorted((m.step, m.value) for m in client.get_metric_history(run_id, "Policy/Learning Rate"))
+    assert (run.data.tags["resume.1.max_steps"], run.data.tags["resume.1.algo.learning_rate"]) == (
+        "1024",
+        "0.005",
+    )
+    history = sorted(
+        (m.step, m.value) for m in client.get_metric_history(run_id, "Policy/Learning Rate")
+    )
     assert history == [(256, 0.001), (512, 0.001), (768, 0.005), (1024, 0.005)]
     assert Path(stage(f"resume={run_id}")["folder"]) == folder
 
@@ -116,9 +139,16 @@ def test_a_change_of_shape_is_refused_by_name(change, key):
 
 def test_a_resumed_environment_gets_the_present_lesson_first(monkeypatch):
     told, original = [], toys.Graded.set_parameters
-    lessons = ",".join(f"{{name:n,parameters:{{level:{n}}},completion_criteria:{{threshold:{n // 3},min_lesson_length:1}}}}" for n in (1, 2, 3, 4))
+    lessons = ",".join(
+        f"{{name:n,parameters:{{level:{n}}},completion_criteria:{{threshold:{n // 3},min_lesson_length:1}}}}"
+        for n in (1, 2, 3, 4)
+    )
     folder = train(toy("Graded") + f"max_steps=400 curriculum.lessons.l=[{lessons}]").folder
-    monkeypatch.setattr(toys.Graded, "set_parameters", lambda env, p: (told.append(p["level"].value), original(env, p)))
+    monkeypatch.setattr(
+        toys.Graded,
+        "set_parameters",
+        lambda env, p: (told.append(p["level"].value), original(env, p)),
+    )
     stage(f"resume={folder} max_steps=500 evaluation.final_episodes=0")
     assert set(told) == {3}
 
@@ -131,11 +161,19 @@ def test_episodes_restart_where_the_game_cannot_be_saved():
 def test_no_burst_of_updates_follows_a_resume_without_replay():
     folder = train(SAC + toy("Aim") + "max_steps=800 algo.save_replay_buffer=false").folder
     stage(f"resume={folder} max_steps=960 algo.steps_per_update=16")
-    first, second = (checkpoints.read(path)["trainer"]["behaviors"]["Toy"]["learner"] for path in checkpoints.listed(folder).values())
-    assert first["table"] is None and 0 < second["actor_adam"]["steps"] - first["actor_adam"]["steps"] <= 10
+    first, second = (
+        checkpoints.read(path)["trainer"]["behaviors"]["Toy"]["learner"]
+        for path in checkpoints.listed(folder).values()
+    )
+    assert (
+        first["table"] is None
+        and 0 < second["actor_adam"]["steps"] - first["actor_adam"]["steps"] <= 10
+    )
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-50], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-50], lambda data: data[:-1] + bytes([data[-1] ^ 1])]
+)
 def test_a_damaged_checkpoint_gives_an_announced_fall_back(damage, said):
     folder = train(SMALL + toy("Echo") + EVERY + "keep_checkpoints=2").folder
     wanted, (before, last) = weights(folder), checkpoints.listed(folder).values()
@@ -146,12 +184,21 @@ def test_a_damaged_checkpoint_gives_an_announced_fall_back(damage, said):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("observation", "sensor 'vector' sent a NaN"), ("reward", "a reward is a NaN"), ("huge", "A gradient of")],
+    [
+        ("observation", "sensor 'vector' sent a NaN"),
+        ("reward", "a reward is a NaN"),
+        ("huge", "A gradient of"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_nan_is_named_and_never_saved(fault, message):
     with pytest.raises(NotFiniteError, match=message):
-        train(SMALL + toy("Faulty") + EVERY + f"evaluation.interval=0 env.kwargs={{tick:40,fault:{fault}}}")
+        train(
+            SMALL
+            + toy("Faulty")
+            + EVERY
+            + f"evaluation.interval=0 env.kwargs={{tick:40,fault:{fault}}}"
+        )
     (folder,) = Path("outputs").iterdir()
     assert weights(folder).isfinite().all() and (folder / "Toy.onnx").exists()
     assert stage(f"resume={folder} env.kwargs.tick=0")["status"] == "FINISHED"
@@ -161,9 +208,15 @@ def test_a_nan_is_named_and_never_saved(fault, message):
 def test_a_full_disk_leaves_the_last_checkpoint_whole():
     import resource
 
-    line = SAC + toy("Aim") + "algo.buffer_size=1e5 algo.buffer_init_steps=1e5 checkpoint_interval=1000 max_steps=2e4"
+    line = (
+        SAC
+        + toy("Aim")
+        + "algo.buffer_size=1e5 algo.buffer_init_steps=1e5 checkpoint_interval=1000 max_steps=2e4"
+    )
     limit = (400_000, 400_000)
-    code, output = command(*(QUIET + line).split(), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    code, output = command(
+        *(QUIET + line).split(), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    )
     assert code == 1 and "If the disk is full" in output and "Traceback" not in output
     (folder,) = Path("outputs").iterdir()
     assert all(checkpoints.read(path) for path in (folder / "checkpoints").iterdir())
@@ -174,7 +227,9 @@ def test_checkpoints_also_come_by_the_clock_and_a_target_stops_the_run():
     line = "algo.learning_rate=0.01 checkpoint_minutes=1e-9 evaluation.interval=256 evaluation.target=0.9"
     result = train(SMALL + toy("Echo") + line)
     assert result.steps < 5000 and values(result, "Evaluation/Return")[-1] >= 0.9
-    assert list(checkpoints.listed(result.folder)) == list(range(result.steps - 64, result.steps + 1, 16))
+    assert list(checkpoints.listed(result.folder)) == list(
+        range(result.steps - 64, result.steps + 1, 16)
+    )
 
 
 def test_export_is_tried_before_training():
@@ -203,7 +258,9 @@ def test_init_from_loads_what_fits_and_lists_it(said):
 
 def test_evaluate_and_export_take_any_checkpoint():
     folder = train(SMALL + toy("Echo") + EVERY + "algo.learning_rate=0.01").folder
-    early, late = (stage(f"stage=evaluate run={folder}{at} episodes=200")["eval_return"] for at in ("@400", ""))
+    early, late = (
+        stage(f"stage=evaluate run={folder}{at} episodes=200")["eval_return"] for at in ("@400", "")
+    )
     assert early < late and late > 0.9
     stage(f"stage=export run={checkpoints.listed(folder)[800]}")
     assert (folder / "exports" / "Toy-800.onnx").exists()
@@ -218,7 +275,9 @@ def test_a_format_1_run_still_resumes(name):
     before = checkpoints.read_latest(folder)["steps"]
     summary = stage(f"resume={folder} max_steps={before + 300}")
     assert summary["status"] == "FINISHED" and before + 300 <= summary["steps"] < before + 400
-    assert curves(folder)["Policy/Entropy"][0][0] <= before < curves(folder)["Policy/Entropy"][-1][0]
+    assert (
+        curves(folder)["Policy/Entropy"][0][0] <= before < curves(folder)["Policy/Entropy"][-1][0]
+    )
 
 
 def test_a_later_format_and_a_pickle_are_refused(monkeypatch):

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SMALL, advance, learner_of, stage, toy, train, trainer, values
 from PIL import Image
 
+from helpers import SMALL, advance, learner_of, stage, toy, train, trainer, values
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.stages.tournament import fit_ratings
@@ -17,11 +17,17 @@ def roster_of(made):
     return made.behaviors["Toy"].roster
 
 
-@pytest.mark.parametrize("algo", ["ppo", "coma", "sac algo.steps_per_update=16 algo.buffer_init_steps=100"])
+@pytest.mark.parametrize(
+    "algo", ["ppo", "coma", "sac algo.steps_per_update=16 algo.buffer_init_steps=100"]
+)
 def test_self_play_wraps_any_learner_and_beats_its_anchor(algo):
-    result = train(f"{toy('Duel')} algo={algo} {PLAY} algo.learning_rate=0.01 max_steps=4000 algo.self_play.anchor_share=0.2 summary_freq=1000")
+    result = train(
+        f"{toy('Duel')} algo={algo} {PLAY} algo.learning_rate=0.01 max_steps=4000 algo.self_play.anchor_share=0.2 summary_freq=1000"
+    )
     assert values(result, "Self-play/Wins vs random")[-1] > 0.8
-    assert values(result, "Evaluation/Wins")[-1] > 0.8 and values(result, "Self-play/ELO")[-1] > 1210
+    assert (
+        values(result, "Evaluation/Wins")[-1] > 0.8 and values(result, "Self-play/ELO")[-1] > 1210
+    )
 
 
 def test_an_asymmetric_game_trains_both_sides():
@@ -54,8 +60,15 @@ def test_an_opponent_never_changes_in_mid_game_and_a_game_is_rated_once():
     behavior.act = act
     advance(made, 2000)
     gathered = {name: numbers for name, _, numbers in behavior.tally.state_dict()["gathered"]}
-    assert len(gathered["Self-play/Win Rate"]) == gathered["Environment/Episodes"].sum() == behavior.ledger.begun / 2 - 8
-    assert len({player for _, player, _ in facing.values()}) > 10 and len(behavior.roster.opponents) < 9
+    assert (
+        len(gathered["Self-play/Win Rate"])
+        == gathered["Environment/Episodes"].sum()
+        == behavior.ledger.begun / 2 - 8
+    )
+    assert (
+        len({player for _, player, _ in facing.values()}) > 10
+        and len(behavior.roster.opponents) < 9
+    )
     assert made.steps == 2 * (made.ticks)  # Only the learning team's decisions are steps.
 
 
@@ -68,17 +81,26 @@ def test_teams_take_turns_and_only_the_learners_rows_are_stored():
 def test_prioritised_sampling_favours_whoever_still_wins():
     def share(sampling):
         line = f"{toy('Duel')} {PLAY} algo.buffer_size=1e4 algo.self_play={{opponents:['toys:highest'],"
-        roster = roster_of(advance(trainer(line + f"sampling:{sampling},play_against_latest_model_ratio:0}}"), 2400))
+        roster = roster_of(
+            advance(
+                trainer(line + f"sampling:{sampling},play_against_latest_model_ratio:0}}"), 2400
+            )
+        )
         return np.mean(roster.draw(4000) == roster.guests[0])
 
     assert share("uniform") == pytest.approx(0.95 / 4, abs=0.03) and share("prioritized") > 0.4
 
 
-@pytest.mark.parametrize("criteria", ["measure:elo,threshold:1220", "measure:win_rate,threshold:0.6"])
+@pytest.mark.parametrize(
+    "criteria", ["measure:elo,threshold:1220", "measure:win_rate,threshold:0.6"]
+)
 def test_lessons_end_on_elo_or_win_rate(criteria):
     lessons = f"curriculum.lessons.l=[{{name:a,parameters:{{}},completion_criteria:{{{criteria}}}}},{{name:b,parameters:{{}}}}]"
     line = f"{toy('Duel')} {PLAY} algo.self_play.team_change=1e9 algo.buffer_size=1e4 {lessons} env.kwargs.rigged="
-    assert [advance(trainer(line + how), 900).curriculum.stage for how in ("stated", "signed")] == [1, 0]
+    assert [advance(trainer(line + how), 900).curriculum.stage for how in ("stated", "signed")] == [
+        1,
+        0,
+    ]
     with pytest.raises(PipelineError, match="needs algo.self_play"):
         trainer(f"{toy('Duel')} {lessons}")
 
@@ -95,6 +117,11 @@ def test_a_tournament_ranks_checkpoints_and_other_players():
     run = train(f"{toy('Duel')} {PLAY} {line}").folder
     folder = stage(f"stage=tournament run={run} players=['toys:highest'] episodes=200")["folder"]
     ratings = read_json(Path(folder, "tournament.json"))["ratings"]
-    assert sorted(ratings, key=lambda name: ratings[name]["rating"]) == ["random", "step 1,200", "step 2,400", "toys:highest"]
+    assert sorted(ratings, key=lambda name: ratings[name]["rating"]) == [
+        "random",
+        "step 1,200",
+        "step 2,400",
+        "toys:highest",
+    ]
     assert all(each["low"] < each["rating"] < each["high"] for each in ratings.values())
     assert Image.open(f"{folder}/tournament.png").width > 300

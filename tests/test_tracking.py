@@ -13,9 +13,9 @@ from pathlib import Path
 import mlflow
 import numpy as np
 import pytest
-from helpers import QUIET, SMALL, command, stage, start, toy, train, wait_until
 from PIL import Image
 
+from helpers import QUIET, SMALL, command, stage, start, toy, train, wait_until
 from pipeline import processes
 from pipeline.files import read_json, safe_name
 from pipeline.tracking.delivery import Delivery
@@ -41,16 +41,25 @@ def assert_every_point_arrived_once(client, run_id, folder):
 
 
 def test_a_run_is_recorded_whole(monkeypatch):
-    subprocess.run("git init -q".split(), check=True)
-    subprocess.run("git -c user.name=a -c user.email=a@example.org commit -qm a --allow-empty".split(), check=True)
-    result = train(f"{LIVE} {SMALL} max_steps=4000 summary_freq=1000 evaluation.interval=2000 evaluation.gif=true")
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(
+        ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", "commit", "-qm", "a", "--allow-empty"],
+        check=True,
+    )
+    result = train(
+        f"{LIVE} {SMALL} max_steps=4000 summary_freq=1000 evaluation.interval=2000 evaluation.gif=true"
+    )
     client = client_of()
     (run,) = runs_in(client)
     assert (run.info.run_id, run.info.status) == (result.run_id, "FINISHED")
     assert run.data.params["algo.learning_rate"] == "0.001"
     assert run.data.params["curriculum.lessons.dungeon.0.completion_criteria.threshold"] == "0.8"
     assert {"command", "mlflow.source.git.commit", "version.torch"} <= run.data.tags.keys()
-    rewards = [f"Environment/{kind}Cumulative Reward{part}" for kind in ("", "Group ") for part in ("", " Std", " Min", " Max")]
+    rewards = [
+        f"Environment/{kind}Cumulative Reward{part}"
+        for kind in ("", "Group ")
+        for part in ("", " Std", " Min", " Max")
+    ]
     times = [f"Time/{phase} Seconds" for phase in ("Environment", "Inference", "Update")]
     assert run.data.metrics.keys() >= {
         *(*rewards, *times, "Time/Steps per Second", "Environment/Ticks", "Evaluation/Return"),
@@ -68,9 +77,15 @@ def test_a_run_is_recorded_whole(monkeypatch):
     assert not [p for p in Path("outputs").rglob("*") if p.suffix in (".pkl", ".pt", ".pth")]
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store_uri(Path("outputs").absolute()))
-    feed = {"obs_0": np.zeros((2, 16), np.float32), "action_masks": np.eye(5, dtype=np.float32)[[3, 1]]}
+    feed = {
+        "obs_0": np.zeros((2, 16), np.float32),
+        "action_masks": np.eye(5, dtype=np.float32)[[3, 1]],
+    }
     for uri in (f"runs:/{result.run_id}/model", run.data.tags["model.best"]):
-        assert mlflow.pyfunc.load_model(uri).predict(feed)["discrete_actions"].tolist() == [[3], [1]]
+        assert mlflow.pyfunc.load_model(uri).predict(feed)["discrete_actions"].tolist() == [
+            [3],
+            [1],
+        ]
 
 
 def test_odd_names_and_long_values_log_without_error_or_collision():
@@ -94,7 +109,21 @@ def test_odd_names_and_long_values_log_without_error_or_collision():
 
 
 def test_names_cannot_escape_or_collide():
-    names = ["../up", "..", "", "a/b", "a\\b", "a_b", "CON", "nul.txt", "a?b", "a=b", "x" * 999, " a", "a\n"]
+    names = [
+        "../up",
+        "..",
+        "",
+        "a/b",
+        "a\\b",
+        "a_b",
+        "CON",
+        "nul.txt",
+        "a?b",
+        "a=b",
+        "x" * 999,
+        " a",
+        "a\n",
+    ]
     safe = list(map(safe_name, names))
     assert len(set(safe)) == len(names) and safe_name("3DBall Hard") == "3DBall Hard"
     assert all(Path("in", name).parent == Path("in") and len(name) < 100 for name in safe)
@@ -114,13 +143,21 @@ def test_a_torn_journal_line_costs_only_itself():
 
 
 def test_eight_uploaders_at_once_make_one_store_and_one_experiment():
-    folders = [train(f"{toy('Echo')} algo=ppo max_steps=32 seed={seed}").folder for seed in range(8)]
+    folders = [
+        train(f"{toy('Echo')} algo=ppo max_steps=32 seed={seed}").folder for seed in range(8)
+    ]
     for folder in folders:  # The race is in creating the store, and models only make it slow.
         for model in folder.rglob("*.onnx"):
             model.unlink()
     variables = os.environ | {"MLFLOW_TRACKING_URI": store_uri(Path("outputs").absolute())}
     uploaders = [
-        start(folder, folder.parent, module="pipeline.tracking.uploader", env=variables, stdin=subprocess.DEVNULL)
+        start(
+            folder,
+            folder.parent,
+            module="pipeline.tracking.uploader",
+            env=variables,
+            stdin=subprocess.DEVNULL,
+        )
         for folder in folders
     ]
     assert [(each.communicate()[0], each.returncode) for each in uploaders] == [("", 0)] * 8
@@ -145,9 +182,14 @@ def mlflow_server(port):
     store = Path("server").absolute()
     client_of(store)
     arguments = ["server", "--workers=1", "--host=127.0.0.1", f"--port={port}"]
-    arguments += [f"--backend-store-uri={store_uri(store)}", f"--artifacts-destination={store.as_uri()}/files"]
+    arguments += [
+        f"--backend-store-uri={store_uri(store)}",
+        f"--artifacts-destination={store.as_uri()}/files",
+    ]
     variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = processes.start_module("mlflow", *arguments, variables=variables, stderr=subprocess.DEVNULL)
+    server = processes.start_module(
+        "mlflow", *arguments, variables=variables, stderr=subprocess.DEVNULL
+    )
     try:
         wait_until(lambda: is_up(port))
         yield server

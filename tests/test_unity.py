@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import PLAYER, QUIET, SMALL, advance, environment, start, train, trainer, values
 
+from helpers import PLAYER, QUIET, SMALL, advance, environment, start, train, trainer, values
 from pipeline.data.step import Actions
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
@@ -28,7 +28,9 @@ def no_build_is_left():
     Path("Odd.x86_64").write_text(f'#!/bin/sh\nexec "{sys.executable}" -B "{ODD_PLAYER}" "$@"\n')
     Path("Odd.x86_64").chmod(0o755)
     yield
-    assert not [c for c in psutil.Process().children(recursive=True) if "player" in str(c.cmdline())]
+    assert not [
+        c for c in psutil.Process().children(recursive=True) if "player" in str(c.cmdline())
+    ]
 
 
 def unity(scene="reach", *arguments, algo="ppo"):
@@ -46,7 +48,7 @@ def test_a_build_trains_and_is_described(said):
 
 @pytest.mark.parametrize("scene", ["rescue", "sensors", "noughts"])
 def test_groups_sensors_and_teams(scene):
-    result = train(unity(scene, algo="coma") + "max_steps=1200 env.num_envs=2")
+    result = train(unity(scene, "--areas", 4, algo="coma") + "max_steps=1200 env.num_envs=2")
     assert values(result, "Losses/Baseline Loss") and result.steps >= 1200
     if scene == "rescue":
         assert 0 <= values(result, "Environment/Group Cumulative Reward")[0] < 1
@@ -54,7 +56,9 @@ def test_groups_sensors_and_teams(scene):
 
 def test_a_behaviour_can_appear_late_and_its_name_stays_in_the_folder(said):
     result = train(unity("late") + "max_steps=600 summary_freq=500 behaviors.Rech.beta=0")
-    assert len(list(result.folder.glob("*.onnx"))) == 2 and not list(result.folder.parent.glob("*.onnx"))
+    assert len(list(result.folder.glob("*.onnx"))) == 2 and not list(
+        result.folder.parent.glob("*.onnx")
+    )
     assert "no behaviour 'Rech' has appeared. Did you mean 'Reach'" in said.text
 
 
@@ -72,7 +76,11 @@ def test_separate_evaluation_launches_a_build_of_its_own():
         ("hang", "(?s)worker 0 gave no answer within 5 s.*used up its restarts", True),
         ("malformed", "worker 0 sent a malformed message", True),
         ("large", "worker 0 sent a message of 5.0 MB", True),
-        ("shape", "worker 0, behaviour 'Reach': sensor 'vector' has shape \\[8\\], but \\[1\\] came", True),
+        (
+            "shape",
+            "worker 0, behaviour 'Reach': sensor 'vector' has shape \\[8\\], but \\[1\\] came",
+            True,
+        ),
         ("nan", "worker 0, behaviour 'Reach': sensor 'vector' sent a NaN", True),
     ],
 )
@@ -80,7 +88,10 @@ def test_a_fault_gives_one_message_and_keeps_what_was_learnt(fault, message, lea
     monkeypatch.setenv("ODD", fault)
     patience = 5 if fault in ("absent", "hang") else 60
     with pytest.raises(PipelineError, match=message):
-        train(unity() + f"env.max_message_mb=4 env.restarts={{timeout_wait:{patience},max_lifetime_restarts:0}}")
+        train(
+            unity()
+            + f"env.max_message_mb=4 env.restarts={{timeout_wait:{patience},max_lifetime_restarts:0}}"
+        )
     (folder,) = Path("outputs").iterdir()
     assert read_json(folder / "summary.json")["status"] == "FAILED"
     assert (folder / "Reach.onnx").exists() == bool(checkpoints.listed(folder)) == learnt
@@ -97,7 +108,12 @@ def test_a_crashed_build_restarts_on_the_present_lesson(said):
         "{measure:progress,threshold:0.1,min_lesson_length:0}},{name:b,parameters:{goal_radius:0.25}}]"
     )
     log = Path("player.jsonl").absolute()
-    assert train(unity("reach", "--crash-after", 1000, "--log", log) + f"max_steps=1500 {lessons}").steps >= 1500
+    assert (
+        train(
+            unity("reach", "--crash-after", 1000, "--log", log) + f"max_steps=1500 {lessons}"
+        ).steps
+        >= 1500
+    )
     assert "exited with code -6" in said.text
     assert json.loads(log.read_text().splitlines()[-1])["goal_radius"] == 0.25
 
@@ -132,7 +148,9 @@ def test_builds_run_at_once_and_none_waits_for_another():
         frozen.suspend()
         workers = set()
         for _ in range(30):
-            tick = env.step({"Reach": Actions.zeros(len(tick.steps["Reach"].deciding), env.specs["Reach"])})
+            tick = env.step(
+                {"Reach": Actions.zeros(len(tick.steps["Reach"].deciding), env.specs["Reach"])}
+            )
             workers |= set(tick.steps["Reach"].slot % 3)
         frozen.resume()
         assert len(workers) == 2
@@ -150,7 +168,10 @@ def test_four_runs_at_once_need_no_port_settings():
 
 
 def test_a_port_that_is_taken_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(PipelineError, match="Cannot listen"):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(PipelineError, match="Cannot listen"),
+    ):
         train(unity() + f"env.base_port={taken.getsockname()[1]}")
 
 

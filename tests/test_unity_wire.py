@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, settings
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from PIL import Image
-from unity_player import wire
 
+from helpers import ROOT, settings
 from pipeline.data.specs import ActionSpec
 from pipeline.data.step import TERMINATED, TRUNCATED, Actions
 from pipeline.envs.parameters import Constant, Gaussian, MultiRange, Uniform
@@ -22,6 +21,7 @@ from pipeline.envs.unity.actions import ActionEncoder, action_spec
 from pipeline.envs.unity.agents import AgentList, Roll
 from pipeline.envs.unity.builds import find_build
 from pipeline.errors import PipelineError
+from unity_player import wire
 
 BRAIN = messages.BrainParameters(
     brain_name="A", action_spec={"num_discrete_actions": 1, "discrete_branch_sizes": [2]}
@@ -29,7 +29,9 @@ BRAIN = messages.BrainParameters(
 
 
 def listed(*agents):
-    return wire.Message().output.report.agents.add(value={"value": agents}).value.SerializeToString()
+    return (
+        wire.Message().output.report.agents.add(value={"value": agents}).value.SerializeToString()
+    )
 
 
 def floats(values, shape=None, **more):
@@ -50,7 +52,13 @@ def decoded(observation, package="3.0.0", order="auto"):
 
 def test_the_descriptor_is_compiled_from_the_proto_file():
     folder = ROOT / "pipeline" / "envs" / "unity"
-    compiler = [sys.executable, "-m", "grpc_tools.protoc", f"-I{folder}", "--descriptor_set_out=out"]
+    compiler = [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        f"-I{folder}",
+        "--descriptor_set_out=out",
+    ]
     subprocess.run([*compiler, "messages.proto"], check=True)
     assert Path("out").read_bytes() == (folder / "messages.desc").read_bytes()
 
@@ -71,20 +79,29 @@ def test_side_channel_frames_match_ml_agents():
 def test_the_player_draws_from_our_samplers_and_workers_differ():
     samplers = {"a": Gaussian(mean=5, st_dev=0.1), "b": MultiRange(intervals=[(0, 1), (8, 9)])}
     first, second = (
-        dict(wire.read_parameters(side_channels.parameter_frames(samplers, seed, 0))) for seed in (0, 1)
+        dict(wire.read_parameters(side_channels.parameter_frames(samplers, seed, 0)))
+        for seed in (0, 1)
     )
     assert 4 < first["a"]() < 6 and first["a"]() != second["a"]()
     assert {int(first["b"]()) for _ in range(50)} == {0, 8}
 
 
-@given(st.integers(0, 40), st.lists(st.sampled_from([1, 2, 128, 129, 20_000]), max_size=3), st.booleans())
+@given(
+    st.integers(0, 40),
+    st.lists(st.sampled_from([1, 2, 128, 129, 20_000]), max_size=3),
+    st.booleans(),
+)
 def test_actions_decode_as_they_were_given(continuous, branches, deprecated):
     rng, spec = np.random.default_rng(0), ActionSpec(continuous, tuple(branches))
     discrete = np.array([[0] * len(branches), np.subtract(branches, 1)], np.int64)
     actions = Actions(rng.random((2, continuous), np.float32), discrete)
-    records = messages.AgentActionList.FromString(ActionEncoder(spec, deprecated).encode(actions)).value
+    records = messages.AgentActionList.FromString(
+        ActionEncoder(spec, deprecated).encode(actions)
+    ).value
     assert len(records) == 2
-    for record, reals, choices in zip(records, actions.continuous.tolist(), discrete.tolist(), strict=True):
+    for record, reals, choices in zip(
+        records, actions.continuous.tolist(), discrete.tolist(), strict=True
+    ):
         if deprecated:
             assert record.vector_actions_deprecated == reals + choices
         else:
@@ -120,7 +137,12 @@ def test_stacked_pngs_and_channel_mappings():
     a, b = (np.tile(np.uint8(colour), (2, 2, 1)) for colour in ((10, 20, 60), (1, 2, 3)))
 
     def channels(count, data, mapping=()):
-        observation = {"shape": [count, 2, 2], "png": data, "channels": mapping, "dimensions": [1, 2, 2]}
+        observation = {
+            "shape": [count, 2, 2],
+            "png": data,
+            "channels": mapping,
+            "dimensions": [1, 2, 2],
+        }
         return decoded(observation)[:, 0, 0].tolist()
 
     assert channels(1, png(a)) == [30]
@@ -135,17 +157,28 @@ def test_reused_ids_groups_and_masks():
     def agent(number, **more):
         return {"id": number, "observations": [floats([float(number)])], **more}
 
-    first, roll = listed(agent(0, group=7), agent(5, group=7, forbidden=[True, False]), agent(9)), Roll()
+    first, roll = (
+        listed(agent(0, group=7), agent(5, group=7, forbidden=[True, False]), agent(9)),
+        Roll(),
+    )
     agents = AgentList(BRAIN, first, ("1.5.0", "3.0.0"), "auto")
     step = agents.step(first, 0, roll)
     assert step.group.tolist() == [0, 0, 1]
     assert step.mask.tolist() == [[True, True], [False, True], [True, True]]
 
-    ends = [agent(9, done=True, interrupted=True, reward=2), agent(0, done=True, group=7), agent(4, done=True)]
+    ends = [
+        agent(9, done=True, interrupted=True, reward=2),
+        agent(0, done=True, group=7),
+        agent(4, done=True),
+    ]
     step = agents.step(listed(agent(9), *ends, agent(5, group=7, group_reward=3)), 0, roll)
     assert step.obs[0][:, 0].tolist() == [9, 0, 9, 5]  # Agent 4 never decided, so it is dropped.
     assert step.status.tolist() == [TRUNCATED, TERMINATED, 0, 0]
-    assert (step.reward.tolist(), step.group_reward.tolist(), agents.asking) == ([2, 0, 0, 0], [0, 0, 0, 3], 2)
+    assert (step.reward.tolist(), step.group_reward.tolist(), agents.asking) == (
+        [2, 0, 0, 0],
+        [0, 0, 0, 3],
+        2,
+    )
 
     for number in range(10, 100_000, 100):
         agents.step(listed(*(agent(number + i) for i in range(10))), 0, roll)
@@ -154,7 +187,9 @@ def test_reused_ids_groups_and_masks():
 
 
 def test_unpacked_numbers_are_accepted():
-    observation = b"\x08\x02" + b"\x22\x0a" + b"".join(b"\x0d" + np.float32(x).tobytes() for x in (1, 2))
+    observation = (
+        b"\x08\x02" + b"\x22\x0a" + b"".join(b"\x0d" + np.float32(x).tobytes() for x in (1, 2))
+    )
     record = messages.field_header(13, len(observation)) + observation + b"\x58\x01\x58\x00"
     data = messages.field_header(1, len(record)) + record
     step = AgentList(BRAIN, data, ("1.5.0", "3.0.0"), "auto").step(data, 0, Roll())
@@ -177,4 +212,8 @@ def test_builds_are_found_on_every_system(platform, program):
     Path(program).parent.mkdir(parents=True, exist_ok=True)
     for file in (Path(program), Path(program).with_name("UnityCrashHandler64.exe")):
         file.touch()
-    assert find_build("My.Game", platform) == find_build(program.split("/")[0], platform) == Path(program).absolute()
+    assert (
+        find_build("My.Game", platform)
+        == find_build(program.split("/")[0], platform)
+        == Path(program).absolute()
+    )

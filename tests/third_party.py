@@ -62,6 +62,7 @@ class Dropping(pettingzoo.ParallelEnv):
 
     metadata = {"name": "dropping"}
     possible_agents = ["unit_0", "unit_1"]
+    joined = 0
 
     def observation_space(self, agent):
         return spaces.Dict(observation=spaces.Box(0, 9, (1,)), action_mask=spaces.MultiBinary(3))
@@ -74,14 +75,14 @@ class Dropping(pettingzoo.ParallelEnv):
         return dict.fromkeys(self.agents, seen)
 
     def reset(self, seed=None, options=None):
-        self.tick, self.agents = 0, self.possible_agents[:]
+        self.tick, self.agents, self.joined = 0, self.possible_agents[:], self.joined + 2
         return self.seen(), {}
 
     def step(self, actions):
         assert sorted(actions) == sorted(self.agents) and all(actions.values())
         self.tick += 1
-        self.born = getattr(self, "born", 1) + 1
-        self.agents = self.agents[1:] + [f"unit_{self.born}"] * (self.tick < 3)
+        self.joined += self.tick < 3
+        self.agents = self.agents[1:] + [f"unit_{self.joined}"] * (self.tick < 3)
         return self.seen(), {agent: action - 1 for agent, action in actions.items()}, {}, {}, {}
 
 

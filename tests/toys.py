@@ -1,6 +1,7 @@
 """Tiny tasks, each of which needs one feature. They use the public protocol only."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -240,6 +241,8 @@ class Faulty(Graded):
                 step.reward[:] = 1e38
             case "crash":
                 os._exit(7)
+            case "preempt":
+                signal.raise_signal(signal.SIGUSR2)
             case "hang":
                 time.sleep(600)
             case "raise":

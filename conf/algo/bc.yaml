@@ -2,7 +2,7 @@
 defaults:
   - shared/learner@_here_
   - _self_
-  - override /env: null
+  - override /env@_global_.env: none
 
 _target_: pipeline.algos.bc.make
 name: bc

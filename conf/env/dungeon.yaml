@@ -12,3 +12,8 @@ kwargs:
   dragon_speed: 0.6 # the chance that it moves in a tick
   dragon_cunning: 0.5 # the chance that a move is away from the nearest agent
   ticks_per_cell: 4 # the time limit is this times the size
+
+difficulty:
+  size: {easy: 4, target: "${env.kwargs.size}"}
+  dragon_speed: {easy: 0, target: "${env.kwargs.dragon_speed}"}
+  dragon_cunning: {easy: 0, target: "${env.kwargs.dragon_cunning}"}

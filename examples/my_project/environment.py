@@ -17,7 +17,9 @@ class LineSettings(EnvSettings):
 
 class Line:
     def __init__(self, settings: LineSettings, launch: Launch) -> None:
-        self.specs = {"Walker": BehaviorSpec((Sensor("distance", (1,)),), ActionSpec(branches=(2,)))}
+        self.specs = {
+            "Walker": BehaviorSpec((Sensor("distance", (1,)),), ActionSpec(branches=(2,)))
+        }
         self.length, self.parameters = settings.length, {}
         self.rng = np.random.default_rng(launch.seed)
         self.slots = np.arange(settings.num_envs)
@@ -47,5 +49,7 @@ class Line:
         self.asking = slots
         return self.report(slots, 0.0, 0)
 
-    def report(self, slots: np.ndarray, reward: np.ndarray | float, status: np.ndarray | int) -> Step:
+    def report(
+        self, slots: np.ndarray, reward: np.ndarray | float, status: np.ndarray | int
+    ) -> Step:
         return Step.of(slots, [self.distance[slots, None].astype(np.float32)], reward, status)

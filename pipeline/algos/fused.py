@@ -23,13 +23,6 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ONE = torch.ones(())
 
 
-def can_fuse(policy: Policy) -> bool:
-    sensors, network = policy.spec.sensors, policy.settings
-    vectors = all(sensor.kind in ("vector", "categories") for sensor in sensors)
-    plain = not network.memory and not network.encoders and policy.body.hyper is None
-    return vectors and plain and policy.device.type == "cpu"
-
-
 @dataclass(slots=True)
 class _Layer:
     weight: Tensor  # [networks, outputs, inputs], a view of the parameter

@@ -90,7 +90,7 @@ class PPO(ReinforcementLearner):
         self.table = Table(context.spec, None, **extra)
         self.collected = 0
         self.fused_actor = self.fused_critic = None
-        if fused.can_fuse(self.policy) and not settings.shared_critic:
+        if self.policy.is_plain and not settings.shared_critic:
             self.fused_actor = fused.ClippedActor(self.policy, self.adam)
             if isinstance(critic := self.critic, AgentCritic):
                 layers = critic.body.mlp.layers

@@ -71,7 +71,7 @@ class QCritics(nn.Module):
     def forward(self, state: Tensor, unit: Tensor | None, both: bool = True) -> Tensor:
         """[twins, N, choices or 1, streams]"""
         x = state if unit is None else torch.cat([state, unit], 1)
-        return self.twins.forward(x, both).unflatten(2, (-1, self.streams))
+        return torch.unflatten(self.twins.forward(x, both), 2, (-1, self.streams))
 
 
 @dataclass(slots=True)
@@ -102,7 +102,7 @@ class SAC(ReinforcementLearner):
         self.critics = QCritics(self.policy, len(self.signals)).to(self.device)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self._averaged = (
-            list(self.targets.parameters()),
+            [p.detach() for p in self.targets.parameters()],
             [p.detach() for p in self.critics.parameters()],
         )
 
@@ -123,7 +123,7 @@ class SAC(ReinforcementLearner):
         self.owed = np.zeros(2)  # updates of the networks, and of the reward signals
         self.unnoticed = 0
         self.fused = None
-        if fused.can_fuse(self.policy) and not actions.branches:
+        if self.policy.is_plain and not actions.branches:
             adams = (self.actor_adam, self.critic_adam)
             self.fused = fused.SoftActorCritic(
                 self.policy, self.critics.twins, self.targets.twins, adams

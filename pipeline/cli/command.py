@@ -84,7 +84,7 @@ class Command:
             raise PipelineError(f"{key}: there is no such setting. {choices(key, valid)}")
         stage = StageSettings.parse({key: config.get(key) for key in StageSettings.model_fields})
         values = {key: value for key, value in config.items() if key in RunSettings.model_fields}
-        values = {"env": None, "algo": None} | values  # A group set to null leaves no key.
+        values = {"algo": None} | values  # A group set to null leaves no key.
         demos, folder = values.get("demos"), None
         if stage.stage == "inspect":
             if not demos:

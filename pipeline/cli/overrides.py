@@ -39,7 +39,7 @@ def normalised(override: str) -> str:
     if key.startswith("~") or name.startswith(("hydra.", "hydra/")):
         return override
     if name in GROUPS:
-        return f"{name}={value}"
+        return f"{name}={'none' if name == 'env' and value == 'null' else value}"
     if "@" in name or "/" in name:
         return f"+{name}={value}"
     return f"++{name}={_as_text(name, value)}"

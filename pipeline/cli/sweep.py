@@ -214,7 +214,7 @@ def job(config: DictConfig) -> float:
         raise KeyboardInterrupt from None  # Hydra would go on to the next job after any other.
     except Exception as error:
         problem = str(error) if isinstance(error, PipelineError) else traceback.format_exc()
-        log.error("%s failed: %s", title, problem)  # noqa: TRY400
+        log.error("%s failed: %s", title, problem)
         update_summary(folder, status="FAILED", error=problem, job=label)
         return FAILED_SCORE
 

@@ -93,4 +93,5 @@ class Together:
 
 def _counts_up(lengths: Array) -> Array:
     """0, 1, ... length - 1 for each length in turn."""
-    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    starts: Array = np.repeat(lengths.cumsum() - lengths, lengths)
+    return np.arange(len(starts)) - starts

@@ -157,4 +157,4 @@ def _one_of_each(group: Array, wanted: Array) -> Array:
     places = np.flatnonzero(wanted)
     chosen = np.empty(group.max() + 1, np.int64)
     chosen[group[places]] = places
-    return places[chosen[group[places]] == places]
+    return places.compress(chosen[group[places]] == places)

@@ -168,7 +168,12 @@ class Table:
 
     def state_dict(self) -> dict[str, Any]:
         columns = {name: self[name] for name in self._columns}
-        return dict(columns=columns, pending=self._pending, cursor=self._cursor, tick=self._tick)
+        return {
+            "columns": columns,
+            "pending": self._pending,
+            "cursor": self._cursor,
+            "tick": self._tick,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._size = len(state["columns"]["next"])

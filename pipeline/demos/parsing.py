@@ -85,7 +85,7 @@ def _metadata(header: bytes) -> Any:
 
 
 def _parse(path: Path, meta: Any, body: memoryview) -> Demonstration:
-    parts, pairs = _delimited(body), []
+    parts, pairs = _delimited(body), list[Any]()
     brain = messages.BrainParameters.FromString(bytes(next(parts, b"")))
     for part in parts:
         pair = messages.AgentInfoActionPair.FromString(bytes(part))

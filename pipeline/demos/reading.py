@@ -30,8 +30,8 @@ def behavior_of(given: str | Path) -> tuple[str, BehaviorSpec]:
     if spec.actions.continuous and not spec.actions.low:
         same = [demo for demo in demos if not spec.difference(demo.spec)]
         reach = np.concatenate([abs(demo.actions.continuous) for demo in same]).max(0).clip(1)
-        bounds = {"low": tuple((-reach).tolist()), "high": tuple(reach.tolist())}
-        spec = replace(spec, actions=replace(spec.actions, **bounds))
+        low, high = tuple((-reach).tolist()), tuple(reach.tolist())
+        spec = replace(spec, actions=replace(spec.actions, low=low, high=high))
     return demos[0].behavior or "Behavior", spec
 
 

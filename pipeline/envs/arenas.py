@@ -1,5 +1,6 @@
 """Many copies of a game that is written agent by agent, as one environment."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
@@ -58,6 +59,11 @@ def status_of(terminated: Any, truncated: Any) -> int:
     return TERMINATED if terminated else TRUNCATED if truncated else ACTIVE
 
 
+def kind_of(agent: Hashable) -> str:
+    """`archer_0` and `archer_1` are both of the kind `archer`."""
+    return re.sub(r"[_\- ]?\d+$", "", str(agent)) or "agent"
+
+
 class Game(Protocol):
     """One copy. It is over once a step leaves nobody wanting a decision."""
 
@@ -68,7 +74,7 @@ class Game(Protocol):
         """The agent's observation space and action space."""
 
     def behaviors(self) -> dict[Hashable, str]:
-        """The behaviour of each agent that is known so far."""
+        """The behaviour of each agent that is known in advance."""
 
     def reset(self, seed: int) -> list[Report]: ...
 
@@ -157,7 +163,7 @@ class Arenas:
 
     def _seat(self, game: Game, agent: Hashable) -> _Seat:
         settings = self._settings
-        behavior = self._behaviors.get(agent) or game.behaviors()[agent]
+        behavior = self._behaviors.get(agent) or kind_of(agent)
         if behavior not in self._spaces:
             self._spaces[behavior] = Spaces(*game.spaces(agent), settings.entities, settings.goals)
         group: Hashable = ("alone", agent)

@@ -177,7 +177,7 @@ class GymVector:
     ) -> Step:
         mask = mask_in(observation, info)
         if mask is not None:
-            mask = self._spaces.masks(np.hstack(mask) if isinstance(mask, tuple) else mask)
+            mask = self._spaces.masks(list(np.hstack(mask) if isinstance(mask, tuple) else mask))
         return Step.of(self._slots, self._spaces.observe(observation), reward, status, mask=mask)
 
     def close(self) -> None:

@@ -102,6 +102,13 @@ class MultiRange(Sampler):
         return " or ".join(f"{low:g} to {high:g}" for low, high in self.intervals)
 
 
+class Span(Settings):
+    """A parameter's easy value, and the value or range that is the real task."""
+
+    easy: float
+    target: float | tuple[float, float]
+
+
 _SAMPLERS = {kind.block: kind for kind in (Constant, Uniform, Gaussian, MultiRange)}
 
 

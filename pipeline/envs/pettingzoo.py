@@ -1,6 +1,5 @@
 """PettingZoo environments, parallel or turn-based."""
 
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -9,7 +8,7 @@ from typing import Any
 
 import pettingzoo
 
-from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, status_of
+from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, kind_of, status_of
 from pipeline.envs.protocol import Environment, Launch
 from pipeline.errors import PipelineError
 from pipeline.settings import locate
@@ -57,11 +56,11 @@ class _Agents:
         return self.env.observation_space(agent), self.env.action_space(agent)
 
     def behaviors(self) -> dict[Hashable, str]:
-        """`archer_0` and `archer_1` share the behaviour `archer`, unless their spaces differ."""
+        """Agents of one kind share a behaviour, unless their spaces differ."""
         game, kinds = self.env.unwrapped, defaultdict(list)
         for agent in [*getattr(game, "possible_agents", ()), *getattr(game, "agents", ())]:
-            kinds[re.sub(r"[_\- ]?\d+$", "", str(agent)) or "agent"].append(agent)
-        behaviors = {}
+            kinds[kind_of(agent)].append(agent)
+        behaviors: dict[Hashable, str] = {}
         for kind, agents in kinds.items():
             alike = all(self.spaces(agent) == self.spaces(agents[0]) for agent in agents)
             behaviors |= {agent: kind if alike else str(agent) for agent in agents}

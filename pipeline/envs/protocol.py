@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
-from pipeline.envs.parameters import Parameters
+from pipeline.envs.parameters import Parameters, Span
 from pipeline.settings import Component, Count, Natural, Positive, Settings, as_declared_by_target
 
 
@@ -87,6 +87,7 @@ class EnvSettings(Component):
     num_workers: Natural
     separate_evaluation: bool
     kwargs: dict[str, Any]
+    difficulty: dict[str, Span]
     restarts: Restarts
 
 

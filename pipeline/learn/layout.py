@@ -45,7 +45,7 @@ class ResultsFolder:
             steps, safe = behavior.learner.steps, safe_name(name)
             path = self._folder / safe / f"{safe}-{steps}.onnx"
             export(behavior.learner.policy, path)
-            entry = {
+            entry: dict[str, Any] = {
                 "steps": steps,
                 "file_path": str(path),
                 "reward": sum(behavior.recent) / len(behavior.recent) if behavior.recent else None,

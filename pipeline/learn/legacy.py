@@ -59,7 +59,7 @@ def _brain(name: str, flat: Block, mapped: set[str]) -> Block:
     kind = take("trainer", "trainer_type", "ppo")
     if kind in ("offline_bc", "online_bc"):
         raise PipelineError(
-            f"{name}.trainer: {kind} is not supported in this file. Use `python -m pipeline algo=bc`."
+            f"{name}.trainer: {kind} is not supported here. Use `python -m pipeline algo=bc`."
         )
     if "train_interval" in flat or "num_update" in flat:
         # The old rate also depended on the number of agents, which the file does not give.

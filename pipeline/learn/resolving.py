@@ -66,9 +66,8 @@ def _trainer(where: str, given: Any) -> Block:
     trainer = _filled(where, given, known["trainer"])
     kind = str(trainer["trainer_type"])
     if kind not in known["hyperparameters"]:
-        raise PipelineError(
-            f"{where}.trainer_type: '{kind}' is not supported. {choices(kind, known['hyperparameters'])}"
-        )
+        hint = choices(kind, known["hyperparameters"])
+        raise PipelineError(f"{where}.trainer_type: '{kind}' is not supported. {hint}")
     numbers = _filled(
         f"{where}.hyperparameters", trainer["hyperparameters"], known["hyperparameters"][kind]
     )

@@ -44,7 +44,7 @@ def write_hydra(settings: RunSettings, folder: Path, stem: str, overwrite: bool)
         write_text(path, text)
     key = f"behaviors.{next(iter(behaviors))}" if behaviors else "algo"
     log.info(
-        "Wrote %d files. To sweep, for example:\npython -m pipeline --config-dir %s -m preset=%s %s",
+        "Wrote %d files. To sweep them:\npython -m pipeline --config-dir %s -m preset=%s %s",
         *(len(files), quoted(folder).replace("'", ""), name, f"{key}.learning_rate=1e-4,3e-4"),
     )
 

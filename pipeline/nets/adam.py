@@ -24,8 +24,10 @@ class Adam(Stateful):
         self.max_norm = max_norm
         sizes = [parameter.numel() for parameter in self.parameters]
         self._flat = self.parameters[0].new_zeros(sum(sizes))  # the gradient, and then the step
-        pieces = zip(self._flat.split(sizes), self.parameters, strict=True)  # type: ignore[no-untyped-call]
-        self._gradients = {parameter: piece.view_as(parameter) for piece, parameter in pieces}
+        pieces = zip(self._flat.split(sizes), self.parameters, strict=True)
+        self._gradients: dict[Tensor, Tensor] = {
+            parameter: piece.view_as(parameter) for piece, parameter in pieces
+        }
         self.moments = self._flat.new_zeros(2, sum(sizes))
         self.steps = 0
 

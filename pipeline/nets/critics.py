@@ -156,7 +156,7 @@ class GroupCritic(Critic):
 
 
 def attend(queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
-    """Multi-head attention of `queries` [Q, M, width] over `tokens` [K, M, width], to [Q, M, width].
+    """Multi-head attention of `queries` [Q, M, width] over `tokens` [K, M, width].
 
     `visible` [K, Q, M] is 1 where a query may see a token. One that sees none gets zeros.
     """

@@ -1,4 +1,4 @@
-"""The policy's distribution: a Gaussian for each continuous value, a categorical for each branch."""
+"""A Gaussian for each continuous value, and a categorical for each branch."""
 
 import math
 
@@ -17,12 +17,12 @@ class Distribution:
     def __init__(self, spec: ActionSpec, outputs: Tensor, mask: Tensor | None) -> None:
         self.spec, size = spec, spec.continuous
         if size:
-            self.mean, self.log_std, outputs = outputs.split([size, size, spec.choices], 1)  # type: ignore[no-untyped-call]
+            self.mean, self.log_std, outputs = outputs.split([size, size, spec.choices], 1)
         #: For each branch, [its choices, N]. Softmax is many times faster along a long axis.
         self.branches: list[Tensor] = []
         if spec.branches:
             logits = (outputs if mask is None else outputs.masked_fill(~mask, IMPOSSIBLE)).T
-            parts = logits.split(list(spec.branches)) if len(spec.branches) > 1 else [logits]  # type: ignore[no-untyped-call]
+            parts = logits.split(list(spec.branches)) if len(spec.branches) > 1 else [logits]
             self.branches = [part.log_softmax(0) for part in parts]
 
     def log_probs(self, raw: Tensor, discrete: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Distribution:
 
     def gaussian(self, noise: Tensor) -> Tensor:
         """The log-density at mean + std * noise."""
-        return -0.5 * noise.square() - self.log_std - _LOG_ROOT_TWO_PI
+        return -(0.5 * noise.square() + _LOG_ROOT_TWO_PI).add(self.log_std)
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """A raw continuous action that gradients flow through, and its noise."""

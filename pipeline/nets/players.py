@@ -13,6 +13,7 @@ from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
 from pipeline.nets.batch import tensor
+from pipeline.nets.plain import FEW, PlainPolicy
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.state import Stateful
 
@@ -65,20 +66,14 @@ class Actor(_Remembering):
     def __init__(self, policy: Policy, seed: int, deterministic: bool = False) -> None:
         super().__init__(policy.spec, seed, policy.settings.memory_size)
         self.policy, self.deterministic = policy, deterministic
-        self._device = policy.device
+        self._device, self._plain = policy.device, PlainPolicy.of(policy)
 
     def act(self, step: Step, age: Array) -> Actions:
         return self.decide(step, age).actions
 
     def decide(self, step: Step, age: Array) -> Decision:
         spec, memory = self.spec.actions, self.recall(step, age)
-        with torch.inference_mode():
-            obs = [tensor(values, self._device) for values in step.obs]
-            result, after = self.policy.step(obs, tensor(memory, self._device))
-        outputs, size = result.cpu().numpy(), spec.continuous
-        if memory.size:
-            self.memories[step.slot] = after.cpu().numpy()
-
+        outputs, size = self._outputs(step, memory), spec.continuous
         continuous = raw = outputs[:, :size]
         scores = outputs[:, 2 * size :]
         if size:
@@ -90,6 +85,16 @@ class Actor(_Remembering):
         if spec.branches and not self.deterministic:  # The Gumbel-max trick.
             scores = scores - np.log(self.rng.standard_exponential(scores.shape))
         return Decision(Actions(continuous, _best(scores, step.mask, spec)), raw, outputs, memory)
+
+    def _outputs(self, step: Step, memory: Array) -> Array:
+        if self._plain is not None and len(step) <= FEW:
+            return self._plain.outputs(step.obs)
+        with torch.inference_mode():
+            obs = [tensor(values, self._device) for values in step.obs]
+            outputs, after = self.policy.step(obs, tensor(memory, self._device))
+        if memory.size:
+            self.memories[step.slot] = after.cpu().numpy()
+        return outputs.cpu().numpy()
 
 
 class RandomPlayer(_Remembering):

@@ -52,6 +52,13 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self.actions.middle.device
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only vectors and plain layers, on the CPU. Such a one has faster paths."""
+        vectors = all(sensor.kind in ("vector", "categories") for sensor in self.spec.sensors)
+        extras = self.memory or self.body.hyper or self.settings.encoders
+        return vectors and not extras and self.device.type == "cpu"
+
     def forward(self, inputs: Sequence[Tensor], runs: Runs | None, memory: Tensor | None) -> Tensor:
         """Outputs for whole runs of rows. `inputs` have been through `self.inputs`."""
         features = self.body.forward(inputs)
@@ -72,7 +79,7 @@ class Policy(nn.Module):
             mean = self.mean.forward(features)
             if self.spread is not None:
                 parts += [mean, self.spread.forward(features).clamp(-20.0, 2.0)]
-            else:  # Not expand(), which would export as operators that older Unity lacks.
+            elif self.log_std is not None:  # Not expand(): older Unity lacks its operators.
                 parts += [mean, mean.detach() * 0.0 + self.log_std]
         if self.logits is not None:
             parts.append(self.logits.forward(features))

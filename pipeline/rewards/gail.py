@@ -40,7 +40,7 @@ class Discriminator(nn.Module):
         self.register_buffer("beta", torch.zeros(()))
 
     def forward(self, parts: Sequence[Tensor], noisy: bool) -> tuple[Tensor, Tensor]:
-        """The logit [N] that this is the expert, and the code's mean. The last part is the action."""
+        """The logit [N] of its being the expert, and the code. The last part is the action."""
         mean = self.mlp(torch.cat([self.encoder(parts[:-1]), parts[-1]], 1))
         if self.code is None:
             return self.out(mean)[:, 0], mean

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -115,7 +115,7 @@ class LearntSettings(SignalSettings):
 class LearntSignal(RewardSignal):
     """A signal with networks and a normaliser of its own."""
 
-    saved: tuple[str, ...] = ("networks", "adam")  # type: ignore[misc]
+    saved: ClassVar[tuple[str, ...]] = ("networks", "adam")
 
     def __init__(
         self, settings: LearntSettings, surroundings: Surroundings, **networks: nn.Module

@@ -126,7 +126,7 @@ def bootstrap(statistic: Callable[..., Array], *samples: Array) -> tuple[Any, An
             axis=-1,
             rng=np.random.default_rng(0),
         )
-    return value, *result.confidence_interval
+    return value, result.confidence_interval.low, result.confidence_interval.high
 
 
 def band(group: Group, axis: str) -> tuple[Array, Array, Array, Array]:

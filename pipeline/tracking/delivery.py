@@ -82,10 +82,10 @@ class Delivery:
         for key, value in event["params"].items():
             key, value = safe_key(key), str(value)[:_LONGEST_VALUE]
             if key not in logged:
-                params.append(Param(key, value))  # type: ignore[no-untyped-call]
+                params.append(Param(key, value))
             elif logged[key] != value:
                 tags[f"resume.{event['resumes']}.{key}"] = value
-        entries = [RunTag(safe_key(k), str(v)[:_LONGEST_VALUE]) for k, v in tags.items()]  # type: ignore[no-untyped-call]
+        entries = [RunTag(safe_key(k), str(v)[:_LONGEST_VALUE]) for k, v in tags.items()]
         for start in range(0, max(len(params), len(entries)), _MOST_PARAMS):
             part = slice(start, start + _MOST_PARAMS)
             client.log_batch(run_id, params=params[part], tags=entries[part])

@@ -60,7 +60,7 @@ def read_trials(output_dir: Path, experiment: str, parent: str | None, metric: s
 
 def _after_resumes(params: dict[str, str], tags: dict[str, str]) -> dict[str, str]:
     changes = [
-        tag.split(".", 2) + [value] for tag, value in tags.items() if tag.startswith("resume.")
+        [*tag.split(".", 2), value] for tag, value in tags.items() if tag.startswith("resume.")
     ]
     ordered = sorted((int(c[1]), c[2], c[3]) for c in changes if len(c) == 4 and c[1].isdecimal())
     return params | {key: value for _, key, value in ordered if key in params}

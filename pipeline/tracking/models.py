@@ -36,7 +36,7 @@ def log_model(client: MlflowClient, cursor: dict[str, Any], folder: Path, event:
         mlflow.onnx.save_model(
             model,
             str(saved),
-            mlflow_model=Model(run_id=run_id, model_id=logged.model_id),  # type: ignore[no-untyped-call]
+            mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
             signature=ModelSignature(_schema(model.graph.input), _schema(model.graph.output)),
             pip_requirements=["onnx", "onnxruntime"],
             onnx_execution_providers=["CPUExecutionProvider"],

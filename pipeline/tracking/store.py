@@ -74,5 +74,5 @@ def _create(file: Path) -> None:
         leftover.unlink()
     partial = file.with_name(f"{file.name}.partial{os.getpid()}")
     artifacts = (file.parent / "mlartifacts").as_uri()
-    SqlAlchemyStore(f"{_SQLITE}{partial.as_posix()}", artifacts).engine.dispose()  # type: ignore[no-untyped-call]
+    SqlAlchemyStore(f"{_SQLITE}{partial.as_posix()}", artifacts).engine.dispose()
     partial.replace(file)

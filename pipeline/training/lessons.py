@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.envs.parameters import AnySampler
+from pipeline.envs.parameters import AnySampler, Span
 from pipeline.settings import Count, Natural, Positive, Settings, Share, wrong
 
 
@@ -30,11 +30,6 @@ class Lesson(Settings):
     completion_criteria: Criteria | None = None
 
 
-class Span(Settings):
-    easy: float
-    target: float | tuple[float, float]
-
-
 class AutoSettings(Settings):
     block = "auto"
     parameters: dict[str, Span]
@@ -47,7 +42,7 @@ class AutoSettings(Settings):
     @model_validator(mode="after")
     def _something_to_tune(self) -> Self:
         if not self.parameters:
-            raise wrong("parameters", "give each one as NAME: {easy: 1, target: 9}.")
+            raise wrong("parameters", "give each one, as in env.difficulty.NAME={easy:1,target:9}.")
         return self
 
 

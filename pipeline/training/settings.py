@@ -102,6 +102,7 @@ class RunSettings(Settings):
         if algo is None:
             raise PipelineError(
                 f"The game has the behaviour '{behavior}', but the settings name only "
-                f"{', '.join(map(repr, self.behaviors))}. Correct the name, or add default_settings."
+                f"{', '.join(map(repr, self.behaviors))}. "
+                "Correct the name, or add default_settings."
             )
         return algo

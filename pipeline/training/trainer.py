@@ -58,7 +58,6 @@ class Trainer(Stateful):
         self.whole = True
         self._actions: Mapping[str, Actions] | None = None  # None: the next tick is a reset
         self._seen: set[str] = set()
-        env.set_parameters(self.curriculum.parameters())
 
     @property
     def steps(self) -> int:
@@ -104,6 +103,7 @@ class Trainer(Stateful):
         if actions is None:
             for name in self.behaviors:
                 self._abandon(name, None)
+            self.env.set_parameters(self.curriculum.parameters())
             tick = self.env.reset()
         else:
             tick = self.env.step(actions)
@@ -233,8 +233,8 @@ class Trainer(Stateful):
         """
         self.load_state_dict(checkpoint["trainer"])
         env: Any = self.env
-        env.set_parameters(self.curriculum.parameters())
         if same_game and (game := checkpoint["game"]):
+            env.set_parameters(self.curriculum.parameters())
             env.load_state_dict(game["env"])
             self._actions = {name: Actions(*parts) for name, parts in game["actions"].items()}
         torch.set_rng_state(checkpoint["random"]["cpu"])

@@ -51,9 +51,13 @@ class OddPlayer(player.Player):
         if ODD == "stop" and due:
             self.call(wire.Message(header={"status": 400}))
         if ODD == "large" and due:
-            message.output.report.side_channel = ECHO.bytes_le + struct.pack("<i", 5 << 20) + bytes(5 << 20)
+            message.output.report.side_channel = (
+                ECHO.bytes_le + struct.pack("<i", 5 << 20) + bytes(5 << 20)
+            )
         if ODD == "shape" and due:
-            agents[-1].observations[0].CopyFrom(type(agents[0].observations[0])(**scenes.vector([1.0])))
+            agents[-1].observations[0].CopyFrom(
+                type(agents[0].observations[0])(**scenes.vector([1.0]))
+            )
         if ODD == "nan" and due:
             agents[0].observations[0].floats.data[0] = math.nan
         if ODD == "echo" and ECHO.bytes_le in self.heard:

@@ -97,7 +97,7 @@ class Soccer(VectorGame):
 
     def render(self) -> Array:
         centre, mouth = np.array([LENGTH + 0.08, WIDTH + 0.04]), self.drawn["goal_width"][0] / 2
-        canvas = Canvas(*2 * centre, "#14301c")
+        canvas = Canvas(2 * centre[0], 2 * centre[1], "#14301c")
         side, end = CORNER - WIDTH, CORNER - LENGTH
         outline = np.array([[side, WIDTH], [LENGTH, end], [LENGTH, -end], [side, -WIDTH]])
         canvas.polygon(centre + np.concatenate([outline, -outline]), "#2e7d43")

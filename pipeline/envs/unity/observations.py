@@ -72,7 +72,7 @@ class ObservationDecoder:
             column += form.floats
             if form.floats_are_hwc:
                 values = values.reshape(count, *shape[1:], shape[0]).transpose(0, 3, 1, 2)
-            obs.append(np.require(values, requirements="CW").reshape(count, *shape))
+            obs.append(np.require(values, requirements=["C", "W"]).reshape(count, *shape))
         return obs, _allowed(merged.action_mask, agents, choices)
 
     def _what_changed(self, agents: Any) -> str:
@@ -89,7 +89,8 @@ class ObservationDecoder:
                     content = "a PNG" if found[2] else f"{found[1]} floats"
                     return (
                         f"sensor '{form.sensor.name}' has shape {list(form.declared)}, but "
-                        f"{list(now.shape)} came, with {content}. An observation must keep its shape."
+                        f"{list(now.shape)} came, with {content}. "
+                        "An observation must keep its shape."
                     )
         return "its observations are malformed."
 

@@ -58,7 +58,7 @@ def engine_frames(engine: EngineSettings) -> bytes:
 
 
 def parameter_frames(parameters: Parameters, seed: int, worker: int) -> bytes:
-    """Unity does the sampling. Each worker gets its own seeds, so that they draw different values."""
+    """Unity does the sampling. Each worker gets its own seeds, to draw different values."""
     data = b""
     for name, sampler in parameters.items():
         key = name.encode()

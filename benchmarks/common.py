@@ -1,0 +1,70 @@
+"""What the benchmarks share."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+HERE = Path(__file__).resolve().parent
+PLAYER = HERE.parent / "tests" / "unity_player"
+OFFLINE = "tracking.mode=offline evaluation.gif=false"
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def pipeline_command(line: str, *more: str) -> list[str]:
+    return [sys.executable, "-m", "pipeline", *line.split(), *more]
+
+
+def resident_mb(process: psutil.Process) -> float:
+    """Of a process and all that it started."""
+    total = 0
+    with suppress(psutil.Error):
+        for each in (process, *process.children(recursive=True)):
+            total += each.memory_info().rss
+    return total / 2**20
+
+
+def measured(command: Sequence[Any], **options: Any) -> tuple[str, float, float]:
+    """A command's output, its wall seconds and its peak memory in MB."""
+    with tempfile.TemporaryFile("w+") as output:
+        began, peak = time.perf_counter(), 0.0
+        process = psutil.Popen(
+            list(map(str, command)), stdout=output, stderr=subprocess.STDOUT, **options
+        )
+        while process.poll() is None:
+            peak = max(peak, resident_mb(process))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.5)
+        seconds = time.perf_counter() - began
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        raise SystemExit(f"{command} failed:\n{text[-3000:]}")
+    return text, seconds, peak
+
+
+def trained(line: str, output_dir: Path) -> dict[str, Any]:
+    """The summary of one run of `python -m pipeline`, with its folder, wall time and memory."""
+    text, seconds, peak = measured(pipeline_command(line, f"output_dir={output_dir}"))
+    folder = Path(text.partition("Run folder: ")[2].splitlines()[0])
+    summary = json.loads((folder / "summary.json").read_text())
+    return summary | {"folder": folder, "wall_seconds": seconds, "peak_mb": peak}
+
+
+def spread(values: Sequence[float], form: str = ".3g") -> str:
+    """The median, and the range if there are several."""
+    ends = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    return f"{statistics.median(values):{form}}{ends}"

@@ -1,0 +1,150 @@
+"""The learning results in `docs/benchmarks.md`.
+
+python benchmarks/learning.py [dungeon] [acrobot] ... [--seeds 0 1 2] [--keep FOLDER]
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import onnxruntime
+
+from common import OFFLINE, measured, pipeline_command, scratch, trained
+from pipeline.cli.command import Command
+from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.nets.players import RandomPlayer
+from pipeline.stages.trained import venue_of
+
+GYM = f"{OFFLINE} evaluation.interval=0 env=gym env.id="
+Figures = dict[str, float]
+
+
+def dungeon(seed: int, folder: Path) -> Figures:
+    run = trained(f"+algo=coma seed={seed}", folder)
+    lesson = run["curriculum"]["Environment/Lesson Number/dungeon"]
+    return {"escapes": run["eval_return"], "lesson": lesson, "wall seconds": run["wall_seconds"]}
+
+
+def from_onnx(name: str, seed: int, folder: Path) -> Figures:
+    """Default settings. Then 100 episodes of the exported model, with none of our code."""
+    run = trained(f"{GYM}{name} seed={seed} evaluation.final_episodes=0", folder)
+    session, env = (
+        onnxruntime.InferenceSession(next(run["folder"].glob("*.onnx"))),
+        gymnasium.make(name),
+    )
+    allowed, figures = np.ones((1, env.action_space.n), np.float32), {}
+    for output in ("deterministic_discrete_actions", "discrete_actions"):
+        total = 0.0
+        for episode in range(100):
+            observation, over = env.reset(seed=episode)[0], False
+            while not over:
+                action = session.run(
+                    [output], {"obs_0": observation[None], "action_masks": allowed}
+                )
+                observation, reward, terminated, truncated, _ = env.step(action[0].item())
+                total, over = total + reward, terminated or truncated
+        figures[output] = total / 100
+    return figures
+
+
+def random_score(line: str) -> float:
+    overrides = list(map(normalised, line.split()))
+    venue = venue_of(Command.of(plain(compose(overrides)), overrides).settings)
+    scores = venue.play(lambda _, spec: RandomPlayer(spec, 0), 0, 100)
+    return float(np.mean([np.mean(each.score) for each in scores.values()]))
+
+
+def against_random(line: str, seed: int, folder: Path) -> Figures:
+    run = trained(f"{OFFLINE} evaluation.interval=0 {line} seed={seed}", folder)
+    return {
+        "score": run["eval_return"],
+        "random": random_score(line),
+        "seconds": run["train_seconds"],
+    }
+
+
+def self_play(line: str, seed: int, folder: Path) -> Figures:
+    run = trained(f"{OFFLINE} {line} seed={seed}", folder)
+    wins = {
+        f"{name} beats random": each["Evaluation/Wins"] for name, each in run["evaluation"].items()
+    }
+    return wins | {"wall seconds": run["wall_seconds"]}
+
+
+def demonstrations(line: str, episodes: int, folder: Path) -> tuple[Path, float]:
+    expert = trained(f"{line} evaluation.deterministic=true", folder)
+    measured(pipeline_command(f"stage=record episodes={episodes}", f"run={expert['folder']}"))
+    return expert["folder"] / "demos", expert["eval_return"]
+
+
+def clone(seed: int, folder: Path) -> Figures:
+    demos, expert = demonstrations(
+        f"{GYM}CartPole-v1 algo=ppo max_steps=1.5e5 seed={seed}", 10, folder
+    )
+    run = trained(f"{GYM}CartPole-v1 algo=bc demos={demos} seed={seed}", folder)
+    return {"expert": expert, "clone": run["eval_return"]}
+
+
+def gail(seed: int, folder: Path) -> Figures:
+    """Pendulum's episodes all have one length, so surviving pays nothing."""
+    task = f"{GYM}Pendulum-v1 algo=sac algo.network.hidden_units=64 seed={seed}"
+    demos, expert = demonstrations(f"{task} max_steps=8000", 20, folder)
+    signals = f"algo.reward_signals={{extrinsic:null,gail:{{demo_path:'{demos}'}}}}"
+    run = trained(
+        f"{task} {signals} max_steps=4e4 algo.steps_per_update=4 evaluation.deterministic=true",
+        folder,
+    )
+    chance = random_score(task)
+    recovered = (run["eval_return"] - chance) / (expert - chance)
+    return {"expert": expert, "gail": run["eval_return"], "random": chance, "recovered": recovered}
+
+
+def mountain_car(seed: int, folder: Path) -> Figures:
+    """-200 means that the flag was never reached."""
+    line, figures = f"{OFFLINE} preset=mountain_car evaluation.interval=0 seed={seed}", {}
+    for name in ("none", "curiosity", "rnd"):
+        off = [f"algo.reward_signals.{other}=null" for other in {"curiosity", "rnd"} - {name}]
+        figures[name] = trained(f"{line} {' '.join(off)}", folder)["eval_return"]
+    return figures
+
+
+TASKS: dict[str, Callable[[int, Path], Figures]] = {
+    "dungeon": dungeon,
+    "cartpole": partial(from_onnx, "CartPole-v1"),
+    "acrobot": partial(from_onnx, "Acrobot-v1"),
+    "spread": partial(
+        against_random, "env=pettingzoo env.id=mpe2.simple_spread_v4 max_steps=1.5e5"
+    ),
+    "foraging": partial(
+        against_random, "env=gym env.id=lbforaging:Foraging-8x8-2p-2f-v3 max_steps=2.5e5"
+    ),
+    "baton": partial(against_random, "env=baton max_steps=3e5"),
+    "pendulum": partial(against_random, "algo=sac env=gym env.id=Pendulum-v1 max_steps=2e4"),
+    "clone": clone,
+    "gail": gail,
+    "mountain-car": mountain_car,
+    "connect-four": partial(self_play, "preset=connect_four"),
+    "soccer": partial(self_play, "preset=soccer"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", help=f"by default all of: {', '.join(TASKS)}")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
+    options = parser.parse_args()
+    for name in options.tasks or TASKS:
+        for seed in options.seeds:
+            with scratch() as folder:
+                figures = TASKS[name](seed, (options.keep or folder).absolute())
+            rounded = {key: round(float(value), 3) for key, value in figures.items()}
+            print(f"{name}, seed {seed}: {json.dumps(rounded)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

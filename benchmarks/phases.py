@@ -1,0 +1,40 @@
+"""Steps a second, and the microseconds a step in each phase. Arguments choose other work.
+
+python benchmarks/phases.py [algo=sac env=gym env.id=Pendulum-v1 max_steps=5000]
+"""
+
+import sys
+
+from common import OFFLINE, scratch, trained
+
+CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 algo.batch_size=2048 algo.num_epoch=3"
+WORK = {
+    "coma, dungeon": "algo=coma max_steps=1e5",
+    "ppo, dungeon": "algo=ppo max_steps=1e5",
+    **{
+        f"ppo, CartPole x {copies}": f"{CARTPOLE} algo.buffer_size=16384 env.num_envs={copies}"
+        for copies in (16, 256, 4096)
+    },
+    "the same at 256, buffer x 10": f"{CARTPOLE} algo.buffer_size=163840 env.num_envs=256",
+}
+
+
+def main() -> None:
+    work = {"yours": " ".join(sys.argv[1:])} if sys.argv[1:] else WORK
+    print(f"{'':34}{'steps/s':>9}{'environment':>13}{'inference':>11}{'update':>8}{'MB':>6}")
+    for name, line in work.items():
+        with scratch() as folder:
+            quiet = f"{OFFLINE} evaluation.interval=0 evaluation.final_episodes=0"
+            run = trained(f"{quiet} {line}", folder)
+        env, act, learn = (
+            1e6 * run["seconds"][p] / run["steps"] for p in ("Environment", "Inference", "Update")
+        )
+        rate = run["steps"] / run["train_seconds"]
+        print(
+            f"{name:34}{rate:9,.0f}{env:13.1f}{act:11.1f}{learn:8.1f}{run['peak_mb']:6.0f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

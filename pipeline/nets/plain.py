@@ -1,0 +1,60 @@
+"""`Policy.step` in NumPy, for the commonest network and a few agents.
+
+There a call into torch costs several times the arithmetic. The arrays are views of the policy's
+own tensors, so they follow every update.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import nn
+
+from pipeline.data.arrays import Array
+from pipeline.nets.inputs import Normaliser
+from pipeline.nets.policy import Policy
+
+#: For more agents than this, torch's vector code wins.
+FEW = 64
+
+
+def _views(linear: nn.Module) -> tuple[Array, Array]:
+    weight, bias = (parameter.detach().numpy() for parameter in linear.parameters())
+    return weight.T, bias
+
+
+class PlainPolicy:
+    def __init__(self, policy: Policy) -> None:
+        self._scales = [
+            (part.mean.numpy(), part.std.numpy()) if isinstance(part, Normaliser) else None
+            for part in policy.inputs.parts
+        ]
+        self._layers = [_views(layer) for layer in policy.body.mlp.layers]
+        self._mean, self._spread, self._logits = (
+            head and _views(head) for head in (policy.mean, policy.spread, policy.logits)
+        )
+        self._log_std = None if policy.log_std is None else policy.log_std.detach().numpy()
+
+    @classmethod
+    def of(cls, policy: Policy) -> "PlainPolicy | None":
+        vectors = all(sensor.kind == "vector" for sensor in policy.spec.sensors)
+        return cls(policy) if vectors and policy.is_plain else None
+
+    def outputs(self, obs: Sequence[Array]) -> Array:
+        parts = [
+            np.minimum(np.maximum((x - scale[0]) / scale[1], -5), 5) if scale else x
+            for x, scale in zip(obs, self._scales, strict=True)
+        ]
+        x = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        for weight, bias in self._layers:
+            x = x @ weight + bias
+            x /= 1 + np.exp(np.minimum(-x, 80))
+        parts = []
+        if self._mean:
+            parts.append(x @ self._mean[0] + self._mean[1])
+        if self._spread:
+            parts.append((x @ self._spread[0] + self._spread[1]).clip(-20, 2))
+        if self._log_std is not None:
+            parts.append(self._log_std.repeat(len(x), 0))
+        if self._logits:
+            parts.append(x @ self._logits[0] + self._logits[1])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)

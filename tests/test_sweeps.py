@@ -1,0 +1,191 @@
+"""Multiruns, launchers, searches and reports."""
+
+import csv
+import importlib.util
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import QUIET, ROOT, SMALL, command, stage, start, toy, train, wait_until, weights
+from pipeline.cli.main import run
+from pipeline.cli.overrides import compose
+from pipeline.errors import PipelineError
+from pipeline.files import read_json
+from pipeline.stages import comparison, report
+from pipeline.tracking.history import Trial
+from pipeline.tracking.store import connect, store_uri
+from pipeline.training import checkpoints
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+TINY = f"{QUIET} {SMALL} max_steps=300 "
+
+
+def sweep_folder():
+    (folder,) = Path().glob("outputs/*_s*")
+    return folder.absolute()
+
+
+def statuses(folder):
+    return [read_json(job / "summary.json").get("status") for job in sorted(folder.glob("[0-9]*"))]
+
+
+def family():
+    """The parent run and its children, from the one store."""
+    client = connect(store_uri(Path("outputs").absolute()), Path("outputs"))
+    runs = client.search_runs(["1"], order_by=["attributes.start_time"])
+    (parent,) = [each for each in runs if "mlflow.parentRunId" not in each.data.tags]
+    children = [each for each in runs if each is not parent]
+    assert {each.data.tags["mlflow.parentRunId"] for each in children} == {parent.info.run_id}
+    return client, parent, children
+
+
+def test_a_multirun_is_one_parent_with_named_children_and_a_report():
+    line = f"{TINY} tracking.mode=live hydra.job.chdir=true +algo=ppo,coma -m seed=0,1"
+    code, output = command(*line.split())
+    assert code == 0 and "No winner" in output, output
+    client, parent, children = family()
+    assert [each.info.run_name for each in children] == [
+        f"algo={algo} seed={seed}" for algo in ("ppo", "coma") for seed in (0, 1)
+    ]
+    assert {each.info.status for each in (parent, *children)} == {"FINISHED"}
+    attached = {each.path for each in client.list_artifacts(parent.info.run_id, "report")}
+    assert attached >= {"report/report.html", "report/table.csv", "report/steps.png"}
+    assert len(list(Path().rglob("mlflow.db"))) == 1
+
+    stage("stage=report")
+    page = Path("outputs/reports/pipeline/report.html").read_text(encoding="utf-8")
+    assert "<td>algo=coma</td>" in page and page.count("data:image/png") == 2
+
+
+def test_failures_are_reported_at_once_and_the_rest_finish(said):
+    line = f"-m {TINY} {toy('Faulty')} env.kwargs.fault=raise env.kwargs.tick=0,2,999,4,998"
+    with pytest.raises(PipelineError, match="2 of 5 jobs failed: env.kwargs.tick=2; .*tick=4"):
+        run(line.split())
+    assert statuses(sweep_folder()) == ["FINISHED", "FAILED", "FINISHED", "FAILED", "FINISHED"]
+    assert said.text.index("the game broke") < said.text.index("Job 2 (")
+    assert said.text.count("Traceback") == 2
+
+
+@posix_only
+def test_an_interrupted_sweep_skips_resumes_and_starts():
+    process = start("-m", *f"{TINY} {toy('Slow', 1)} algo=ppo summary_freq=20 seed=0,1,2,3,4,5".split())
+    journal = wait_until(lambda: next(Path().glob("outputs/*/3/journal.jsonl"), None))
+    wait_until(lambda: "Environment/Return" in journal.read_text())
+    process.send_signal(signal.SIGINT)
+    assert "resume=" in process.communicate()[0] and process.returncode == 130
+    folder = sweep_folder()
+    assert statuses(folder) == ["FINISHED"] * 3 + ["KILLED"]
+
+    code, output = command(f"resume={folder}")
+    assert code == 0 and statuses(folder) == ["FINISHED"] * 6
+    assert (output.count("has finished already"), output.count("Resuming from step")) == (3, 1)
+    for model in folder.rglob("*.onnx"):  # They only make this slow.
+        model.unlink()
+    stage("stage=sync")
+    _, parent, children = family()
+    assert parent.info.status == "FINISHED" and len(children) == 6
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "launcher=joblib hydra.launcher.n_jobs=2",
+        pytest.param("hydra/launcher=submitit_local", marks=posix_only),
+    ],
+)
+def test_parallel_jobs_with_workers_match_their_stand_alone_results(launcher):
+    line = f"{TINY} env.num_envs=4 env.num_workers=2"
+    code, output = command("-m", *f"{line} {launcher} seed=0,1".split())
+    assert code == 0, output
+    folder = sweep_folder()
+    for seed in (0, 1):
+        assert weights(folder / str(seed)).equal(weights(train(f"{line} seed={seed}").folder))
+
+
+@posix_only
+def test_a_job_that_is_warned_of_pre_emption_saves_before_its_launcher_acts():
+    def requeue(number, frame):
+        raise SystemExit(len(list(Path().glob("outputs/*/checkpoints/step-*"))))
+
+    earlier = signal.signal(signal.SIGUSR2, requeue)
+    try:
+        with pytest.raises(SystemExit, match="1"):
+            train(toy("Faulty") + "env.kwargs={tick:5,fault:preempt}")
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+    assert list(checkpoints.listed(next(Path("outputs").iterdir()))) == [80]
+    assert "Slurm" in compose(["launcher=slurm"]).hydra.launcher._target_
+
+
+def test_under_ray_in_a_namespace_with_only_loopback():
+    """Ray asks cloud metadata addresses about itself when it starts, so it is never run outside."""
+    if not importlib.util.find_spec("ray"):
+        pytest.skip('needs pip install ".[ray]"')
+    namespace = ["unshare", "--net", "--map-root-user"]
+    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*namespace, "true"]).returncode:
+        pytest.skip("no network namespace can be made here")
+    line = f"{TINY} env.num_envs=4"
+    script = [sys.executable, ROOT / "benchmarks" / "ray_cluster.py"]
+    done = subprocess.run([*namespace, *script, "-m", "launcher=ray", *line.split(), "seed=0,1"], timeout=400)
+    assert done.returncode == 0
+    folder = sweep_folder()
+    for seed in (0, 1):
+        assert weights(folder / str(seed)).equal(weights(train(f"{line} seed={seed}").folder))
+
+
+def test_a_search_survives_divergence_and_confirms_its_winner_on_fresh_seeds():
+    line = f"{TINY} {toy('Echo')} algo=ppo max_steps=1000 search=optuna repeats=2 confirmations=2 "
+    run((line + "hydra.sweeper.n_trials=8 algo.learning_rate=choice(1e-6,1e-2,1e30)").split())
+    folder = sweep_folder()
+    summary = read_json(folder / "summary.json")
+    assert "FAILED" in statuses(folder) and summary["status"] == "FINISHED"
+    assert "algo.learning_rate=0.01" in summary["best_command"] and summary["eval_return"] > 0.8
+    assert sorted(each.name for each in folder.glob("best/seed-*")) == ["seed-100000", "seed-100001"]
+
+
+@pytest.mark.parametrize("algo", ["coma", "sac"])
+def test_a_search_has_a_ready_space(algo):
+    line = f"{QUIET} {toy('Echo')} algo={algo} max_steps=64 search=optuna hydra.sweeper.n_trials=2"
+    run([*line.split(), "confirmations=1", "algo.batch_size=32"])
+    best = read_json(sweep_folder() / "summary.json")["best_command"]
+    assert "algo.learning_rate=" in best and best.count("batch_size") == 1
+
+
+def trials(name, finals, status="FINISHED"):
+    steps = np.array([100.0, 200.0])
+    return [
+        Trial(name, status, {"algo.name": name, "seed": str(seed)}, steps, np.array([0, final]), steps / 10, frozenset())
+        for seed, final in enumerate(finals)
+    ]
+
+
+def test_a_winner_is_declared_only_when_the_data_can_tell():
+    def rows(a, b):
+        return comparison.table(comparison.grouped(trials("a", a) + trials("b", b))[0], 5)
+
+    clear = rows([1, 2, 3, 4, 9], [10, 11, 12, 13, 1000])
+    assert comparison.verdict(clear) == "algo=b has the best final score."
+    assert [(r.score.value, r.reached, r.steps_to_target) for r in clear] == [(12, 5, 200), (3, 1, np.inf)]
+    assert clear[1].improvement.value == 1 and clear[0].score.low <= 12 <= clear[0].score.high
+    for unclear in (rows([1, 2], [10, 11]), rows([1, 3, 5, 7, 9], [2, 4, 6, 8, 10]), rows([1], [9])):
+        assert comparison.verdict(unclear).startswith("No winner")
+
+
+def test_names_stay_text_and_no_seed_is_dropped_silently(monkeypatch):
+    name = "=cmd|<script>$x_1$ \\input{a}&"
+    found = trials(name, [1, 2, 3]) + trials("plain", [1], "FAILED") + trials("plain", [1, 2])[1:]
+    monkeypatch.setattr(report, "read_trials", lambda *arguments: found)
+    monkeypatch.setattr(comparison, "_labels", lambda settings: [each["algo.name"] for each in settings])
+    stage("stage=report")
+    folder = Path("outputs/reports/pipeline")
+    page, latex = ((folder / file).read_text(encoding="utf-8") for file in ("report.html", "table.tex"))
+    assert "<script>" not in page and "&lt;script&gt;" in page
+    assert "plain, seed 0: FAILED" in page and "plain, seed 2: missing" in page
+    assert r"\$x\_1\$ \textbackslash{}input\{a\}\&" in latex
+    with (folder / "table.csv").open(encoding="utf-8-sig") as file:
+        assert "'" + name in [row["settings"] for row in csv.DictReader(file)]
