@@ -30,7 +30,8 @@ class ValueHead(nn.Module):
 
     def __init__(self, inputs: int, streams: int) -> None:
         super().__init__()
-        self.layer = linear(inputs, streams, 0.1)
+        self.layer = linear(inputs, streams)
+        nn.init.xavier_uniform_(self.layer.weight)
         self.register_buffer("mean", torch.zeros(streams))
         self.register_buffer("std", torch.ones(streams))
         self.register_buffer("updates", torch.zeros(()))
