@@ -149,6 +149,30 @@ def test_several_kinds_of_agent_and_registry_ids():
     assert table["reward"].sum() == 0 and table["reward"].any()  # An illegal move would pay -1.
 
 
+@pytest.mark.parametrize("continuous", [True, False])
+def test_vmas_gives_each_agent_its_own_transitions_whatever_another_instance_does(continuous):
+    line = f"env=vmas env.id=simple_tag env.num_envs=2 env.kwargs={{max_steps:4,continuous_actions:{continuous}}}"
+    env, twin, other = environment(line), environment(line), environment(line, seed=1)
+    assert set(env.specs) == {"adversary", "agent"}
+    tables = collect(env, 10)
+    other.reset()
+    assert transitions(collect(twin, 10)["adversary"]) == transitions(table := tables["adversary"])
+    ends = table["status"] != 0
+    assert table["age"][ends].tolist() == [4] * 12 and set(table["status"][ends]) == {TRUNCATED}
+    rows = table.transitions()  # Features 2 and 3 are an agent's place, which changes slowly.
+    assert 0 < abs(table.obs[0][rows] - table.obs[0][table["next"][rows]])[:, 2:4].max() < 0.2
+
+
+def test_vmas_restarts_only_the_copies_that_ended():
+    env = environment("env=vmas env.num_envs=3 env.kwargs.n_agents=2")
+    before = env.reset().steps["agent"]
+    env._env.steps[1] = 99
+    step = env.step({"agent": Actions.zeros(6, env.specs["agent"])}).steps["agent"]
+    assert step.arena[: step.ended].tolist() == [1, 1]
+    moved = (step.deciding.obs[0] != before.obs[0])[:, :2].any(axis=1)
+    assert moved.tolist() == (before.arena == 1).tolist()
+
+
 def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
     line = "env.num_envs=200 algo=ppo algo.num_epoch=1 algo.batch_size=4096"
     made, blocks = trainer(f"{ZOO}third_party.Dropping {line}"), []

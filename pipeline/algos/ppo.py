@@ -225,9 +225,13 @@ class PPO(ReinforcementLearner):
 
         # The last estimate is the baseline where there is one, and otherwise the value.
         rows, advantage = table.transitions(), (returns - estimates[:, -1]).mean(axis=1)
-        advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10)
+        scale = advantage[rows].std() + 1e-10
         if settings.normalize_values:
             head.rescale(tensor(returns[rows], device), tensor(estimates[rows, 0], device))
+            # Where every step pays the same, advantages are the critic's noise. Blown up, they
+            # would drown the entropy bonus, and the policy would stop exploring.
+            scale = max(scale, abs(credited[rows].mean()))
+        advantage = (advantage - advantage[rows].mean()) / scale
 
         averages.add(self.reward_metrics((own + shared)[rows]))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):

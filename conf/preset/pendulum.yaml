@@ -1,0 +1,17 @@
+# @package _global_
+# Pendulum, in as few seconds as we could make it.
+defaults:
+  - override /env: gym
+  - override /algo: ppo
+
+max_steps: 100000
+evaluation: {deterministic: true}
+env: {id: Pendulum-v1, num_envs: 16}
+algo:
+  buffer_size: 1024
+  batch_size: 256
+  num_epoch: 8
+  learning_rate: 5.0e-3
+  beta: 0.0
+  lambd: 0.9
+  reward_signals: {extrinsic: {gamma: 0.92}}

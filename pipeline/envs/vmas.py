@@ -1,0 +1,132 @@
+"""VMAS scenarios, whose simulator plays all its copies at once."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from pipeline.data.arrays import Array
+from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
+from pipeline.envs.arenas import kind_of
+from pipeline.envs.parameters import Parameters
+from pipeline.envs.protocol import EnvSettings, Launch, Tick
+from pipeline.envs.spaces import Spaces
+from pipeline.errors import PipelineError, choices
+
+
+class VmasSettings(EnvSettings):
+    id: str
+
+
+class Vmas:
+    """The agents of one kind share a behaviour, and in each copy they are a group and a team."""
+
+    def __init__(self, settings: VmasSettings, launch: Launch) -> None:
+        try:
+            import vmas
+        except ImportError:
+            raise PipelineError('env=vmas needs pip install ".[vmas]".') from None
+        known = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
+        if settings.id not in known and not settings.id.endswith(".py"):
+            raise PipelineError(f"env.id: VMAS has no '{settings.id}'. {choices(settings.id, known)}")
+        self._copies = np.arange(settings.num_envs)
+        self._shared_random = vmas.simulator.environment.Environment.vmas_random_state
+        self._random = self._shared_random[:]
+        with self._own_random_state():
+            self._env = vmas.make_env(
+                settings.id,
+                settings.num_envs,
+                seed=launch.seed,
+                terminated_truncated=True,
+                **settings.kwargs,
+            )
+        self._members: dict[str, list[int]] = defaultdict(list)
+        for index, agent in enumerate(self._env.agents):
+            self._members[kind_of(agent.name)].append(index)
+        self._spaces = {name: self._spaces_of(name) for name in self._members}
+        self.specs = {name: each.spec for name, each in self._spaces.items()}
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        if parameters:
+            raise PipelineError("A VMAS scenario cannot take parameters. Set env.kwargs instead.")
+
+    def reset(self) -> Tick:
+        with self._own_random_state():
+            return Tick(self._steps(self._copies, self._env.reset()), 0)
+
+    def step(self, actions: Mapping[str, Actions]) -> Tick:
+        moves: dict[int, Array] = {}
+        for name, members in self._members.items():
+            given = self._spaces[name].act(actions[name])
+            moves |= zip(members, np.split(given, len(members)), strict=True)
+        with self._own_random_state():
+            seen, rewards, terminated, truncated, _ = self._env.step([m for _, m in sorted(moves.items())])
+            status = np.where(terminated.numpy(), TERMINATED, TRUNCATED * truncated.numpy())
+            reward, over = np.stack(rewards), np.flatnonzero(status)
+            if not len(over):
+                return Tick(self._steps(self._copies, seen, reward), len(self._copies))
+            ends = self._steps(over, seen, reward, status)
+            seen = self._restart(over)
+        goes_on = self._steps(self._copies, seen, reward * (status == ACTIVE))
+        return Tick({n: Step.join([ends[n], goes_on[n]]) for n in ends}, len(self._copies))
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def _restart(self, copies: Array) -> Any:
+        if len(copies) == len(self._copies):
+            return self._env.reset()
+        for copy in copies.tolist():
+            self._env.reset_at(copy, return_observations=False)
+        return self._env.get_from_scenario(True, False, False, False)[0]
+
+    def _steps(
+        self, copies: Array, seen: Any, reward: Array | None = None, status: Array | None = None
+    ) -> dict[str, Step]:
+        """These copies' reports, agent after agent. `reward` is [agents, E] and `status` [E]."""
+        steps = {}
+        for team, (name, members) in enumerate(self._members.items()):
+            sensors = zip(*(self._spaces[name].observe(_arrays(seen[i])) for i in members), strict=True)
+            arena = np.tile(copies, len(members))
+            steps[name] = Step.of(
+                arena * len(members) + np.arange(len(members)).repeat(len(copies)),
+                [np.concatenate([part[copies] for part in parts]) for parts in sensors],
+                0.0 if reward is None else reward[members][:, copies].ravel(),
+                ACTIVE if status is None else status[arena],
+                group=arena,
+                team=team,
+            )
+        return steps
+
+    def _spaces_of(self, name: str) -> Spaces:
+        both = (self._env.observation_space, self._env.action_space)
+        first, *others = ([_converted(each[i]) for each in both] for i in self._members[name])
+        if any(other != first for other in others):
+            raise PipelineError(
+                f"The agents named '{name}' have different spaces, so they cannot share a policy. "
+                "Give each kind its own name in the scenario."
+            )
+        return Spaces(first[0], first[1])
+
+    @contextmanager
+    def _own_random_state(self) -> Iterator[None]:
+        """VMAS keeps one for all its instances, so an evaluation would disturb training."""
+        self._shared_random[:] = self._random
+        yield
+        self._random = self._shared_random[:]
+
+
+def _converted(space: Any) -> spaces.Space[Any]:
+    """VMAS has the spaces of Gym, which came before Gymnasium."""
+    if isinstance(space, Mapping):
+        return spaces.Dict({key: _converted(part) for key, part in space.items()})
+    if hasattr(space, "nvec"):
+        return spaces.MultiDiscrete(space.nvec)
+    return spaces.Discrete(space.n) if hasattr(space, "n") else spaces.Box(space.low, space.high)
+
+
+def _arrays(seen: Any) -> Any:
+    return {k: _arrays(v) for k, v in seen.items()} if isinstance(seen, dict) else seen.numpy()
