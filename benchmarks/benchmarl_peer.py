@@ -1,4 +1,4 @@
-"""BenchMARL's side of `peers.py`: the work of `preset=navigation`, in the peer's own environment."""
+"""BenchMARL's side of `peers.py`: the work of `preset=navigation`, in its own environment."""
 
 import json
 import sys

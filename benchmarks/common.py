@@ -13,6 +13,10 @@ from typing import Any
 
 import psutil
 
+from pipeline.cli.command import Command
+from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.training.settings import RunSettings
+
 HERE = Path(__file__).resolve().parent
 PLAYER = HERE.parent / "tests" / "unity_player"
 OFFLINE = "tracking.mode=offline evaluation.gif=false"
@@ -26,6 +30,11 @@ def scratch() -> Iterator[Path]:
 
 def pipeline_command(line: str, *more: str) -> list[str]:
     return [sys.executable, "-m", "pipeline", *line.split(), *more]
+
+
+def settings_of(line: str) -> RunSettings:
+    overrides = list(map(normalised, line.split()))
+    return Command.of(plain(compose(overrides)), overrides).settings
 
 
 def resident_mb(process: psutil.Process) -> float:

@@ -13,9 +13,7 @@ import gymnasium
 import numpy as np
 import onnxruntime
 
-from common import OFFLINE, measured, pipeline_command, scratch, trained
-from pipeline.cli.command import Command
-from pipeline.cli.overrides import compose, normalised, plain
+from common import OFFLINE, measured, pipeline_command, scratch, settings_of, trained
 from pipeline.nets.players import RandomPlayer
 from pipeline.stages.trained import venue_of
 
@@ -52,8 +50,7 @@ def from_onnx(name: str, seed: int, folder: Path) -> Figures:
 
 
 def random_score(line: str) -> float:
-    overrides = list(map(normalised, line.split()))
-    venue = venue_of(Command.of(plain(compose(overrides)), overrides).settings)
+    venue = venue_of(settings_of(line))
     scores = venue.play(lambda _, spec: RandomPlayer(spec, 0), 0, 100)
     return float(np.mean([np.mean(each.score) for each in scores.values()]))
 
@@ -104,7 +101,7 @@ def gail(seed: int, folder: Path) -> Figures:
 
 
 def mountain_car(seed: int, folder: Path) -> Figures:
-    """-200 means that the flag was never reached."""
+    """The flag pays 100, and pushing costs a little."""
     line, figures = f"{OFFLINE} preset=mountain_car evaluation.interval=0 seed={seed}", {}
     for name in ("none", "curiosity", "rnd"):
         off = [f"algo.reward_signals.{other}=null" for other in {"curiosity", "rnd"} - {name}]

@@ -3,9 +3,10 @@
 python benchmarks/phases.py [algo=sac env=gym env.id=Pendulum-v1 max_steps=5000]
 """
 
+import os
 import sys
 
-from common import OFFLINE, scratch, trained
+from common import HERE, OFFLINE, scratch, trained
 
 CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 algo.batch_size=2048 algo.num_epoch=3"
 WORK = {
@@ -16,10 +17,17 @@ WORK = {
         for copies in (16, 256, 4096)
     },
     "the same at 256, buffer x 10": f"{CARTPOLE} algo.buffer_size=163840 env.num_envs=256",
+    "the same at 256, run x 10": f"{CARTPOLE} algo.buffer_size=16384 env.num_envs=256 max_steps=5e6",
+    **{
+        f"coma, groups of {members}": f"--config-dir={HERE / 'conf'} env=crowd max_steps=4e4 "
+        f"env.members={members}"
+        for members in (2, 4, 8, 16, 32)
+    },
 }
 
 
 def main() -> None:
+    os.environ["PYTHONPATH"] = str(HERE)  # For crowd.py.
     work = {"yours": " ".join(sys.argv[1:])} if sys.argv[1:] else WORK
     print(f"{'':34}{'steps/s':>9}{'environment':>13}{'inference':>11}{'update':>8}{'MB':>6}")
     for name, line in work.items():

@@ -34,7 +34,9 @@ def main() -> int:
             RAY_USAGE_STATS_ENABLED="0",
             RAY_TMPDIR=home,
         )
-        os.environ.setdefault("MLFLOW_TRACKING_URI", f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
+        os.environ.setdefault(
+            "MLFLOW_TRACKING_URI", f"sqlite:///{Path('outputs/mlflow.db').absolute()}"
+        )
         node = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
         node.append(f"--object-store-memory={2**27}")
         for role in (["--head", "--port=6379", "--include-dashboard=false"], [f"--address={HEAD}"]):

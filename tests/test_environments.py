@@ -154,9 +154,9 @@ def test_vmas_gives_each_agent_its_own_transitions_whatever_another_instance_doe
     line = f"env=vmas env.id=simple_tag env.num_envs=2 env.kwargs={{max_steps:4,continuous_actions:{continuous}}}"
     env, twin, other = environment(line), environment(line), environment(line, seed=1)
     assert set(env.specs) == {"adversary", "agent"}
-    tables = collect(env, 10)
+    table = collect(env, 10)["adversary"]
     other.reset()
-    assert transitions(collect(twin, 10)["adversary"]) == transitions(table := tables["adversary"])
+    assert transitions(collect(twin, 10)["adversary"]) == transitions(table)
     ends = table["status"] != 0
     assert table["age"][ends].tolist() == [4] * 12 and set(table["status"][ends]) == {TRUNCATED}
     rows = table.transitions()  # Features 2 and 3 are an agent's place, which changes slowly.

@@ -73,7 +73,9 @@ def test_failures_are_reported_at_once_and_the_rest_finish(said):
 
 @posix_only
 def test_an_interrupted_sweep_skips_resumes_and_starts():
-    process = start("-m", *f"{TINY} {toy('Slow', 1)} algo=ppo summary_freq=20 seed=0,1,2,3,4,5".split())
+    process = start(
+        "-m", *f"{TINY} {toy('Slow', 1)} algo=ppo summary_freq=20 seed=0,1,2,3,4,5".split()
+    )
     journal = wait_until(lambda: next(Path().glob("outputs/*/3/journal.jsonl"), None))
     wait_until(lambda: "Environment/Return" in journal.read_text())
     process.send_signal(signal.SIGINT)
@@ -127,11 +129,16 @@ def test_under_ray_in_a_namespace_with_only_loopback():
     if not importlib.util.find_spec("ray"):
         pytest.skip('needs pip install ".[ray]"')
     namespace = ["unshare", "--net", "--map-root-user"]
-    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*namespace, "true"]).returncode:
+    if (
+        not (shutil.which("unshare") and shutil.which("ip"))
+        or subprocess.run([*namespace, "true"]).returncode
+    ):
         pytest.skip("no network namespace can be made here")
     line = f"{TINY} env.num_envs=4"
     script = [sys.executable, ROOT / "benchmarks" / "ray_cluster.py"]
-    done = subprocess.run([*namespace, *script, "-m", "launcher=ray", *line.split(), "seed=0,1"], timeout=400)
+    done = subprocess.run(
+        [*namespace, *script, "-m", "launcher=ray", *line.split(), "seed=0,1"], timeout=400
+    )
     assert done.returncode == 0
     folder = sweep_folder()
     for seed in (0, 1):
@@ -145,7 +152,10 @@ def test_a_search_survives_divergence_and_confirms_its_winner_on_fresh_seeds():
     summary = read_json(folder / "summary.json")
     assert "FAILED" in statuses(folder) and summary["status"] == "FINISHED"
     assert "algo.learning_rate=0.01" in summary["best_command"] and summary["eval_return"] > 0.8
-    assert sorted(each.name for each in folder.glob("best/seed-*")) == ["seed-100000", "seed-100001"]
+    assert sorted(each.name for each in folder.glob("best/seed-*")) == [
+        "seed-100000",
+        "seed-100001",
+    ]
 
 
 @pytest.mark.parametrize("algo", ["coma", "sac"])
@@ -159,7 +169,15 @@ def test_a_search_has_a_ready_space(algo):
 def trials(name, finals, status="FINISHED"):
     steps = np.array([100.0, 200.0])
     return [
-        Trial(name, status, {"algo.name": name, "seed": str(seed)}, steps, np.array([0, final]), steps / 10, frozenset())
+        Trial(
+            name,
+            status,
+            {"algo.name": name, "seed": str(seed)},
+            steps,
+            np.array([0, final]),
+            steps / 10,
+            frozenset(),
+        )
         for seed, final in enumerate(finals)
     ]
 
@@ -170,9 +188,16 @@ def test_a_winner_is_declared_only_when_the_data_can_tell():
 
     clear = rows([1, 2, 3, 4, 9], [10, 11, 12, 13, 1000])
     assert comparison.verdict(clear) == "algo=b has the best final score."
-    assert [(r.score.value, r.reached, r.steps_to_target) for r in clear] == [(12, 5, 200), (3, 1, np.inf)]
+    assert [(r.score.value, r.reached, r.steps_to_target) for r in clear] == [
+        (12, 5, 200),
+        (3, 1, np.inf),
+    ]
     assert clear[1].improvement.value == 1 and clear[0].score.low <= 12 <= clear[0].score.high
-    for unclear in (rows([1, 2], [10, 11]), rows([1, 3, 5, 7, 9], [2, 4, 6, 8, 10]), rows([1], [9])):
+    for unclear in (
+        rows([1, 2], [10, 11]),
+        rows([1, 3, 5, 7, 9], [2, 4, 6, 8, 10]),
+        rows([1], [9]),
+    ):
         assert comparison.verdict(unclear).startswith("No winner")
 
 
@@ -180,10 +205,14 @@ def test_names_stay_text_and_no_seed_is_dropped_silently(monkeypatch):
     name = "=cmd|<script>$x_1$ \\input{a}&"
     found = trials(name, [1, 2, 3]) + trials("plain", [1], "FAILED") + trials("plain", [1, 2])[1:]
     monkeypatch.setattr(report, "read_trials", lambda *arguments: found)
-    monkeypatch.setattr(comparison, "_labels", lambda settings: [each["algo.name"] for each in settings])
+    monkeypatch.setattr(
+        comparison, "_labels", lambda settings: [each["algo.name"] for each in settings]
+    )
     stage("stage=report")
     folder = Path("outputs/reports/pipeline")
-    page, latex = ((folder / file).read_text(encoding="utf-8") for file in ("report.html", "table.tex"))
+    page, latex = (
+        (folder / file).read_text(encoding="utf-8") for file in ("report.html", "table.tex")
+    )
     assert "<script>" not in page and "&lt;script&gt;" in page
     assert "plain, seed 0: FAILED" in page and "plain, seed 2: missing" in page
     assert r"\$x\_1\$ \textbackslash{}input\{a\}\&" in latex

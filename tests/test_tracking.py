@@ -43,7 +43,17 @@ def assert_every_point_arrived_once(client, run_id, folder):
 def test_a_run_is_recorded_whole(monkeypatch):
     subprocess.run(["git", "init", "-q"], check=True)
     subprocess.run(
-        ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", "commit", "-qm", "a", "--allow-empty"],
+        [
+            "git",
+            "-c",
+            "user.name=a",
+            "-c",
+            "user.email=a@example.org",
+            "commit",
+            "-qm",
+            "a",
+            "--allow-empty",
+        ],
         check=True,
     )
     result = train(

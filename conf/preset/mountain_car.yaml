@@ -4,12 +4,10 @@ defaults:
   - override /env: gym
   - override /algo: ppo
 
-max_steps: 200000
-env: {id: MountainCar-v0, num_envs: 16}
+max_steps: 60000
+env: {id: MountainCarContinuous-v0}
 algo:
   lambd: 0.98
-  buffer_size: 2048
-  batch_size: 256
   reward_signals:
     curiosity: {strength: 1.0, network: {hidden_units: 32}}
     rnd: {strength: 1.0, network: {hidden_units: 32}}

@@ -3,9 +3,8 @@ defaults:
   - override /env: soccer
   - override /algo: coma
 
-max_steps: 6000000
+max_steps: 3000000
 summary_freq: 100000
-checkpoint_interval: 1000000
 keep_checkpoints: 0 # for stage=tournament
 evaluation: {interval: 500000, episodes: 64}
 algo:

@@ -76,6 +76,8 @@ class PPO(ReinforcementLearner):
             if settings.critic == "agent"
             else GroupCritic(self.policy, streams, baseline=settings.critic == "counterfactual")
         ).to(self.device)
+        if settings.normalize_values:
+            self.critic.head.hope()
         self.adam = Adam(
             [*self.policy.parameters(), *self.critic.parameters()], settings.max_grad_norm
         )
@@ -225,13 +227,9 @@ class PPO(ReinforcementLearner):
 
         # The last estimate is the baseline where there is one, and otherwise the value.
         rows, advantage = table.transitions(), (returns - estimates[:, -1]).mean(axis=1)
-        scale = advantage[rows].std() + 1e-10
+        advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10)
         if settings.normalize_values:
             head.rescale(tensor(returns[rows], device), tensor(estimates[rows, 0], device))
-            # Where every step pays the same, advantages are the critic's noise. Blown up, they
-            # would drown the entropy bonus, and the policy would stop exploring.
-            scale = max(scale, abs(credited[rows].mean()))
-        advantage = (advantage - advantage[rows].mean()) / scale
 
         averages.add(self.reward_metrics((own + shared)[rows]))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):

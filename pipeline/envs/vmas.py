@@ -31,7 +31,9 @@ class Vmas:
             raise PipelineError('env=vmas needs pip install ".[vmas]".') from None
         known = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
         if settings.id not in known and not settings.id.endswith(".py"):
-            raise PipelineError(f"env.id: VMAS has no '{settings.id}'. {choices(settings.id, known)}")
+            raise PipelineError(
+                f"env.id: VMAS has no '{settings.id}'. {choices(settings.id, known)}"
+            )
         self._copies = np.arange(settings.num_envs)
         self._shared_random = vmas.simulator.environment.Environment.vmas_random_state
         self._random = self._shared_random[:]
@@ -63,7 +65,9 @@ class Vmas:
             given = self._spaces[name].act(actions[name])
             moves |= zip(members, np.split(given, len(members)), strict=True)
         with self._own_random_state():
-            seen, rewards, terminated, truncated, _ = self._env.step([m for _, m in sorted(moves.items())])
+            seen, rewards, terminated, truncated, _ = self._env.step(
+                [m for _, m in sorted(moves.items())]
+            )
             status = np.where(terminated.numpy(), TERMINATED, TRUNCATED * truncated.numpy())
             reward, over = np.stack(rewards), np.flatnonzero(status)
             if not len(over):
@@ -89,7 +93,9 @@ class Vmas:
         """These copies' reports, agent after agent. `reward` is [agents, E] and `status` [E]."""
         steps = {}
         for team, (name, members) in enumerate(self._members.items()):
-            sensors = zip(*(self._spaces[name].observe(_arrays(seen[i])) for i in members), strict=True)
+            sensors = zip(
+                *(self._spaces[name].observe(_arrays(seen[i])) for i in members), strict=True
+            )
             arena = np.tile(copies, len(members))
             steps[name] = Step.of(
                 arena * len(members) + np.arange(len(members)).repeat(len(copies)),

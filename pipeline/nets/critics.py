@@ -37,6 +37,15 @@ class ValueHead(nn.Module):
         self.register_buffer("updates", torch.zeros(()))
 
     @torch.no_grad()
+    def hope(self) -> None:
+        """Begin by valuing unusual states above usual ones: their features are larger.
+
+        Until rewards differ, the policy follows the critic's first guess. A random one is as likely
+        to hold the agent still as to move it.
+        """
+        self.layer.weight.abs_()
+
+    @torch.no_grad()
     def rescale(self, returns: Tensor, values: Tensor) -> None:
         """Move the scale toward that of `returns` [N, streams], which were predicted as `values`.
 

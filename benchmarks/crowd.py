@@ -1,0 +1,44 @@
+"""An environment that costs next to nothing, with groups of any size."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.data.step import ACTIVE, TRUNCATED, Actions, Step
+from pipeline.envs.parameters import Parameters
+from pipeline.envs.protocol import EnvSettings, Launch, Tick
+from pipeline.settings import Count
+
+SENSES, CHOICES, EPISODE = 16, 5, 50
+
+
+class CrowdSettings(EnvSettings):
+    members: Count
+
+
+class Crowd:
+    def __init__(self, settings: CrowdSettings, launch: Launch) -> None:
+        senses, actions = (Sensor("noise", (SENSES,)),), ActionSpec(branches=(CHOICES,))
+        self.specs = {"Crowd": BehaviorSpec(senses, actions)}
+        self._rng, self._ticks = np.random.default_rng(launch.seed), 0
+        self._slots = np.arange(settings.num_envs)
+        self._groups = self._slots // settings.members
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        pass
+
+    def reset(self) -> Tick:
+        return Tick({"Crowd": self._report(ACTIVE)}, 0)
+
+    def step(self, actions: Mapping[str, Actions]) -> Tick:
+        self._ticks += 1
+        statuses = [ACTIVE] if self._ticks % EPISODE else [TRUNCATED, ACTIVE]
+        return Tick({"Crowd": Step.join([self._report(each) for each in statuses])}, 1)
+
+    def close(self) -> None:
+        pass
+
+    def _report(self, status: int) -> Step:
+        noise = self._rng.random((len(self._slots), SENSES), np.float32)
+        return Step.of(self._slots, [noise], noise[:, 0], status, group=self._groups)
