@@ -81,7 +81,7 @@ hyperparameters:
 
 # Our own settings that ML-Agents lacks, at the values that match it.
 matching:
-  ppo: &plain {max_grad_norm: null, normalize_values: false}
+  ppo: &plain {max_grad_norm: null, normalize_values: false, optimistic_critic: false}
   poca: *plain
   sac: {max_grad_norm: null, n_step: 1}
 

@@ -17,4 +17,5 @@ epsilon_schedule: constant # linear moves it to 0.1
 beta: 0.005 # the weight of entropy
 beta_schedule: linear # linear falls to 1e-5
 normalize_values: true # learn values on the scale of the returns, so that any rewards will do
+optimistic_critic: true # at first it values unusual states most, which makes agents explore
 max_grad_norm: 1.0

@@ -8,6 +8,7 @@ max_steps: 60000
 env: {id: MountainCarContinuous-v0}
 algo:
   lambd: 0.98
+  optimistic_critic: false # That would find the flag too, and hide what the signals do.
   reward_signals:
     curiosity: {strength: 1.0, network: {hidden_units: 32}}
     rnd: {strength: 1.0, network: {hidden_units: 32}}

@@ -40,6 +40,7 @@ class PPOSettings(ReinforcementSettings):
     beta: NonNegative
     beta_schedule: Schedule
     normalize_values: bool
+    optimistic_critic: bool
 
     @model_validator(mode="after")
     def _only_an_agent_shares(self) -> Self:
@@ -76,8 +77,8 @@ class PPO(ReinforcementLearner):
             if settings.critic == "agent"
             else GroupCritic(self.policy, streams, baseline=settings.critic == "counterfactual")
         ).to(self.device)
-        if settings.normalize_values:
-            self.critic.head.hope()
+        if settings.optimistic_critic:
+            self.critic.head.favour_the_unusual()
         self.adam = Adam(
             [*self.policy.parameters(), *self.critic.parameters()], settings.max_grad_norm
         )

@@ -37,7 +37,7 @@ class ValueHead(nn.Module):
         self.register_buffer("updates", torch.zeros(()))
 
     @torch.no_grad()
-    def hope(self) -> None:
+    def favour_the_unusual(self) -> None:
         """Begin by valuing unusual states above usual ones: their features are larger.
 
         Until rewards differ, the policy follows the critic's first guess. A random one is as likely
