@@ -30,7 +30,6 @@ def main() -> int:
             RAY_ADDRESS=HEAD,
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=os.urandom(16).hex(),
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             RAY_USAGE_STATS_ENABLED="0",
             RAY_TMPDIR=home,
         )

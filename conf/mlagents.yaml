@@ -114,7 +114,7 @@ self_play:
   initial_elo: 1200.0
   # Not in ML-Agents; see blocks.yaml.
   elo_k: 1.0
-  sampling: uniform
+  sampling: prioritized # ML-Agents draws uniformly
   opponents: []
   anchors: [random]
   anchor_share: 0.02

@@ -31,9 +31,10 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def said(caplog):
+def said(caplog, monkeypatch):
     """What the user is told."""
     logger = logging.getLogger("pipeline")
+    monkeypatch.setattr(logger, "propagate", False)  # Or the root would record it again.
     logger.addHandler(caplog.handler)
     logger.setLevel(logging.INFO)
     yield caplog
