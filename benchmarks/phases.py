@@ -16,8 +16,8 @@ WORK = {
         f"ppo, CartPole x {copies}": f"{CARTPOLE} algo.buffer_size=16384 env.num_envs={copies}"
         for copies in (16, 256, 4096)
     },
-    "the same at 256, buffer x 10": f"{CARTPOLE} algo.buffer_size=163840 env.num_envs=256",
-    "the same at 256, run x 10": f"{CARTPOLE} algo.buffer_size=16384 env.num_envs=256 max_steps=5e6",
+    "256, buffer x 10": f"{CARTPOLE} algo.buffer_size=163840 env.num_envs=256",
+    "256, run x 10": f"{CARTPOLE} algo.buffer_size=16384 env.num_envs=256 max_steps=5e6",
     **{
         f"coma, groups of {members}": f"--config-dir={HERE / 'conf'} env=crowd max_steps=4e4 "
         f"env.members={members}"

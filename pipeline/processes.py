@@ -1,12 +1,20 @@
 """Child processes that Ctrl-C does not reach, so that the trainer can end them in good order."""
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+
+def collect_garbage_seldom() -> None:
+    """For a process of our own. Searching the large libraries for garbage takes half a second."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def start(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:

@@ -11,6 +11,7 @@ from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
 from pipeline.cli.overrides import compose, key_of, normalised, parsed, plain
+from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import CONF
 from pipeline.tracking.console import exit_code, show_log
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> None:
+    collect_garbage_seldom()
     show_log()
     sys.exit(exit_code(lambda: run(sys.argv[1:])))
 

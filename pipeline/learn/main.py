@@ -19,6 +19,7 @@ from pipeline.learn import flags
 from pipeline.learn.documents import block_at, read_document
 from pipeline.learn.legacy import modernised
 from pipeline.learn.resolving import resolve
+from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import merged
 from pipeline.tracking.console import console, exit_code, show_log
 from pipeline.tracking.folder import CONFIG
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> None:
+    collect_garbage_seldom()
     show_log()
     sys.exit(exit_code(lambda: run(sys.argv[1:])))
 

@@ -11,6 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
+from pipeline.processes import collect_garbage_seldom
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.folder import mark_if_dead, run_folders
 
@@ -55,6 +56,7 @@ def _main() -> None:
         os.read(sys.stdin.fileno(), 1)
         ended.set()
 
+    collect_garbage_seldom()
     if sys.platform != "win32":
         os.nice(5)
     threading.Thread(target=watch, daemon=True).start()
