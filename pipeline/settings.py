@@ -93,6 +93,7 @@ def _explain(fault: Any, where: str) -> str:
         problem = "this setting is required."
     elif fault["type"] == "model_type":
         problem = f"should be a block of settings, not {fault['input']!r:.80}."
+        problem += " null turns one off." if fault["input"] is False else ""
     else:
         problem = f"{fault['msg'].removeprefix('Input ')}, not {fault['input']!r:.80}."
     return f"{'.'.join(filter(None, path))}: {problem}"

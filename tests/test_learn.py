@@ -10,7 +10,7 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import PLAYER, start
+from helpers import PLAYER, stage, start
 from pipeline.cli.command import Command
 from pipeline.cli.overrides import compose, normalised, plain
 from pipeline.errors import PipelineError
@@ -262,11 +262,12 @@ def test_results_resume_force_and_initialize_from(said):
     learn("--run-id=x", "--resume", steps=1000)
     events = EventAccumulator(str(folder / "Reach")).Reload()
     assert [event.step for event in events.Scalars("Policy/Entropy")] == [400, 600, 800]
+    assert stage("resume=results/x max_steps=1200 algo.learning_rate=1e-5")["steps"] == 1200
     learn("--run-id=y", "--initialize-from=x", steps=100)
     assert "fresh: nothing" in said.text
     learn("--run-id=x", "--force", steps=100)
     (earlier,) = Path("results").glob("x.replaced-*")
-    assert [read_json(each / "summary.json")["steps"] for each in (earlier, folder)] == [1008, 112]
+    assert [read_json(each / "summary.json")["steps"] for each in (earlier, folder)] == [1200, 112]
 
 
 @linux_only

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import pipeline
 import toys
@@ -156,6 +157,30 @@ def test_a_resumed_environment_gets_the_present_lesson_first(monkeypatch):
 def test_episodes_restart_where_the_game_cannot_be_saved():
     folder = train(SMALL + "algo=ppo env=gym env.id=CartPole-v1 max_steps=500").folder
     assert stage(f"resume={folder} max_steps=1000")["steps"] >= 1000
+
+
+def test_a_resume_changes_what_it_names_and_whatever_followed_that():
+    line = f"{SMALL} env.num_envs=4 max_steps=100 algo.num_epoch=1 behaviors.Dungeon.beta=0.02"
+    folder = train(line).folder
+
+    def saved(change):
+        stage(f"resume={folder} {change}")
+        return yaml.safe_load((folder / "config.yaml").read_bytes())
+
+    now = saved("+algo=coma env=dungeon algo.lambd=0.5 algo.beta=0.3 env.kwargs.size=5")
+    own = now["behaviors"]["Dungeon"]
+    assert (now["algo"]["num_epoch"], now["env"]["num_envs"]) == (1, 4)
+    assert (own["lambd"], own["beta"], now["algo"]["beta"]) == (0.5, 0.02, 0.3)
+    assert now["curriculum"]["lessons"]["dungeon"][-1]["parameters"]["size"]["value"] == 5
+    assert saved("curriculum=none max_steps=200")["curriculum"]["lessons"] == {}
+    with pytest.raises(PipelineError, match="trained Dungeon, but the environment now has Baton"):
+        saved("env=baton")
+    assert saved("")["env"]["name"] == "dungeon"
+
+
+def test_a_run_that_reached_its_target_stays_finished():
+    result = train(f"{SMALL} env.num_envs=4 evaluation={{interval:100,episodes:1,target:0}}")
+    assert stage(f"resume={result.folder}")["steps"] == result.steps < 200
 
 
 def test_no_burst_of_updates_follows_a_resume_without_replay():

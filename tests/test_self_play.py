@@ -36,6 +36,13 @@ def test_an_asymmetric_game_trains_both_sides():
     assert len(scores) == 2 and all(each["Evaluation/Wins"] > 0.7 for each in scores.values())
 
 
+def test_a_game_of_one_team_gives_no_wins_and_no_ratings(said):
+    result = train(f"{toy('Echo')} {PLAY} max_steps=100")
+    assert "only one team" in said.text and "won against" not in said.text
+    with pytest.raises(PipelineError, match="two teams"):
+        stage(f"stage=tournament run={result.folder} episodes=4")
+
+
 def test_a_stated_outcome_beats_the_sign_of_the_reward(said):
     line = f"{toy('Duel')} {PLAY} algo.self_play.team_change=1e9 algo.buffer_size=1e4 env.kwargs.rigged="
     assert roster_of(advance(trainer(line + "stated"), 3000)).elo > 1280 and "Both" not in said.text

@@ -70,6 +70,10 @@ def test_failures_are_reported_at_once_and_the_rest_finish(said):
     assert said.text.index("the game broke") < said.text.index("Job 2 (")
     assert said.text.count("Traceback") == 2
 
+    with pytest.raises(PipelineError, match="2 of 5"):
+        run([f"resume={sweep_folder()}", "max_steps=400"])
+    assert read_json(sweep_folder() / "0" / "summary.json")["steps"] >= 400
+
 
 @posix_only
 def test_an_interrupted_sweep_skips_resumes_and_starts():
@@ -146,7 +150,7 @@ def test_under_ray_in_a_namespace_with_only_loopback():
 
 
 def test_a_search_survives_divergence_and_confirms_its_winner_on_fresh_seeds():
-    line = f"{TINY} {toy('Echo')} algo=ppo max_steps=1000 search=optuna repeats=2 confirmations=2 "
+    line = f"-m {TINY} {toy('Echo')} algo=ppo max_steps=1000 hydra/sweeper=optuna hydra.sweeper.sampler.seed=0 repeats=2 confirmations=2 "
     run((line + "hydra.sweeper.n_trials=8 algo.learning_rate=choice(1e-6,1e-2,1e30)").split())
     folder = sweep_folder()
     summary = read_json(folder / "summary.json")
@@ -199,6 +203,14 @@ def test_a_winner_is_declared_only_when_the_data_can_tell():
         rows([1], [9]),
     ):
         assert comparison.verdict(unclear).startswith("No winner")
+
+
+def test_runs_on_different_environments_are_not_compared():
+    found = trials("a", [1, 2, 3, 4]) + trials("b", [5, 6, 7, 8])
+    for trial in found:
+        trial.params["env.id"] = trial.name
+    rows = comparison.table(comparison.grouped(found)[0], 5)
+    assert rows[1].improvement is None and "different environments" in comparison.verdict(rows)
 
 
 def test_names_stay_text_and_no_seed_is_dropped_silently(monkeypatch):

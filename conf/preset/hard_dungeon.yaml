@@ -4,8 +4,8 @@ defaults:
   - override /env: dungeon
   - override /algo: coma
 
-max_steps: 600000
-evaluation: {interval: 25000, episodes: 100, target: 0.9}
+max_steps: 250000
+evaluation: {interval: 10000, episodes: 100, target: 0.9}
 report: {target: 0.9}
 env:
   kwargs: {size: 20, dragon_speed: 0.8, dragon_cunning: 0.7}

@@ -1,6 +1,5 @@
 """One command: its checked settings, and the stage that it runs."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, model_validator
 
+from pipeline.cli.changes import apply_changes
 from pipeline.cli.overrides import typed_by_user
 from pipeline.errors import PipelineError, choices
 from pipeline.settings import Count, Settings, wrong
@@ -93,10 +93,14 @@ class Command:
         if source := stage.resume or stage.run:
             output_dir = Path(str(values["output_dir"])).expanduser().absolute()
             folder = _folder_of(source, output_dir, whole_run=bool(stage.resume))
+            typed = typed_by_user(config, overrides)
             if stage.stage not in ("report", "sync"):
-                values = _with_changes(folder, typed_by_user(config, overrides), output_dir)
-            elif "output_dir" not in typed_by_user(config, overrides):
+                values = _with_changes(folder, typed, output_dir)
+            elif "output_dir" not in typed:
                 values["output_dir"] = home_of(folder, output_dir)
+            counts = typed.keys() & {"evaluation.episodes", "evaluation.final_episodes"}
+            if stage.stage == "evaluate" and counts:
+                raise PipelineError(f"{min(counts)}: stage=evaluate takes episodes=N instead.")
         return cls(stage, RunSettings.parse(values), folder, demos)
 
     def run(self, identity: Identity) -> dict[str, Any]:
@@ -180,15 +184,5 @@ def _with_changes(folder: Path, changes: dict[str, Any], output_dir: Path) -> di
     if "algo" not in values:
         raise PipelineError(f"{folder} is not a training run. Name one that is.")
     values["output_dir"] = home_of(folder, output_dir)
-    for key, value in sorted(changes.items(), key=lambda change: change[0].count(".")):
-        *path, last = key.split(".")
-        if (path or [last])[0] in RunSettings.model_fields:
-            block: Any = values
-            for part in path:
-                if isinstance(block, list):
-                    block = block[int(part)]
-                else:
-                    block[part] = block.get(part) or {}
-                    block = block[part]
-            block[int(last) if isinstance(block, list) else last] = copy.deepcopy(value)
+    apply_changes(values, changes)
     return values

@@ -140,7 +140,7 @@ def typed_by_user(config: dict[str, Any], overrides: Sequence[str]) -> dict[str,
     values = {}
     for override in overrides:
         key = key_of(override).rpartition("@")[2]
-        if key in ("preset", "launcher", "search") or key.startswith(("hydra.", "hydra/")):
+        if key in ("launcher", "search") or key.startswith(("hydra.", "hydra/")):
             continue
         value: Any = config
         for part in key.split("."):

@@ -27,7 +27,7 @@ from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json
 from pipeline.settings import CONF, conf_file
 from pipeline.stages.train import train
-from pipeline.stages.ui import how_to_open
+from pipeline.stages.ui import how_to_open, quoted
 from pipeline.tracking.console import show_log
 from pipeline.tracking.folder import CONFIG, SUMMARY, new_folder, update_summary
 from pipeline.tracking.lookup import find_run
@@ -47,16 +47,20 @@ def refuse_sweep_keys(command: Command) -> None:
         raise PipelineError("repeats: only a sweep's jobs repeat. Use -m seed=0,1,2.")
 
 
+def _saved(folder: Path) -> Any:
+    return yaml.safe_load((folder / CONFIG).read_bytes())
+
+
 def to_resume(config: dict[str, Any]) -> Path | None:
     """The folder that `resume` names, if it is a sweep's."""
     if not config.get("resume"):
         return None
     folder = find_run(str(config["resume"]), Path(str(config["output_dir"])).absolute())
-    return folder if "sweep" in yaml.safe_load((folder / CONFIG).read_bytes()) else None
+    return folder if "sweep" in _saved(folder) else None
 
 
 def resume(folder: Path, overrides: Sequence[str], typed: str) -> None:
-    saved = yaml.safe_load((folder / CONFIG).read_bytes())["sweep"]
+    saved = _saved(folder)["sweep"]
     changes = [override for override in overrides if key_of(override) != "resume"]
     changed = {key_of(override) for override in changes}
     if "output_dir" not in changed:
@@ -88,6 +92,10 @@ def start(
     varied = [o.key_or_group for o in parsed(overrides) if o.is_sweep_override()]
     given = {key_of(override) for override in overrides}
     varied += [key for key in map(key_of, sweeper.get("params") or {}) if key not in given]
+    if searching and "hydra.sweeper.direction" not in given:
+        overrides.append("hydra.sweeper.direction=maximize")  # The sweeper's default is not.
+    elif searching and "maximize" not in str(sweeper.direction):
+        raise PipelineError("hydra.sweeper.direction: the score is a return, so use maximize.")
     if searching and folder is not None:
         raise PipelineError("A search cannot resume: its sweeper keeps its trials in memory.")
 
@@ -120,7 +128,8 @@ def start(
         try:
             _launch(own, config_dir)
         except KeyboardInterrupt:
-            raise StoppedError(f"Stopped. To go on: python -m pipeline resume={folder}") from None
+            again = f"python -m pipeline resume={quoted(folder)}"
+            raise StoppedError(f"Stopped. To go on: {again}") from None
         if searching:
             _confirm(run, identity, [o for o in jobs[0] if key_of(o) not in varied], config_dir)
         _conclude(run, commands[0], 0 if searching else len(jobs))
@@ -226,7 +235,8 @@ def _score(
     for seed in range(first_seed, first_seed + seeds):
         place = folder if seeds == 1 else folder / f"seed-{seed}"
         summary = read_json(place / SUMMARY)
-        if summary.get("status") == "FINISHED":
+        finished = summary.get("status") == "FINISHED"
+        if finished and _saved(place)["max_steps"] >= command.settings.max_steps:
             log.info("%s has finished already.", place)
         else:
             name = identity.name if seeds == 1 else f"{identity.name[:230]} seed={seed}"
@@ -285,5 +295,5 @@ def _conclude(run: Run, command: Command, expected: int) -> None:
     if failed and expected:
         raise PipelineError(
             f"{len(failed)} of {expected} jobs failed: {'; '.join(sorted(failed))}. "
-            f"To try them again: python -m pipeline resume={run.folder}"
+            f"To try them again: python -m pipeline resume={quoted(run.folder)}"
         )

@@ -1,8 +1,9 @@
 """Many copies of a game that is written agent by agent, as one environment."""
 
+import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -43,6 +44,19 @@ class ArenaSettings(EnvSettings):
             return read(given)
         except ValueError:
             raise wrong("", "should be auto, kind, none, or lists of agents' names.") from None
+
+
+@contextlib.contextmanager
+def blaming(kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """A constructor can refuse its arguments with any error. With none given, it is its own."""
+    try:
+        yield
+    except PipelineError:
+        raise
+    except Exception as error:
+        if not kwargs and not isinstance(error, TypeError):
+            raise
+        raise PipelineError(f"env.kwargs: the environment refused {kwargs}: {error!r}") from error
 
 
 class Report(NamedTuple):

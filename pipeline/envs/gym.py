@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
-from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, status_of
+from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, blaming, status_of
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Environment, Launch, Tick
 from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
@@ -38,15 +38,14 @@ def make(settings: ArenaSettings, launch: Launch) -> Environment:
 
 
 def _make_one(settings: ArenaSettings, **more: Any) -> gymnasium.Env[Any, Any]:
-    try:
-        # The checker refuses the list of rewards that several agents get.
-        return gymnasium.make(settings.id, disable_env_checker=True, **settings.kwargs | more)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise PipelineError(
-            f"env.id: {error} An environment from another package is named as module:Id."
-        ) from None
-    except TypeError as error:
-        raise PipelineError(f"env.kwargs: {error}") from None
+    with blaming(settings.kwargs):
+        try:
+            # The checker refuses the list of rewards that several agents get.
+            return gymnasium.make(settings.id, disable_env_checker=True, **settings.kwargs | more)
+        except (gymnasium.error.Error, ImportError) as error:
+            raise PipelineError(
+                f"env.id: {error} An environment from another package is named as module:Id."
+            ) from None
 
 
 def _spaces(vector: VectorEnv[Any, Any, Any], settings: ArenaSettings) -> Spaces:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pettingzoo
 
-from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, kind_of, status_of
+from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, blaming, kind_of, status_of
 from pipeline.envs.protocol import Environment, Launch
 from pipeline.errors import PipelineError
 from pipeline.settings import locate
@@ -16,10 +16,8 @@ from pipeline.settings import locate
 
 def make(settings: ArenaSettings, launch: Launch) -> Environment:
     create = _creator(settings.id)
-    try:
+    with blaming(settings.kwargs):
         envs = [create(**settings.kwargs) for _ in range(settings.num_envs)]
-    except TypeError as error:
-        raise PipelineError(f"env.kwargs: {error}") from None
     if launch.render and "rgb_array" in envs[0].metadata.get("render_modes", ()):
         envs[0].close()
         envs[0] = create(**settings.kwargs | {"render_mode": "rgb_array"})

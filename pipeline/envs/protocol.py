@@ -38,8 +38,9 @@ class Tick:
 class Environment(Protocol):
     """Many copies of a game, which begin their next episodes by themselves.
 
-    Two abilities are optional. `render()` returns a picture of arena 0 as [H, W, 3] bytes.
+    Three abilities are optional. `render()` returns a picture of arena 0 as [H, W, 3] bytes.
     `state_dict()` and `load_state_dict()` (see `Stateful`) let a run resume in mid-episode.
+    `check_parameters(parameters)` sees each lesson before training, and may raise PipelineError.
     """
 
     @property

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
-from pipeline.envs.arenas import kind_of
+from pipeline.envs.arenas import blaming, kind_of
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvSettings, Launch, Tick
 from pipeline.envs.spaces import Spaces
@@ -37,7 +37,7 @@ class Vmas:
         self._copies = np.arange(settings.num_envs)
         self._shared_random = vmas.simulator.environment.Environment.vmas_random_state
         self._random = self._shared_random[:]
-        with self._own_random_state():
+        with self._own_random_state(), blaming(settings.kwargs):
             self._env = vmas.make_env(
                 settings.id,
                 settings.num_envs,

@@ -47,7 +47,8 @@ def read_document(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         tabs = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        problem = f"{line}{error.problem}.{tabs}"
+        pasted = " It has no-break spaces: type them again." if b"\xc2\xa0" in data else ""
+        problem = f"{line}{error.problem}.{tabs}{pasted}"
     except RecursionError:
         problem = f"it is nested more than {_DEEPEST} deep."
     except (PipelineError, ValueError) as error:

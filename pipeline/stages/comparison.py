@@ -35,6 +35,10 @@ class Group:
     trials: list[Trial]  # those that finished with a score
 
     @property
+    def task(self) -> tuple[str | None, ...]:
+        return tuple(map(self.trials[0].params.get, ("env.name", "env.id", "env.path")))
+
+    @property
     def scores(self) -> Array:
         return np.array([trial.values[-1] for trial in self.trials])
 
@@ -154,7 +158,7 @@ def table(groups: Sequence[Group], target: float) -> list[Row]:
     rows = []
     for group in ranked:
         improvement, beaten = None, False
-        if group is not ranked[0]:
+        if group is not ranked[0] and group.task == ranked[0].task:
             samples = (ranked[0].scores, group.scores)
             improvement = Estimate(*map(float, bootstrap(_beats, *samples)))
             # A bootstrap over a few seeds is too sure of itself, so a rank test must agree.
@@ -171,6 +175,11 @@ def table(groups: Sequence[Group], target: float) -> list[Row]:
 def verdict(rows: Sequence[Row]) -> str:
     if len(rows) < 2:
         return "There is one group of runs, so there is nothing to compare."
+    if len({row.group.task for row in rows}) > 1:
+        return (
+            "No winner: these runs are on different environments, whose scores do not compare. "
+            "Report on one sweep, or give each environment its own experiment."
+        )
     level = [row.group.label for row in rows[1:] if not row.beaten]
     if not level:
         return f"{rows[0].group.label} has the best final score."

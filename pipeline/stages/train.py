@@ -46,7 +46,7 @@ def train(
             checkpoint = checkpoints.read_latest(folder)
     if checkpoint:
         _refuse_new_shapes(checkpoint, settings)
-    is_new = folder is None
+    is_new, config = folder is None, settings.plain()
     folder = folder or new_folder(settings.output_dir, identity.name)
     with contextlib.ExitStack() as stack:
         # Before the run opens, so that a mistake leaves nothing in the store.
@@ -55,16 +55,17 @@ def train(
             stack.callback(env.close)
             trainer = Trainer(settings, env)
             trainer.meet_behaviors(checkpoint)
+            if checkpoint:
+                trainer.restore(checkpoint, checkpoint["settings"]["env"] == config["env"])
         except BaseException:
             if is_new:
                 folder.rmdir()
             raise
-        config = settings.plain()
         with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
             log.info("Run folder: %s", folder)
             session = Session(trainer, run, listeners)
             if checkpoint:
-                session.restore(checkpoint, checkpoint["settings"]["env"] == config["env"])
+                session.restore(checkpoint)
                 checkpoint = None  # It can hold a whole replay buffer.
             try:
                 session.train()

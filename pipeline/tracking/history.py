@@ -9,7 +9,7 @@ from pipeline.data.arrays import Array
 from pipeline.errors import PipelineError, choices
 from pipeline.tracking.store import connect, store_file, store_uri
 
-SECONDS = "Time/Train Seconds"
+SECONDS, _EVALUATION = "Time/Train Seconds", "Evaluation/Return"
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ def read_trials(output_dir: Path, experiment: str, parent: str | None, metric: s
     for run in reversed(runs):
         if "stage" not in run.data.tags:  # A sweep's parent and a tournament have one.
             (steps, values), clock = curve(run.info.run_id, metric), curve(run.info.run_id, SECONDS)
+            final = run.data.metrics.get("eval_return") if metric == _EVALUATION else None
+            if final is not None and len(values) and final != values[-1]:
+                # A run that stops at its target has two evaluations at one step.
+                steps, values = np.append(steps, steps[-1]), np.append(values, final)
             seconds = np.interp(steps, np.append(0, clock[0]), np.append(0, clock[1]))
             params = _after_resumes(run.data.params, run.data.tags)
             keys = frozenset(run.data.metrics)

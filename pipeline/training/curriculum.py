@@ -1,7 +1,8 @@
 """Which parameters are in force, and which episodes count toward changing them."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,17 @@ class Curriculum(Stateful):
         self.arena_tags = np.zeros(0, np.int64)  # of the latest episode in each arena
         self._heard: set[str] = set()
         self._episodes = 0
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A resume may have dropped some courses, or all."""
+        kept = {key: course for key, course in state["courses"].items() if key in self.courses}
+        super().load_state_dict(state | {"courses": kept})
+
+    def foreseen(self) -> Iterator[tuple[str, Parameters]]:
+        """Each lesson's parameters, by its key."""
+        for name, lessons in self.settings.lessons.items():
+            for index, lesson in enumerate(lessons):
+                yield f"curriculum.lessons.{name}.{index}.parameters", lesson.parameters
 
     def parameters(self, levels: dict[str, float] | None = None) -> Parameters:
         """Those in force now, or at the given levels."""

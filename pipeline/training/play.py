@@ -16,6 +16,7 @@ from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Environment, EnvSettings, Launch, Tick
 from pipeline.envs.workers import make_environment
+from pipeline.errors import PipelineError
 from pipeline.nets.players import Player
 from pipeline.training.self_play import results_of
 
@@ -91,6 +92,8 @@ class Match:
         self._env, self._wanted, self._parity, self._watcher = env, episodes, parity, watcher
         self._castings = [ours] if theirs is None else [ours, theirs]
         self._players: dict[str, list[Player]] = {}
+        self._sides: set[int] = set()  # the castings that have played
+        self._lonely = 0  # ticks on which agents ended before all of them had
         self._ledgers: dict[str, Ledger] = defaultdict(Ledger)
         self._open: dict[str, set[int]] = defaultdict(set)  # scored episodes that have not ended
         self.scores: dict[str, Scores] = defaultdict(Scores)
@@ -145,6 +148,7 @@ class Match:
                 self._players[name] = [casting(name, spec) for casting in self._castings]
             entry = self._ledgers[name].record(step)
             side = (step.team + self._parity) % len(self._castings)
+            self._sides.update(side[entry.founders].tolist())
             if admitting and len(entry.founders):
                 begun = entry.episode[entry.founders[side[entry.founders] == 0]]
                 self._open[name].update(begun[: self._wanted - self._begun(name)].tolist())
@@ -155,6 +159,10 @@ class Match:
                     name, step, actions.get(name), np.isin(entry.episode, [*self._open[name]])
                 )
             self._score(name, step, entry)
+        if len(self._sides) < len(self._castings) and any(s.ended for s in tick.steps.values()):
+            self._lonely += 1
+            if self._lonely > self._wanted:
+                raise PipelineError("A match needs a game of two teams, and this one has only one.")
         return actions
 
     def _decide(self, name: str, step: Step, entry: Entry, side: Array) -> Actions:

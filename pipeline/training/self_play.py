@@ -126,6 +126,9 @@ class League(Stateful):
                     sides[name][rows].tolist(), results_of(step, rows).tolist(), strict=True
                 )
         over = {side: result for side, result in results.items() if self.living[side] == 0}
+        if over and len(self.members) == 1 and not self._warned:
+            self._warned = True
+            log.warning("Self-play has met only one team, so there is nobody to play against.")
         games = []
         for side, result in over.items():
             arena = side // TEAMS
@@ -189,7 +192,5 @@ class League(Stateful):
             if not all(self._behaviors[name].learner.finished for name in names)
         ]
         if unfinished and (due or self.team not in unfinished):
-            if len(self.members) == 1 and not self.changed_at:
-                log.warning("Self-play has met only one team, so there is nobody to play against.")
             self.team = next((team for team in unfinished if team > self.team), unfinished[0])
             self.changed_at = total

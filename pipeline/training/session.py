@@ -48,9 +48,11 @@ class Session(Stateful):
         self._reported = self._opened = (0, 0.0)  # steps and seconds
         self._called_out = False
 
-    def restore(self, checkpoint: Checkpoint, same_game: bool) -> None:
-        self.trainer.restore(checkpoint, same_game)
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """The trainer has been restored already."""
         self.load_state_dict(checkpoint["session"])
+        target = self.settings.evaluation.target
+        self.reached_target = target is not None and self.best is not None and self.best >= target
         self._reported = self._opened = (self.trainer.steps, self.train_seconds)
         log.info("Resuming from step %s.", f"{self.trainer.steps:,}")
 
@@ -87,7 +89,8 @@ class Session(Stateful):
             self._report_behaviors(final=False)
             if due(settings.summary_freq):
                 self._report_run(steps - steps % settings.summary_freq)
-            if due(settings.evaluation.interval):
+            final = trainer.finished and settings.evaluation.final_episodes  # That one is longer.
+            if due(settings.evaluation.interval) and not final:
                 self._check_progress(steps - steps % settings.evaluation.interval)
             overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
             if (overdue or due(settings.checkpoint_interval)) and not trainer.finished:
@@ -134,6 +137,8 @@ class Session(Stateful):
         found, named = self.trainer.behaviors, self.trainer.curriculum.named_behaviors()
         if self.settings.algo and found.keys() - self.settings.behaviors.keys():
             named |= {f"behaviors.{name}": name for name in self.settings.behaviors}
+        for name in found.keys() - self.trainer.env.specs.keys():
+            log.warning("'%s' is in the checkpoint but has not appeared. The run waits.", name)
         for key, name in named.items():
             if name not in found:
                 log.warning(
@@ -149,7 +154,7 @@ class Session(Stateful):
         seed = derived_seed(self.settings.seed, purpose)
         policies = {name: behavior.learner.policy for name, behavior in behaviors.items()}
         ours = casting(policies, seed, self.settings.evaluation.deterministic)
-        return evaluate(self.venue, ours, seed, episodes, any(b.roster for b in behaviors.values()))
+        return evaluate(self.venue, ours, seed, episodes, len(self.trainer.league.members) > 1)
 
     def _check_progress(self, step: int) -> None:
         began, target = time.perf_counter(), self.settings.evaluation.target

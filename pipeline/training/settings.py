@@ -1,5 +1,6 @@
 """The settings of a whole run. `conf/config.yaml` explains each."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -71,10 +72,13 @@ class RunSettings(Settings):
             raise wrong("", f"should be auto, cpu, cuda or cuda:N, not '{device}'.")
         return device
 
-    @field_validator("output_dir")
+    @field_validator("output_dir", mode="before")
     @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().absolute()
+    def _absolute(cls, given: Any) -> Path:
+        path = Path(str(given)).expanduser().absolute()
+        if given is None or re.search(r"%[0-9a-fA-F]{2}|\?", str(path)):
+            raise wrong("", "name a folder with no ? or %XX in its path: MLflow reads it as a URL.")
+        return path
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

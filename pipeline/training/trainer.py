@@ -58,6 +58,12 @@ class Trainer(Stateful):
         self.whole = True
         self._actions: Mapping[str, Actions] | None = None  # None: the next tick is a reset
         self._seen: set[str] = set()
+        if check := getattr(env, "check_parameters", None):
+            for key, parameters in self.curriculum.foreseen():
+                try:
+                    check(parameters)
+                except PipelineError as error:
+                    raise PipelineError(f"{key}: {error}") from None
 
     @property
     def steps(self) -> int:
@@ -161,6 +167,11 @@ class Trainer(Stateful):
             self._add(name, BehaviorSpec.from_plain(described["spec"]), fresh=False)
         if not specs:
             return
+        if self.behaviors and self.behaviors.keys().isdisjoint(specs):
+            raise PipelineError(
+                f"The run trained {', '.join(self.behaviors)}, but the environment now has "
+                f"{', '.join(specs)}. Start a new run, with init_from to keep the weights that fit."
+            )
         late = settings.env is not None and settings.env.behaviors_may_come_late
         named = {f"behaviors.{name}": name for name in settings.behaviors}
         for key, name in (named | self.curriculum.named_behaviors()).items():

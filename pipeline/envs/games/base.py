@@ -70,8 +70,11 @@ class VectorGame(Stateful):
         """What to report of these arenas, whose episodes have just ended with `reward`."""
         return {}
 
-    def set_parameters(self, parameters: Parameters) -> None:
+    def check_parameters(self, parameters: Parameters) -> None:
         self._check(list(parameters), {n: s.mean_value() for n, s in parameters.items()})
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        self.check_parameters(parameters)
         self._parameters = parameters
 
     def reset(self) -> Tick:
