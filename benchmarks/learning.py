@@ -113,7 +113,7 @@ TASKS: dict[str, Callable[[int, Path], Figures]] = {
     "dungeon": dungeon,
     "cartpole": partial(from_onnx, "CartPole-v1"),
     "acrobot": partial(from_onnx, "Acrobot-v1"),
-    "spread": partial(against_random, "env=pettingzoo env.id=mpe2.simple_spread_v4"),
+    "spread": partial(against_random, "env=pettingzoo env.id=mpe2.simple_spread_v4 max_steps=2e5"),
     "foraging": partial(
         against_random, "env=gym env.id=lbforaging:Foraging-8x8-2p-2f-v3 max_steps=2.5e5"
     ),

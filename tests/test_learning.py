@@ -29,6 +29,12 @@ def test_a_time_limit_is_not_the_end_of_the_task(algo):
     assert value("Mortal") < 4
 
 
+def test_the_critic_starts_at_the_level_of_the_rewards():
+    made = advance(trainer(f"{toy('Endless')} algo=ppo {SMALL}"), 300)
+    metrics = made.behaviors["Toy"].tally.report()
+    assert metrics["Policy/Extrinsic Value Estimate"] == pytest.approx(100, abs=1)
+
+
 @pytest.mark.parametrize("algo", LEARNERS)
 def test_hybrid_actions_with_masks_and_bounds(algo):
     assert recent_score(f"{toy('Hybrid')} {LEARNERS[algo]} max_steps=5000") > 0.88

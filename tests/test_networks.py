@@ -66,11 +66,12 @@ def test_the_normaliser_matches_numpy():
     np.testing.assert_allclose(normaliser.std**2, with_prior.var(0) + 1 / 4001, rtol=1e-5)
 
 
-def test_rescaling_moves_every_prediction_by_the_mean_error():
+def test_rescaling_keeps_every_prediction():
     head, x, returns = ValueHead(4, 2), torch.randn(50, 4), 100 + 30 * torch.randn(50, 2)
     before = (head.layer(x) * head.std + head.mean).detach()
-    head.rescale(returns, before)
-    assert_close(head.layer(x) * head.std + head.mean, before + (returns - before).mean(0))
+    head.rescale(returns)
+    assert_close(head.layer(x) * head.std + head.mean, before, atol=1e-4, rtol=0)
+    assert_close(head.mean, returns.mean(0))
 
 
 def test_one_hot_goals_take_a_shortcut_to_the_same_result():

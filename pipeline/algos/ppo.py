@@ -213,24 +213,21 @@ class PPO(ReinforcementLearner):
         own, shared = np.zeros((2, len(table), len(self.signals)), np.float32)
         own[known], shared[known] = self.rewards(known)
         credited = credit.pooled(own) + shared
-        returns = np.empty_like(own)
-        for stream, signal in enumerate(self.signals.values()):
-            returns[:, stream] = lambda_returns(
-                table,
-                credit,
-                credited[:, stream],
-                estimates[:, 0, stream],
-                gamma=signal.gamma,
-                lambd=settings.lambd,
-                horizon=settings.time_horizon,
-                episodic=signal.episodic,
-            )
+        rows, returns = table.transitions(), self.returns(credit, credited, estimates[:, 0])
+        if settings.normalize_values and not head.updates:
+            # Start at the level that agrees with the rewards. Left to the weights, an error that
+            # all states share would be learnt unevenly, and the policy would chase the unevenness.
+            carried = self.returns(credit, 0 * credited, np.ones_like(credited))[rows].mean(axis=0)
+            level = (returns - estimates[:, 0])[rows].mean(axis=0) / np.maximum(1 - carried, 0.01)
+            head.mean += tensor(level, device)
+            estimates += level
+            returns = self.returns(credit, credited, estimates[:, 0])
+        if settings.normalize_values:
+            head.rescale(tensor(returns[rows], device))
 
         # The last estimate is the baseline where there is one, and otherwise the value.
-        rows, advantage = table.transitions(), (returns - estimates[:, -1]).mean(axis=1)
+        advantage = (returns - estimates[:, -1]).mean(axis=1)
         advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10)
-        if settings.normalize_values:
-            head.rescale(tensor(returns[rows], device), tensor(estimates[rows, 0], device))
 
         averages.add(self.reward_metrics((own + shared)[rows]))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):
@@ -249,6 +246,22 @@ class PPO(ReinforcementLearner):
             tensor(advantage[:, None], device),
             (tensor(returns, device) - head.mean) / head.std,
         )
+
+    def returns(self, credit: Credit, reward: Array, value: Array) -> Array:
+        """Lambda-returns. All three are [R, streams]."""
+        returns = np.empty_like(reward)
+        for stream, signal in enumerate(self.signals.values()):
+            returns[:, stream] = lambda_returns(
+                self.table,
+                credit,
+                reward[:, stream],
+                value[:, stream],
+                gamma=signal.gamma,
+                lambd=self.settings.lambd,
+                horizon=self.settings.time_horizon,
+                episodic=signal.episodic,
+            )
+        return returns
 
     def estimate(
         self, inputs: tuple[Tensor, ...], actions: Tensor, credit: Credit

@@ -46,12 +46,8 @@ class ValueHead(nn.Module):
         self.layer.weight.abs_()
 
     @torch.no_grad()
-    def rescale(self, returns: Tensor, values: Tensor) -> None:
-        """Move the scale toward that of `returns` [N, streams], which were predicted as `values`.
-
-        Predictions are kept, but for their mean error. Left to the weights, an error that all
-        states share would be learnt unevenly, and the policy would chase the unevenness.
-        """
+    def rescale(self, returns: Tensor) -> None:
+        """Move the scale toward that of `returns` [N, streams], and keep the predictions."""
         self.updates += 1
         mean = returns.mean(0)
         variance = self.std.square().lerp(
@@ -59,7 +55,7 @@ class ValueHead(nn.Module):
         )
         std = variance.sqrt().clamp(min=1e-2)
         self.layer.weight *= (self.std / std)[:, None]
-        self.layer.bias.copy_((self.layer.bias * self.std + self.mean - values.mean(0)) / std)
+        self.layer.bias.copy_((self.layer.bias * self.std + self.mean - mean) / std)
         self.mean, self.std = mean, std
 
 
