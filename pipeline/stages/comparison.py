@@ -83,7 +83,8 @@ def grouped(trials: Sequence[Trial], by_name: bool = False) -> tuple[list[Group]
         for seed in sorted(seeds - {trial.params.get("seed") for trial in own}, key=str):
             absences.append(f"{label}, seed {seed}: missing")
         if scored:
-            groups.append(Group(label, list(scored.values())))
+            # In a fixed order, so that a bootstrap does not depend on which job began first.
+            groups.append(Group(label, [scored[seed] for seed in sorted(scored, key=str)]))
     return groups, absences
 
 
