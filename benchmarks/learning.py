@@ -16,6 +16,7 @@ import onnxruntime
 from common import OFFLINE, measured, pipeline_command, scratch, settings_of, trained
 from pipeline.nets.players import RandomPlayer
 from pipeline.stages.trained import venue_of
+from pipeline.tracking.journal import curves
 
 GYM = f"{OFFLINE} evaluation.interval=0 env=gym env.id="
 Figures = dict[str, float]
@@ -72,6 +73,17 @@ def self_play(line: str, seed: int, folder: Path) -> Figures:
     return wins | {"wall seconds": run["wall_seconds"]}
 
 
+def asymmetric(seed: int, folder: Path) -> Figures:
+    """Each side's return against a random player, at the first evaluation and at the last."""
+    run = trained(f"{OFFLINE} preset=push seed={seed}", folder)
+    points = curves(run["folder"])
+    return {
+        f"{side}, {when}": points[f"{side}/Evaluation/Return"][index][1]
+        for side in run["evaluation"]
+        for when, index in (("first", 0), ("last", -1))
+    }
+
+
 def demonstrations(line: str, episodes: int, folder: Path) -> tuple[Path, float]:
     expert = trained(f"{line} evaluation.deterministic=true", folder)
     measured(pipeline_command(f"stage=record episodes={episodes}", f"run={expert['folder']}"))
@@ -123,6 +135,7 @@ TASKS: dict[str, Callable[[int, Path], Figures]] = {
     "gail": gail,
     "mountain-car": mountain_car,
     "connect-four": partial(self_play, "preset=connect_four"),
+    "asymmetric": asymmetric,
     "soccer": partial(self_play, "preset=soccer"),
 }
 
