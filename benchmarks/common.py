@@ -20,6 +20,7 @@ from pipeline.training.settings import RunSettings
 HERE = Path(__file__).resolve().parent
 PLAYER = HERE.parent / "tests" / "unity_player"
 OFFLINE = "tracking.mode=offline evaluation.gif=false"
+BARE = f"{OFFLINE} evaluation={{interval:0,final_episodes:0}}"
 
 
 @contextmanager

@@ -8,9 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from common import OFFLINE, PLAYER, pipeline_command, scratch, spread, trained
-
-BARE = f"{OFFLINE} evaluation={{interval:0,final_episodes:0}}"
+from common import BARE, PLAYER, pipeline_command, scratch, spread, trained
 
 
 def start(folder: Path) -> str:

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import HERE, OFFLINE, PLAYER, measured, scratch, spread, trained
+from common import BARE, HERE, OFFLINE, PLAYER, measured, scratch, spread, trained
 from pipeline.tracking.journal import curves
 
 Result = dict[str, float]
@@ -71,16 +71,19 @@ def ours(line: str, metric: str | None = None) -> dict[str, Any]:
 
 
 def cartpole(peers: Peers, seed: int) -> Pair:
-    """Microseconds a step, end to end, with our tracking, evaluation and checkpoints on."""
-    run = ours(
-        "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384 "
-        "algo.batch_size=2048 algo.num_epoch=3 algo.learning_rate_schedule=constant "
-        f"max_steps={CARTPOLE_STEPS} evaluation.gif=false seed={seed}",
-        "Environment/Return",
-    )
-    us = 1e6 * run["train_seconds"] / run["steps"]
-    mine = {"us": us, "mb": run["peak_mb"], "score": run["score"]}
-    return mine, peers.script("sb3", "ppo", CARTPOLE_STEPS, seed)
+    """Microseconds a step, end to end. Neither side evaluates."""
+
+    def mine(threads: int) -> Result:
+        run = ours(
+            "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384 "
+            "algo.batch_size=2048 algo.num_epoch=3 algo.learning_rate_schedule=constant "
+            f"{BARE} max_steps={CARTPOLE_STEPS} threads={threads} seed={seed}",
+            "Environment/Return",
+        )
+        us = 1e6 * run["train_seconds"] / run["steps"]
+        return {"us": us, "mb": run["peak_mb"], "score": run["score"]}
+
+    return peers.best(mine), peers.script("sb3", "ppo", CARTPOLE_STEPS, seed)
 
 
 def until_solved(task: str, target: float, peers: Peers, seed: int) -> Pair:
@@ -94,20 +97,22 @@ def until_solved(task: str, target: float, peers: Peers, seed: int) -> Pair:
 
 def sac(width: int, peers: Peers, seed: int) -> Pair:
     """Microseconds an update, sampling included, at batch 256 with two layers of this width."""
-    run = ours(
-        f"{OFFLINE} algo=sac env=gym env.id=Pendulum-v1 env.num_envs=1 algo.n_step=1 "
-        f"algo.network.hidden_units={width} max_steps={1000 + SAC_UPDATES} "
-        f"evaluation.final_episodes=0 seed={seed}"
-    )
-    mine = {"us": 1e6 * run["seconds"]["Update"] / SAC_UPDATES, "mb": run["peak_mb"]}
-    return mine, peers.script("sb3", "sac", width, SAC_UPDATES, seed)
+
+    def mine(threads: int) -> Result:
+        run = ours(
+            f"{BARE} algo=sac env=gym env.id=Pendulum-v1 env.num_envs=1 algo.n_step=1 "
+            f"algo.network.hidden_units={width} max_steps={1000 + SAC_UPDATES} "
+            f"threads={threads} seed={seed}"
+        )
+        return {"us": 1e6 * run["seconds"]["Update"] / SAC_UPDATES, "mb": run["peak_mb"]}
+
+    return peers.best(mine), peers.script("sb3", "sac", width, SAC_UPDATES, seed)
 
 
 def navigation(peers: Peers, seed: int) -> Pair:
     """Microseconds a tick of one copy, end to end. The score is one agent's return."""
     run = ours(
-        f"{OFFLINE} preset=navigation evaluation={{interval:0,final_episodes:0}} "
-        f"max_steps={3 * NAVIGATION_TICKS} seed={seed}",
+        f"{BARE} preset=navigation max_steps={3 * NAVIGATION_TICKS} seed={seed}",
         "Environment/Cumulative Reward",
     )
     us = 1e6 * run["train_seconds"] / run["ticks"]
@@ -143,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"by default all of: {', '.join(WORK)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="the peer's to try")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="the counts to try")
     parser.add_argument("--home", type=Path, default=HERE / ".peers", help="where peers go")
     options = parser.parse_args()
     peers = Peers(options.home.absolute(), options.threads)

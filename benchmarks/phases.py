@@ -6,7 +6,7 @@ python benchmarks/phases.py [algo=sac env=gym env.id=Pendulum-v1 max_steps=5000]
 import os
 import sys
 
-from common import HERE, OFFLINE, scratch, trained
+from common import BARE, HERE, scratch, trained
 
 CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 algo.batch_size=2048 algo.num_epoch=3"
 WORK = {
@@ -32,8 +32,7 @@ def main() -> None:
     print(f"{'':34}{'steps/s':>9}{'environment':>13}{'inference':>11}{'update':>8}{'MB':>6}")
     for name, line in work.items():
         with scratch() as folder:
-            quiet = f"{OFFLINE} evaluation.interval=0 evaluation.final_episodes=0"
-            run = trained(f"{quiet} {line}", folder)
+            run = trained(f"{BARE} {line}", folder)
         env, act, learn = (
             1e6 * run["seconds"][p] / run["steps"] for p in ("Environment", "Inference", "Update")
         )
