@@ -77,8 +77,7 @@ class PPO(ReinforcementLearner):
             if settings.critic == "agent"
             else GroupCritic(self.policy, streams, baseline=settings.critic == "counterfactual")
         ).to(self.device)
-        if settings.optimistic_critic:
-            self.critic.head.favour_the_unusual()
+        self.critic.head.set_first_guess(settings.optimistic_critic)
         self.adam = Adam(
             [*self.policy.parameters(), *self.critic.parameters()], settings.max_grad_norm
         )

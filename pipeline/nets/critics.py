@@ -37,13 +37,16 @@ class ValueHead(nn.Module):
         self.register_buffer("updates", torch.zeros(()))
 
     @torch.no_grad()
-    def favour_the_unusual(self) -> None:
-        """Begin by valuing unusual states above usual ones: their features are larger.
+    def set_first_guess(self, optimistic: bool) -> None:
+        """Value unusual states most, since their features are larger, or else all states alike.
 
-        Until rewards differ, the policy follows the critic's first guess. A random one is as likely
-        to hold the agent still as to move it.
+        Until rewards differ, the policy follows the critic's first guess. A random one drowns
+        small rewards, and is as likely to hold the agent still as to move it.
         """
-        self.layer.weight.abs_()
+        if optimistic:
+            self.layer.weight.abs_()
+        else:
+            self.layer.weight.mul_(0.1)
 
     @torch.no_grad()
     def rescale(self, returns: Tensor) -> None:
