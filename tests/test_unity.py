@@ -97,7 +97,7 @@ def test_a_fault_gives_one_message_and_keeps_what_was_learnt(fault, message, lea
     assert (folder / "Reach.onnx").exists() == bool(checkpoints.listed(folder)) == learnt
 
 
-def test_a_message_beyond_grpcs_own_limit_is_accepted(monkeypatch):
+def test_a_message_beyond_grpcs_usual_limit_is_accepted(monkeypatch):
     monkeypatch.setenv("ODD", "large")
     assert train(unity() + "max_steps=350").steps >= 350
 

@@ -46,6 +46,8 @@ class Worker(Protocol):
 
 Starter = Callable[[int, int, Parameters, Callable[[Any], None]], Worker]
 """Makes a worker from its index, the number of its earlier lives, parameters and a mailbox."""
+Inbox = queue.SimpleQueue[Any]
+"""Where all the workers' messages wait."""
 
 
 @dataclass
@@ -68,10 +70,12 @@ class Pool:
     the reports of whichever are ready. Worker w's slot s is slot s * workers + w here.
     """
 
-    def __init__(self, start: Starter, count: int, restarts: Restarts, lockstep: bool) -> None:
+    def __init__(
+        self, start: Starter, count: int, restarts: Restarts, inbox: Inbox, lockstep: bool
+    ) -> None:
         self._start, self._limits, self._lockstep = start, restarts, lockstep
         self._places = [_Place(index) for index in range(count)]
-        self._inbox: queue.SimpleQueue[tuple[_Place, int, Any]] = queue.SimpleQueue()
+        self._inbox = inbox
         self._parameters: Parameters = {}
         self._version = 0
         self._checked_at = 0.0

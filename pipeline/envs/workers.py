@@ -21,7 +21,7 @@ import numpy as np
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.pool import Pool, WorkerLostError
+from pipeline.envs.pool import Inbox, Pool, WorkerLostError
 from pipeline.envs.protocol import Environment, EnvSettings, Launch, Tick
 from pipeline.errors import PipelineError
 from pipeline.processes import start_module, stop
@@ -44,7 +44,7 @@ def make_environment(settings: EnvSettings, launch: Launch) -> Environment:
         worker.send(None, parameters)
         return worker
 
-    return Pool(start, workers, settings.restarts, lockstep=True)
+    return Pool(start, workers, settings.restarts, Inbox(), lockstep=True)
 
 
 class ProcessWorker:

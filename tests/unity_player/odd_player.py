@@ -46,7 +46,12 @@ class OddPlayer(player.Player):
         if ODD == "version":
             message.output.hello.protocol = "2.0.0"
         if ODD == "malformed" and due:
-            channel = player.grpc.insecure_channel(f"localhost:{self.options.mlagents_port}")
+            # With the player's own options, this channel shares its connection.
+            address, options = (
+                f"localhost:{self.options.mlagents_port}",
+                [("grpc.enable_http_proxy", 0)],
+            )
+            channel = player.grpc.insecure_channel(address, options)
             channel.unary_unary(wire.EXCHANGE)(b"\xff\xff\xff")
         if ODD == "stop" and due:
             self.call(wire.Message(header={"status": 400}))

@@ -1,69 +1,131 @@
 """The gRPC server that one Unity process calls."""
 
-import os
+import contextlib
 import queue
+import selectors
 import socket
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from pipeline.envs.unity.http2 import Connection
 from pipeline.envs.unity.messages import UnityMessage
 from pipeline.errors import PipelineError
 
-# Both are read on import. Builds are started with exec, which needs no handling of fork.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-import grpc
-
+METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
 _GOODBYE: bytes = UnityMessage(header={"status": 400}).SerializeToString()
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),  # The worker has its own limit, and can explain it.
-    ("grpc.so_reuseport", 0),  # Otherwise two runs could share a port without a word.
-]
+#: So that a game that has frozen cannot hold the trainer.
+_SECONDS_TO_TAKE_A_REPLY = 10
+
+
+class Switchboard(queue.SimpleQueue[Any]):
+    """The calls of all the games. Whoever waits for one reads their sockets itself."""
+
+    def __init__(self) -> None:
+        self.lines = selectors.DefaultSelector()  # Each has the function that reads it.
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if self.empty() and self.lines.get_map():
+            for line, _ in self.lines.select(timeout if block else 0):
+                line.data()
+            block = False
+        return super().get(block, timeout)
 
 
 class Server:
-    """Hands each request to `deliver`, and holds the call open until `reply`."""
+    """Hands each request to `deliver`, and holds the call open until `reply`.
 
-    def __init__(self, host: str | None, port: int, deliver: Callable[[bytes], None]) -> None:
-        self._deliver, self._closed = deliver, False
-        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        methods = {"Exchange": grpc.unary_unary_rpc_method_handler(self._exchange)}
-        handler = grpc.method_handlers_generic_handler(
-            "communicator_objects.UnityToExternalProto", methods
-        )
-        self._threads = ThreadPoolExecutor(1)
-        self._server = grpc.server(self._threads, [handler], options=_OPTIONS)
-        try:
-            # Unity dials "localhost", which can mean either.
-            for address in [host] if host else ["127.0.0.1", *["[::1]"] * _has_ipv6_loopback()]:
-                port = self._server.add_insecure_port(f"{address}:{port}")
-        except RuntimeError:
-            self._server.start()  # Only a server that has started lets go of its ports.
-            self._server.stop(0).wait()
-            raise PipelineError(
-                f"Cannot listen on {address}:{port}. Another trainer may be using it: stop that "
-                "one, or give another base_port. With none, builds get free ports."
-            ) from None
+    Unity dials only once, so a thread takes its first call even while the trainer is busy. That
+    caller is the game, and any other is turned away.
+    """
+
+    def __init__(
+        self, host: str | None, port: int, board: Switchboard, deliver: Callable[[bytes], None]
+    ) -> None:
+        self._lines, self._deliver = board.lines, deliver
+        self._vacancy = threading.Lock()  # Taken for good, by the game or by `close`.
+        self._game: Connection | None = None
+        self._waiting = False  # whether the game waits for a reply
+        self._listeners: list[socket.socket] = []
+        # Unity dials "localhost", which can mean either.
+        for address in [host] if host else ["127.0.0.1", *["[::1]"] * _has_ipv6_loopback()]:
+            try:
+                self._listeners.append(_listen(address.strip("[]"), port))
+            except (OSError, OverflowError):
+                self.close()
+                raise PipelineError(
+                    f"Cannot listen on {address}:{port}. Another trainer may be using it: stop "
+                    "that one, or give another base_port. With none, builds get free ports."
+                ) from None
+            port = self._listeners[0].getsockname()[1]
         self.port = port
-        self._server.start()
+        for listener in self._listeners:
+            threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
     def reply(self, data: bytes) -> None:
-        self._replies.put(data)
+        if self._game is not None and self._waiting:
+            self._waiting = False
+            try:
+                self._game.reply(data)
+            except OSError:
+                self._hang_up()
 
-    def say_goodbye(self) -> None:
-        self._closed = True
-        self._replies.put(_GOODBYE)
+    def say_goodbye(self, patience: float) -> None:
+        """Answer the game's call with the order to quit. It may first have a step to finish."""
+        self._deliver = lambda request: None
+        if self._game is not None and patience:
+            self._game.socket.settimeout(patience)
+            while self._game is not None and not self._waiting:
+                self._read()
+        self.reply(_GOODBYE)
 
     def close(self) -> None:
-        self._server.stop(grace=1).wait()
-        self._threads.shutdown(wait=False)
+        self._vacancy.acquire(blocking=False)
+        for listener in self._listeners:
+            with listener, contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # On Linux, closing does not end an `accept`.
+        self._hang_up()
 
-    def _exchange(self, request: bytes, context: Any) -> bytes:
-        if self._closed:
-            return _GOODBYE
+    def _accept(self, listener: socket.socket) -> None:
+        while listener.fileno() != -1:
+            with contextlib.suppress(OSError):
+                client = Connection(listener.accept()[0], METHOD)
+                threading.Thread(target=self._take_first_call, args=[client], daemon=True).start()
+
+    def _take_first_call(self, client: Connection) -> None:
+        request = None
+        with contextlib.suppress(OSError):
+            client.open()
+            while request is None:
+                request = client.receive()
+        if request is None or not self._vacancy.acquire(blocking=False):
+            client.close()
+            return
+        client.socket.settimeout(_SECONDS_TO_TAKE_A_REPLY)
+        self._lines.register(client.socket, selectors.EVENT_READ, self._read)
+        self._game, self._waiting = client, True
         self._deliver(request)
-        return self._replies.get()
+
+    def _read(self) -> None:
+        try:
+            request = None if self._game is None else self._game.receive()
+        except OSError:
+            self._hang_up()  # The pool finds the silence, and says what became of the game.
+            return
+        if request is not None:
+            self._waiting = True
+            self._deliver(request)
+
+    def _hang_up(self) -> None:
+        game, self._game = self._game, None
+        if game is not None:
+            self._lines.unregister(game.socket)
+            game.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
 
 
 def _has_ipv6_loopback() -> bool:

@@ -18,7 +18,7 @@ from pipeline.envs.unity import side_channels
 from pipeline.envs.unity.agents import AgentList, Roll, split_key
 from pipeline.envs.unity.builds import Build, find_build
 from pipeline.envs.unity.messages import UnityMessage
-from pipeline.envs.unity.server import Server
+from pipeline.envs.unity.server import Server, Switchboard
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.settings import locate
@@ -43,14 +43,19 @@ _CAPABILITIES = dict.fromkeys(
 def make(settings: UnitySettings, launch: Launch) -> Environment:
     if settings.path is not None:
         find_build(settings.path)
+    board = Switchboard()
 
     def start(
         index: int, life: int, parameters: Parameters, deliver: Callable[[Any], None]
     ) -> UnityWorker:
         seed = (launch.seed + index + life * settings.num_envs) % 2**31
-        return UnityWorker(settings, launch, index, seed, parameters, deliver)
+        port = settings.base_port + index if settings.base_port else 0
+        server = Server(
+            settings.host, port or (0 if settings.path else EDITOR_PORT), board, deliver
+        )
+        return UnityWorker(settings, launch, index, seed, parameters, server)
 
-    return Pool(start, settings.num_envs, settings.restarts, lockstep=False)
+    return Pool(start, settings.num_envs, settings.restarts, board, lockstep=False)
 
 
 class UnityWorker:
@@ -61,7 +66,7 @@ class UnityWorker:
         index: int,
         seed: int,
         parameters: Parameters,
-        deliver: Callable[[Any], None],
+        server: Server,
     ) -> None:
         self.name = f"Unity worker {index}" if settings.path else "The Unity Editor (worker 0)"
         self.specs: dict[str, BehaviorSpec] = {}
@@ -77,9 +82,7 @@ class UnityWorker:
         self._asking: list[tuple[str, AgentList]] = []
         self._roll, self._teams = Roll(), Slots()
 
-        port = settings.base_port + index if settings.base_port else 0
-        self._server = Server(settings.host, port or (0 if settings.path else EDITOR_PORT), deliver)
-        self._build = None
+        self._server, self._build = server, None
         if settings.path is None:
             log.info("Listening on port %d. Press Play in the Unity Editor.", self._server.port)
             return
@@ -158,10 +161,11 @@ class UnityWorker:
         raise WorkerLostError(silence + build.last_words())
 
     def close(self, at_once: bool) -> None:
-        self._server.say_goodbye()
+        timeout = min(self._settings.restarts.timeout_wait, 10 if self._build else 1)
+        patience = 0 if at_once or not self._calls else timeout
+        self._server.say_goodbye(patience)
         if self._build is not None:
-            patience = 0 if at_once or not self._calls else self._settings.restarts.timeout_wait
-            processes.stop(self._build.process, min(patience, 10))
+            processes.stop(self._build.process, patience)
         self._server.close()
 
     def _welcome(self, hello: Any) -> None:
