@@ -4,11 +4,13 @@ python benchmarks/floor.py
 """
 
 import time
+from unittest.mock import patch
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from common import settings_of
+from pipeline.algos import fused
 from pipeline.envs.protocol import Launch
 from pipeline.envs.workers import make_environment
 from pipeline.training.trainer import Trainer
@@ -27,10 +29,10 @@ WORK = {
 
 def peak_rate() -> float:
     """Operations a second in a large product."""
-    matrix, times = torch.randn(512, 512), []
+    matrix, times = torch.randn(1, 512, 512), []
     for _ in range(30):
         began = time.perf_counter()
-        matrix @ matrix
+        fused.product(matrix, matrix)
         times.append(time.perf_counter() - began)
     return 2 * 512**3 / min(times)
 
@@ -56,7 +58,8 @@ def main() -> None:
         trainer = Trainer(settings, make_environment(settings.env, launch))
         trainer.meet_behaviors()
         seconds, steps = min(one_update(trainer) for _ in range(4))
-        with FlopCounterMode(display=False) as counter:
+        # The counter knows only torch's usual products.
+        with patch.object(fused, "product", torch.bmm), FlopCounterMode(display=False) as counter:
             counted = one_update(trainer)[1]
         ours, floor = 1e6 * seconds / steps, 1e6 * counter.get_total_flops() / counted / rate
         print(f"{name:26}{ours:8,.0f}, floor {floor:6,.0f}: {ours / floor:.1f} times", flush=True)

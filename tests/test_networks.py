@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from helpers import SMALL, advance, learner_of, settings, toy, trainer
 from lives import SPEC, Lives
+from pipeline.algos import fused
 from pipeline.algos.learner import Averages
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import Together
@@ -143,6 +144,14 @@ def test_fused_clipped_gradients_match_autograd(task, layers):
     assert slow_metrics["Policy/KL"] > 0.005
     for name, value in slow_metrics.items():
         assert float(fast_metrics[name]) == pytest.approx(float(value), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("networks", [1, 2])
+@pytest.mark.parametrize("turned", [(False, False), (True, False), (False, True)])
+def test_a_large_product_is_right_whichever_way_its_factors_lie(networks, turned):
+    factors = [torch.randn(networks, 96, 200), torch.randn(networks, 200, 300)]
+    lying = [f.mT.contiguous().mT if turn else f for f, turn in zip(factors, turned, strict=True)]
+    assert_close(fused.product(*lying), torch.bmm(*factors), rtol=1e-4, atol=1e-4)
 
 
 def test_fused_soft_gradients_match_autograd():

@@ -21,6 +21,23 @@ from pipeline.rewards.signal import Metrics
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ONE = torch.ones(())
+#: torch's usual products leave AVX-512 unused on AMD's processors, where oneDNN's are twice as
+#: fast. Below this many multiplications, calling oneDNN costs more than it saves.
+_LARGE_PRODUCT = (
+    2**22
+    if torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    else math.inf
+)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """[networks, a, b] by [networks, b, c]."""
+    if left.shape[1] * right.shape[1] * right.shape[2] < _LARGE_PRODUCT:
+        return torch.bmm(left, right)
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    parts = [linear(a, b.T, None, "none", [], "") for a, b in zip(left, right, strict=True)]
+    return torch.stack(parts) if len(parts) > 1 else parts[0][None]
 
 
 @dataclass(slots=True)
@@ -62,7 +79,7 @@ class Network:
         x = x.expand(len(self._heads[0].weight), -1, -1)
         self._inputs, self._gates = [x], []
         for layer in self._hidden:
-            x = torch.baddbmm(layer.bias, layer.weight, x)
+            x = product(layer.weight, x).add_(layer.bias)
             self._gates.append(gate := x.sigmoid())
             self._inputs.append(x.mul_(gate))
         return [torch.baddbmm(head.bias, head.weight, x).numpy() for head in self._heads]
@@ -80,7 +97,7 @@ class Network:
             slope.mul_(self._inputs[index + 1].lerp_(_ONE, self._gates[index]))
             _write_gradients(layer, slope, self._inputs[index])
             if index or to_input:
-                slope = torch.bmm(layer.weight.mT, slope)
+                slope = product(layer.weight.mT, slope)
         return slope
 
 
@@ -89,7 +106,7 @@ def _write_gradients(layer: _Layer, slope: Tensor, inputs: Tensor) -> None:
         if inputs.shape[1] < slope.shape[1] // 2:  # A narrow product is fast only one way round.
             layer.weight_gradient.copy_(torch.bmm(inputs, slope.mT).mT)
         else:
-            torch.bmm(slope, inputs.mT, out=layer.weight_gradient)
+            layer.weight_gradient.copy_(product(slope, inputs.mT))
         torch.sum(slope, 2, keepdim=True, out=layer.bias_gradient)
 
 

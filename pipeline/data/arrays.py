@@ -1,4 +1,4 @@
-"""The array type, and growth for arrays that are indexed by slot."""
+"""The array type, and helpers for the small arrays of one tick."""
 
 from typing import Any, TypeAlias
 
@@ -9,6 +9,16 @@ Array: TypeAlias = NDArray[Any]
 
 #: In an array of row numbers: there is no such row.
 NONE = -1
+
+
+def needed(numbers: Array) -> int:
+    """The length that these indices need. On a tick's few agents, `max` takes five times longer."""
+    return int(numbers[numbers.argmax()]) + 1
+
+
+def every(values: Array) -> bool:
+    """`values.all()`, which likewise spends longer on setting up than on a few agents."""
+    return int(np.count_nonzero(values)) == values.size
 
 
 def grown(array: Array, length: int, fill: Any = 0) -> Array:

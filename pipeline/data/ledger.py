@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array, grown
+from pipeline.data.arrays import NONE, Array, every, grown, needed
 from pipeline.data.step import Step
 from pipeline.errors import PipelineError
 from pipeline.state import Stateful
@@ -61,11 +61,11 @@ class Ledger(Stateful):
     def record(self, step: Step, tag: int | Array = 0) -> Entry:
         """Enter a step. Episodes that begin in it carry `tag` (one, or one for each report)."""
         slot, ended, slots = step.slot, step.ended, self.slots
-        if slot.max() >= len(slots["age"]):
-            _grow(slots, slot.max() + 1, age=NONE)
+        if needed(slot) > len(slots["age"]):
+            _grow(slots, needed(slot), age=NONE)
         age = slots["age"][slot] + 1
         if ended:
-            if not age[:ended].all():
+            if not every(age[:ended]):
                 raise PipelineError(
                     "An agent was reported as ended before it had asked for a decision. "
                     "Report each agent as ACTIVE first, and as ended once."
@@ -75,10 +75,10 @@ class Ledger(Stateful):
         slots["age"][slot[ended:]] = age[ended:]
 
         # A reward on an agent's first report follows no action of its own, so it is ignored.
-        everyone_is_known = age.all()
-        known = slice(None) if everyone_is_known else np.flatnonzero(age)
+        everyone_is_known = every(age)
+        known = slice(None) if everyone_is_known else age.nonzero()[0]
         slots["own"][slot[known]] += step.reward[known]
-        if step.group_reward.any():
+        if np.count_nonzero(step.group_reward):
             # Members hear of a group reward at different ticks. The latest to report knows most.
             earners = slot[known]
             slots["shared"][earners] += step.group_reward[known]
@@ -88,7 +88,7 @@ class Ledger(Stateful):
         finished = self._finish(slot[:ended], earned, age[:ended]) if ended else None
         founders = slot[:0]
         if not everyone_is_known:
-            new = np.flatnonzero(age == 0)
+            (new,) = (age == 0).nonzero()
             tags = tag[new] if isinstance(tag, np.ndarray) else tag
             episode[new], first = self._begin(slot[new], step.group[new], tags)
             founders = new[first]
@@ -126,8 +126,8 @@ class Ledger(Stateful):
 
     def _begin(self, slot: Array, group: Array, tag: int | Array) -> tuple[Array, Array]:
         groups, slots = self.groups, self.slots
-        if group.max() >= len(groups["living"]):
-            _grow(groups, group.max() + 1)
+        if needed(group) > len(groups["living"]):
+            _grow(groups, needed(group))
         founders = _one_of_each(group, groups["living"][group] == 0)
         new = group[founders]
         for name in ("members", "length", "own", "shared"):
@@ -154,7 +154,7 @@ def _grow(columns: dict[str, Array], length: int, **fills: Any) -> None:
 
 def _one_of_each(group: Array, wanted: Array) -> Array:
     """The place of one wanted member of each group."""
-    places = np.flatnonzero(wanted)
-    chosen = np.empty(group.max() + 1, np.int64)
+    (places,) = wanted.nonzero()
+    chosen = np.empty(needed(group), np.int64)
     chosen[group[places]] = places
     return places.compress(chosen[group[places]] == places)

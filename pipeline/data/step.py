@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pipeline.data.arrays import Array
+from pipeline.data.arrays import Array, every
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import NotFiniteError, PipelineError
 
@@ -71,7 +71,7 @@ class Step:
             None if outcome is None else column(outcome, np.float32),
             int(np.count_nonzero(statuses)),
         )
-        if statuses[: step.ended].all():
+        if every(statuses[: step.ended]):
             return step
         return step[np.argsort(statuses == ACTIVE, kind="stable")]
 
@@ -135,12 +135,12 @@ class Step:
                     f"{who}: sensor '{sensor.name}' has shape {list(sensor.shape)}, but "
                     f"{list(values.shape[1:])} came. An observation must keep its shape."
                 )
-            if values.dtype != np.uint8 and not np.isfinite(values).all():
+            if values.dtype != np.uint8 and not every(np.isfinite(values)):
                 raise NotFiniteError(
                     f"{who}: sensor '{sensor.name}' sent a NaN or an infinity. Look for a "
                     "division by zero or runaway physics in the environment."
                 )
-        if not np.isfinite(self.reward + self.group_reward).all():
+        if not every(np.isfinite(self.reward + self.group_reward)):
             raise NotFiniteError(
                 f"{who}: a reward is a NaN or an infinity. Check how the environment computes it."
             )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array, grown
+from pipeline.data.arrays import NONE, Array, grown, needed
 from pipeline.data.ledger import Entry
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, Actions, Step
@@ -56,9 +56,10 @@ class Table:
         """Store these reports, each linked to the same agent's previous row."""
         place = self._reserve(len(step))
         rows, columns = np.arange(place.start, place.stop), self._columns
-        self._pending = pending = grown(self._pending, step.slot.max() + 1, NONE)
+        self._pending = pending = grown(self._pending, needed(step.slot), NONE)
         previous = np.where(entry.age, pending[step.slot], NONE)
-        pending[step.slot[: step.ended]] = NONE
+        if step.ended:
+            pending[step.slot[: step.ended]] = NONE
         pending[step.slot[step.ended :]] = rows[step.ended :]
         linked = previous != NONE
         columns["next"][place] = NONE

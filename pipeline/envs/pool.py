@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from pipeline.data.arrays import needed
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
@@ -193,7 +194,7 @@ class Pool:
             for name, step in tick.steps.items():
                 if len(step) > step.ended:
                     place.asking[name] = len(step) - step.ended
-                place.slots[name] = max(place.slots.get(name, 0), int(step.slot.max()) + 1)
+                place.slots[name] = max(place.slots.get(name, 0), needed(step.slot))
                 steps[name].append(_interleaved(step, ("slot", "group", "arena"), index, count))
                 if place.version != self._version:
                     behind.append(steps[name][-1].arena)

@@ -15,6 +15,7 @@ from pipeline.nets.policy import Policy
 
 #: For more agents than this, torch's vector code wins.
 FEW = 64
+_HALF, _LOW, _HIGH = (np.array(value, np.float32) for value in (0.5, -5, 5))
 
 
 def _views(linear: nn.Module) -> tuple[Array, Array]:
@@ -41,20 +42,20 @@ class PlainPolicy:
 
     def outputs(self, obs: Sequence[Array]) -> Array:
         parts = [
-            np.minimum(np.maximum((x - scale[0]) / scale[1], -5), 5) if scale else x
+            np.minimum(np.maximum((x - scale[0]) / scale[1], _LOW), _HIGH) if scale else x
             for x, scale in zip(obs, self._scales, strict=True)
         ]
         x = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
         for weight, bias in self._layers:
-            x = x @ weight + bias
-            x /= 1 + np.exp(np.minimum(-x, 80))
+            x = (x.dot(weight) + bias) * _HALF
+            x += x * np.tanh(x)  # Swish, in a form that cannot overflow.
         parts = []
         if self._mean:
-            parts.append(x @ self._mean[0] + self._mean[1])
+            parts.append(x.dot(self._mean[0]) + self._mean[1])
         if self._spread:
-            parts.append((x @ self._spread[0] + self._spread[1]).clip(-20, 2))
+            parts.append((x.dot(self._spread[0]) + self._spread[1]).clip(-20, 2))
         if self._log_std is not None:
             parts.append(self._log_std.repeat(len(x), 0))
         if self._logits:
-            parts.append(x @ self._logits[0] + self._logits[1])
+            parts.append(x.dot(self._logits[0]) + self._logits[1])
         return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from pipeline.data.arrays import Array, grown
+from pipeline.data.arrays import Array, grown, needed
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
@@ -39,7 +39,7 @@ class _Remembering(Stateful):
     def recall(self, step: Step, age: Array) -> Array:
         if not self.memories.shape[1]:
             return np.empty((len(age), 0), np.float32)
-        self.memories = grown(self.memories, step.slot.max() + 1)
+        self.memories = grown(self.memories, needed(step.slot))
         return np.asarray(self.memories[step.slot] * (age > 0)[:, None])
 
 
@@ -80,7 +80,8 @@ class Actor(_Remembering):
             if not self.deterministic:
                 noise = self.rng.standard_normal(raw.shape, np.float32)
                 raw = raw + np.exp(outputs[:, size : 2 * size]) * noise
-            unit = np.tanh(raw) if self.policy.squash == "tanh" else raw.clip(-CLIP, CLIP) / CLIP
+            squashed = self.policy.squash == "tanh"
+            unit = np.tanh(raw) if squashed else np.minimum(np.maximum(raw / CLIP, -1), 1)
             continuous = spec.middle + spec.reach * unit
         if spec.branches and not self.deterministic:  # The Gumbel-max trick.
             scores = scores - np.log(self.rng.standard_exponential(scores.shape))

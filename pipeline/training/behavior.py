@@ -54,7 +54,7 @@ class Behavior(Stateful):
             return None
         self.recent.extend(episodes.score.tolist())
         self.grouped = self.grouped or bool(
-            episodes.members.max() > 1 or episodes.group_reward.any()
+            np.count_nonzero(episodes.members > 1) or np.count_nonzero(episodes.group_reward)
         )
         tally.add("Environment/Return", episodes.score)
         tally.add("Environment/Episodes", len(episodes), "sum")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.arrays import Array, grown
+from pipeline.data.arrays import Array, every, grown, needed
 from pipeline.data.ledger import Entry, Episodes
 from pipeline.data.step import Step
 from pipeline.envs.parameters import Parameters
@@ -77,9 +77,9 @@ class Curriculum(Stateful):
 
     def begin(self, step: Step, entry: Entry, tag: int | Array) -> None:
         """Note the episodes that begin in this step."""
-        if self.courses and not entry.age.all():
+        if self.courses and not every(entry.age):
             new = entry.founders
-            self.arena_tags = grown(self.arena_tags, step.arena.max() + 1, UNCOUNTED)
+            self.arena_tags = grown(self.arena_tags, needed(step.arena), UNCOUNTED)
             self.arena_tags[step.arena[new]] = tag[new] if isinstance(tag, np.ndarray) else tag
             if any(course.level for course in self.courses.values()):
                 self.credit += len(new) * (self.settings.revisit - bool(self.visiting))
@@ -100,7 +100,7 @@ class Curriculum(Stateful):
     def take_statistic(self, statistic: Statistic) -> None:
         values, arena = statistic.values, statistic.arena
         if self.courses and arena is not None:
-            self.arena_tags = grown(self.arena_tags, arena.max() + 1, UNCOUNTED)
+            self.arena_tags = grown(self.arena_tags, needed(arena), UNCOUNTED)
             values = values[self.arena_tags[arena] == self.stage]
         self.take(statistic.name, None, values[: 0 if arena is None and self.visiting else None])
 

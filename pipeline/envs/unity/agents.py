@@ -80,13 +80,17 @@ class AgentList:
             return None
         rows = np.array(order + deciding) if len(deciding) < len(ids) else slice(None)
         slot, group, _ = zip(*seats, strict=True)
-        return Step.of(
-            slot,
-            [values[rows] for values in obs],
-            np.array(reward, np.float32)[rows],
-            status + [ACTIVE] * len(deciding),
+        groups = np.array(group, np.int64)
+        return Step(
+            slot=np.array(slot, np.int64),
+            obs=tuple(values[rows] for values in obs),
             mask=None if mask is None else mask[rows],
-            group=group,
+            reward=np.array(reward, np.float32)[rows],
+            status=np.array(status + [ACTIVE] * len(deciding), np.int8),
+            group=groups,
             group_reward=np.array(group_reward, np.float32)[rows],
-            team=team,
+            arena=groups,
+            team=np.array([team] * len(seats), np.int64),
+            outcome=None,
+            ended=len(order),
         )

@@ -59,8 +59,8 @@ class Connection:
 
         Raises OSError if the client has gone, or turns out to want something else.
         """
-        received, request = self._received, None
-        received += self._read(2**18)
+        received, request, answers = self._received, None, b""
+        received += self._read(2**16)
         while len(received) >= _FRAME.size:
             both, flags, stream = _FRAME.unpack_from(received)
             kind, end = both & 0xFF, _FRAME.size + (both >> 8)
@@ -69,11 +69,12 @@ class Connection:
             payload = bytes(received[_FRAME.size : end])
             del received[:end]
             try:
-                self._send(self._obey(kind, flags, stream, payload))
+                answers += self._obey(kind, flags, stream, payload)
             except (struct.error, hpack.HPACKError) as error:
                 raise ConnectionError("the client sent a malformed frame") from error
             if kind == _DATA and flags & _END_STREAM:
                 request = bytes(self._message[_MESSAGE.size :])
+        self._send(answers)
         return request
 
     def reply(self, message: bytes) -> None:

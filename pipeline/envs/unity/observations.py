@@ -72,7 +72,7 @@ class ObservationDecoder:
             column += form.floats
             if form.floats_are_hwc:
                 values = values.reshape(count, *shape[1:], shape[0]).transpose(0, 3, 1, 2)
-            obs.append(np.require(values, requirements=["C", "W"]).reshape(count, *shape))
+            obs.append(values.copy().reshape(count, *shape))
         return obs, _allowed(merged.action_mask, agents, choices)
 
     def _what_changed(self, agents: Any) -> str:
