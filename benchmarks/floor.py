@@ -3,6 +3,7 @@
 python benchmarks/floor.py
 """
 
+import math
 import time
 from unittest.mock import patch
 
@@ -10,9 +11,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from common import settings_of
-from pipeline.algos import fused
 from pipeline.envs.protocol import Launch
 from pipeline.envs.workers import make_environment
+from pipeline.nets import products
 from pipeline.training.trainer import Trainer
 
 PPO = "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384"
@@ -32,7 +33,7 @@ def peak_rate() -> float:
     matrix, times = torch.randn(1, 512, 512), []
     for _ in range(30):
         began = time.perf_counter()
-        fused.product(matrix, matrix)
+        products.product(matrix, matrix)
         times.append(time.perf_counter() - began)
     return 2 * 512**3 / min(times)
 
@@ -59,7 +60,7 @@ def main() -> None:
         trainer.meet_behaviors()
         seconds, steps = min(one_update(trainer) for _ in range(4))
         # The counter knows only torch's usual products.
-        with patch.object(fused, "product", torch.bmm), FlopCounterMode(display=False) as counter:
+        with patch.object(products, "LARGE", math.inf), FlopCounterMode(display=False) as counter:
             counted = one_update(trainer)[1]
         ours, floor = 1e6 * seconds / steps, 1e6 * counter.get_total_flops() / counted / rate
         print(f"{name:26}{ours:8,.0f}, floor {floor:6,.0f}: {ours / floor:.1f} times", flush=True)

@@ -121,6 +121,11 @@ def mountain_car(seed: int, folder: Path) -> Figures:
     return figures
 
 
+def published(line: str, seed: int, folder: Path) -> Figures:
+    run = trained(f"{OFFLINE} {line} seed={seed}", folder)
+    return {"score": run["eval_return"], "ticks": run["ticks"], "seconds": run["train_seconds"]}
+
+
 TASKS: dict[str, Callable[[int, Path], Figures]] = {
     "dungeon": dungeon,
     "cartpole": partial(from_onnx, "CartPole-v1"),
@@ -137,6 +142,14 @@ TASKS: dict[str, Callable[[int, Path], Figures]] = {
     "connect-four": partial(self_play, "preset=connect_four"),
     "asymmetric": asymmetric,
     "soccer": partial(self_play, "preset=soccer"),
+    **{
+        f"published-{name}": partial(published, f"preset={name}")
+        for name in ("cartpole", "acrobot", "pendulum", "lunar_lander", "hopper")
+    },
+    **{
+        f"published-foraging-{algo}": partial(published, f"preset=foraging algo={algo}")
+        for algo in ("coma", "mappo")
+    },
 }
 
 

@@ -111,13 +111,17 @@ def sac(width: int, peers: Peers, seed: int) -> Pair:
 
 def navigation(peers: Peers, seed: int) -> Pair:
     """Microseconds a tick of one copy, end to end. The score is one agent's return."""
-    run = ours(
-        f"{BARE} preset=navigation max_steps={3 * NAVIGATION_TICKS} seed={seed}",
-        "Environment/Cumulative Reward",
-    )
-    us = 1e6 * run["train_seconds"] / run["ticks"]
-    mine = {"us": us, "mb": run["peak_mb"], "score": run["score"]}
-    return mine, peers.script("benchmarl", NAVIGATION_TICKS, seed)
+
+    def mine(threads: int) -> Result:
+        run = ours(
+            f"{BARE} preset=navigation max_steps={3 * NAVIGATION_TICKS} threads={threads} "
+            f"seed={seed}",
+            "Environment/Cumulative Reward",
+        )
+        us = 1e6 * run["train_seconds"] / run["ticks"]
+        return {"us": us, "mb": run["peak_mb"], "score": run["score"]}
+
+    return peers.best(mine), peers.script("benchmarl", NAVIGATION_TICKS, seed)
 
 
 def race(config: str, peers: Peers, seed: int) -> Pair:

@@ -33,10 +33,16 @@ def sac(width: int, updates: int, seed: int) -> dict[str, float]:
         seed=seed,
         device="cpu",
     )
-    model.learn(1020)
-    began = time.perf_counter()
-    model.train(updates, batch_size=256)
-    return {"us": 1e6 * (time.perf_counter() - began) / updates}
+    train, seconds = model.train, []
+
+    def timed(**arguments: int) -> None:
+        began = time.perf_counter()
+        train(**arguments)
+        seconds.append(time.perf_counter() - began)
+
+    model.train = timed  # As on our side, each update comes between two steps of the game.
+    model.learn(1020 + updates)
+    return {"us": 1e6 * sum(seconds[-updates:]) / updates}
 
 
 def until_solved(task: str, settings: dict[str, Any], seed: int) -> dict[str, float]:

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from helpers import SMALL, advance, learner_of, settings, toy, trainer
 from lives import SPEC, Lives
-from pipeline.algos import fused
 from pipeline.algos.learner import Averages
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import Together
@@ -22,6 +21,7 @@ from pipeline.nets.inputs import Normaliser
 from pipeline.nets.layers import HyperLayer
 from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
+from pipeline.nets.products import product, through
 
 
 @pytest.fixture(autouse=True)
@@ -151,7 +151,18 @@ def test_fused_clipped_gradients_match_autograd(task, layers):
 def test_a_large_product_is_right_whichever_way_its_factors_lie(networks, turned):
     factors = [torch.randn(networks, 96, 200), torch.randn(networks, 200, 300)]
     lying = [f.mT.contiguous().mT if turn else f for f, turn in zip(factors, turned, strict=True)]
-    assert_close(fused.product(*lying), torch.bmm(*factors), rtol=1e-4, atol=1e-4)
+    assert_close(product(*lying), torch.bmm(*factors), rtol=1e-4, atol=1e-4)
+
+
+def test_a_large_layer_has_torchs_first_and_second_derivatives():
+    layer, x = torch.nn.Linear(96, 128), torch.randn(1024, 96, requires_grad=True)
+
+    def derivatives(y):
+        (slope,) = torch.autograd.grad(y.tanh().sum(), x, create_graph=True)
+        penalised = y.square().mean() + slope.square().mean()  # As GAIL's loss is.
+        return y, slope, *torch.autograd.grad(penalised, [x, *layer.parameters()])
+
+    assert_close(derivatives(through(layer, x)), derivatives(layer(x)), rtol=1e-4, atol=1e-5)
 
 
 def test_fused_soft_gradients_match_autograd():

@@ -17,27 +17,11 @@ from pipeline.data.arrays import Array
 from pipeline.nets.adam import Adam
 from pipeline.nets.layers import IMPOSSIBLE, Twins
 from pipeline.nets.policy import Policy
+from pipeline.nets.products import product
 from pipeline.rewards.signal import Metrics
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ONE = torch.ones(())
-#: torch's usual products leave AVX-512 unused on AMD's processors, where oneDNN's are twice as
-#: fast. Below this many multiplications, calling oneDNN costs more than it saves.
-_LARGE_PRODUCT = (
-    2**22
-    if torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    else math.inf
-)
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """[networks, a, b] by [networks, b, c]."""
-    if left.shape[1] * right.shape[1] * right.shape[2] < _LARGE_PRODUCT:
-        return torch.bmm(left, right)
-    linear = torch.ops.mkldnn._linear_pointwise.default
-    parts = [linear(a, b.T, None, "none", [], "") for a, b in zip(left, right, strict=True)]
-    return torch.stack(parts) if len(parts) > 1 else parts[0][None]
 
 
 @dataclass(slots=True)
@@ -76,12 +60,19 @@ class Network:
 
     def forward(self, x: Tensor) -> list[Array]:
         """[inputs, N] to each head's [networks, outputs, N]."""
-        x = x.expand(len(self._heads[0].weight), -1, -1)
+        x = x.expand(self._heads[0].weight.shape[0], -1, -1)
         self._inputs, self._gates = [x], []
         for layer in self._hidden:
             x = product(layer.weight, x).add_(layer.bias)
             self._gates.append(gate := x.sigmoid())
             self._inputs.append(x.mul_(gate))
+        return [torch.baddbmm(head.bias, head.weight, x).numpy() for head in self._heads]
+
+    def predict(self, x: Tensor) -> list[Array]:
+        """As `forward`, but it keeps nothing for a `backward`."""
+        x = x.expand(self._heads[0].weight.shape[0], -1, -1)
+        for layer in self._hidden:
+            x = nn.functional.silu(product(layer.weight, x).add_(layer.bias), inplace=True)
         return [torch.baddbmm(head.bias, head.weight, x).numpy() for head in self._heads]
 
     def backward(self, slopes: Sequence[Array], to_input: bool = False) -> Tensor:
@@ -93,8 +84,9 @@ class Network:
             back = head.weight.mT
             slope = slope.baddbmm_(back, above) if index else torch.bmm(back, above)
         for index, layer in reversed(list(enumerate(self._hidden))):
-            # Swish is y = z * gate, and its derivative is y + gate * (1 - y).
-            slope.mul_(self._inputs[index + 1].lerp_(_ONE, self._gates[index]))
+            # Swish is y = z * gate, and its derivative is y + gate * (1 - y). Both are let go at
+            # once, so that the next product gets memory that is still in the cache.
+            slope.mul_(self._inputs.pop().lerp_(_ONE, self._gates.pop()))
             _write_gradients(layer, slope, self._inputs[index])
             if index or to_input:
                 slope = product(layer.weight.mT, slope)
@@ -193,34 +185,37 @@ class SoftActorCritic:
         self._critics = Network.of_twins(twins, 2, adams[1])
         self._first, self._targets = Network.of_twins(twins, 1), Network.of_twins(targets, 2)
 
-    def _act(self, x: Tensor) -> tuple[Array, Array, Array, Array]:
-        """A fresh action, its entropy [N], std * noise, and where the spread is not clamped."""
-        mean, spread = (head[0] for head in self._actor.forward(x))
-        log_std, noise = spread.clip(-20.0, 2.0), torch.randn(mean.shape[::-1]).numpy().T
-        offset = np.exp(log_std) * noise
-        raw = mean + offset
-        slope = 2 * (math.log(2) - abs(raw) - np.log1p(np.exp(-2 * abs(raw))))
-        entropy = (slope + 0.5 * noise * noise + log_std + _LOG_ROOT_TWO_PI).sum(0)
-        return np.tanh(raw), entropy, offset, log_std == spread
-
     def differentiate_critics(
         self, now: Tensor, done: Tensor, later: Tensor, reward: Array, discount: Array, alpha: float
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[list[float], list[float]]:
         """Returns each twin's loss, and each stream's mean value."""
-        unit, entropy, _, _ = self._act(later)
-        value = self._targets.forward(torch.cat([later, torch.from_numpy(unit)]))[0].min(0)
-        value += alpha * entropy
+        unit, entropy, _, _ = _squashed_sample(*self._actor.predict(later))
+        (twins,) = self._targets.predict(torch.cat([later, torch.from_numpy(unit)]))
+        value = np.minimum(twins[0], twins[1]) + alpha * entropy
         error = self._critics.forward(torch.cat([now, done]))[0] - (reward + discount * value)
         self._critics.backward([error / value.size])
-        return torch.from_numpy(0.5 * (error * error).mean((1, 2))), torch.from_numpy(value.mean(1))
+        losses = (error * error).sum((1, 2)) * (0.5 / value.size)
+        return losses.tolist(), (value.sum(1) / len(entropy)).tolist()
 
-    def differentiate_policy(self, now: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+    def differentiate_policy(self, now: Tensor, alpha: float) -> tuple[float, Tensor]:
         """Returns the loss and the mean entropy."""
-        unit, entropy, offset, free = self._act(now)
+        unit, entropy, offset, free = _squashed_sample(*self._actor.forward(now))
         (q,) = self._first.forward(torch.cat([now, torch.from_numpy(unit)]))
         by_input = self._first.backward([np.full_like(q, -1 / q.size)], to_input=True)
         weight = alpha / len(entropy)
-        by_raw = by_input[0, len(now) :].numpy() * (1 - unit * unit) + 2 * weight * unit
+        by_raw = by_input.numpy()[0, now.shape[0] :] * (1 - unit * unit) + 2 * weight * unit
         self._actor.backward([by_raw[None], ((by_raw * offset - weight) * free)[None]])
-        mean = entropy.mean(keepdims=True)
-        return torch.tensor(-q.mean() - alpha * mean[0]), torch.from_numpy(mean)
+        mean = entropy.sum(keepdims=True) / len(entropy)
+        return -float(q.sum()) / q.size - alpha * mean.item(), torch.from_numpy(mean)
+
+
+def _squashed_sample(mean: Array, spread: Array) -> tuple[Array, Array, Array, Array]:
+    """A fresh action, its entropy [N], std * noise, and where the spread is not clamped."""
+    log_std = np.minimum(np.maximum(spread[0], -20.0), 2.0)
+    noise = torch.randn(log_std.shape[::-1]).numpy().T
+    offset = np.exp(log_std) * noise
+    raw = mean[0] + offset
+    doubled = -2 * abs(raw)
+    slope = doubled - 2 * np.log1p(np.exp(doubled))  # log(1 - tanh(raw)^2), less log(4)
+    entropy = (slope + 0.5 * noise * noise + log_std + (_LOG_ROOT_TWO_PI + math.log(4))).sum(0)
+    return np.tanh(raw), entropy, offset, log_std == spread[0]

@@ -151,7 +151,7 @@ class SAC(ReinforcementLearner):
         if self.unnoticed >= _NORMALISE_EVERY:
             self.notice(self.table.latest(self.unnoticed))
             self.unnoticed = 0
-        if self.owed.max() < 1:
+        if max(self.owed) < 1:
             return {}
         averages = Averages()
         (updates, signal_updates), self.owed = np.divmod(self.owed, 1)
@@ -183,6 +183,9 @@ class SAC(ReinforcementLearner):
     def update(self, sample: Replayed) -> Metrics:
         rate, alpha = self.learning_rate, self.log_alpha.detach().exp()
         reward, discount, metrics = self.rewards_ahead(sample)
+        errors: Tensor | list[float]
+        values: Tensor | list[float]
+        loss: Tensor | float
         if self.fused is None:
             errors, values = self.critic_loss(sample, reward, discount, alpha)
             self.critic_adam.minimise(errors.sum(), rate)

@@ -16,6 +16,7 @@ from pipeline.nets.encoders import Body, Encoder
 from pipeline.nets.layers import HEADS, IMPOSSIBLE, MLP, linear
 from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
+from pipeline.nets.products import through
 
 #: Attention holds every pair's features only while that is at most this many times the tokens'.
 _SMALL = 2.5
@@ -147,7 +148,7 @@ class GroupCritic(Critic):
         encoded = self.encoder(picked(inputs, index))
         seen = self.seeing(encoded).view(seats, count, width)
         mean = (seen * present[..., None]).sum(0) / size
-        mixed = attend(self.query(mean)[None], seen, present[:, None])[0]
+        mixed = attend(through(self.query, mean)[None], seen, present[:, None])[0]
         # Attention averages, so the group's size goes in beside it.
         value = self.mlp(torch.cat([mean, mixed, size.log()], 1))
         value = value.index_select(0, by_row := tensor(moment, device))

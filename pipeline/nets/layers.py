@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeline.nets.products import through
+
 HEADS = 4
 #: Added to a score or a logit to rule it out. It is finite so that ruling out all is harmless.
 IMPOSSIBLE = -1e8
@@ -36,7 +38,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = functional.silu(functional.linear(x, layer.weight, layer.bias))  # type: ignore[arg-type]
+            x = functional.silu(through(layer, x))  # type: ignore[arg-type]
         return x
 
 
