@@ -157,7 +157,7 @@ class GroupCritic(Critic):
 
         acted = self.doing(torch.cat([encoded, actions.index_select(0, index)], 1))
         others = present[:, None] * (1 - torch.eye(seats, device=device))[..., None]
-        mixed = attend(self.query(seen), acted.view(seats, count, width), others)
+        mixed = attend(through(self.query, seen), acted.view(seats, count, width), others)
         token = tensor(credit.seat[rows].clip(max=seats - 1) * count + moment, device)
         own, mixed = picked((seen.flatten(0, 1), mixed.flatten(0, 1)), token)
         # The size is negated here, which tells the shared layers that this is a baseline.

@@ -47,12 +47,13 @@ _differentiably: Callable[[Tensor, Tensor], Tensor] = _ByRows.apply
 def through(layer: nn.Linear, x: Tensor) -> Tensor:
     """`layer(x)`"""
     # Where one side is narrow, moving the data takes longer than multiplying it.
-    wide = x.dim() == 2 and min(layer.in_features, layer.out_features) >= 64
+    wide = min(layer.in_features, layer.out_features) >= 64
     tracing = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     # Twice the size, since autograd adds to the call's cost.
     if tracing or not (wide and x.is_cpu) or x.numel() * layer.out_features < 2 * LARGE:
         return functional.linear(x, layer.weight, layer.bias)
-    return _differentiably(x, layer.weight).add_(layer.bias)
+    rows = _differentiably(x.reshape(-1, layer.in_features), layer.weight)
+    return rows.add_(layer.bias).view(*x.shape[:-1], -1)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
