@@ -155,7 +155,7 @@ def test_a_large_product_is_right_whichever_way_its_factors_lie(networks, turned
 
 
 def test_a_large_layer_has_torchs_first_and_second_derivatives():
-    layer, x = torch.nn.Linear(96, 128), torch.randn(256, 4, 96, requires_grad=True)
+    layer, x = torch.nn.Linear(96, 128), torch.randn(250, 4, 96, requires_grad=True)
 
     def derivatives(y):
         (slope,) = torch.autograd.grad(y.tanh().sum(), x, create_graph=True)

@@ -279,6 +279,9 @@ def test_init_from_loads_what_fits_and_lists_it(said):
     loaded, fresh = said.text.rpartition("loaded: ")[2].splitlines()[:2]
     assert "policy.body.mlp.layers.0" in loaded and "critic.head.layer" in loaded
     assert "policy.logits" in fresh and "policy.mean" in fresh
+    assert "Make them agree" not in said.text
+    train(SMALL + toy("Echo") + f"algo.network.normalize=false max_steps=16 init_from={source}")
+    assert "normalize is False, but True" in said.text
 
 
 def test_evaluate_and_export_take_any_checkpoint():

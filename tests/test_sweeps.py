@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -168,6 +169,12 @@ def test_a_search_has_a_ready_space(algo):
     run([*line.split(), "confirmations=1", "algo.batch_size=32"])
     best = read_json(sweep_folder() / "summary.json")["best_command"]
     assert "algo.learning_rate=" in best and best.count("batch_size") == 1
+
+
+def test_only_a_searchs_winner_is_expected_on_the_fresh_seeds():
+    fresh = replace(trials("a", [1])[0], params={"algo.name": "a", "seed": "9"}, confirmation=True)
+    groups, absences = comparison.grouped([*trials("a", [1]), *trials("b", [0]), fresh])
+    assert [len(group.trials) for group in groups] == [2, 1] and not absences
 
 
 def trials(name, finals, status="FINISHED"):

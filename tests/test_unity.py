@@ -175,16 +175,20 @@ def test_a_port_that_is_taken_is_named():
         train(unity() + f"env.base_port={taken.getsockname()[1]}")
 
 
-def test_the_editor_is_waited_for_and_its_stop_button_saves():
+@pytest.mark.parametrize(
+    ("odd", "arguments", "message"),
+    [("stop", [], "Play was stopped"), ("", ["--crash-after", "500"], "closed its connection")],
+)
+def test_the_editor_is_waited_for_and_a_stop_or_a_crash_saves(odd, arguments, message):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     process = start("algo=ppo", "env=unity", f"env.base_port={port}", *QUIET.split())
     try:
         assert any("Press Play" in line for line in process.stdout)
         time.sleep(0.3)
-        editor = [sys.executable, "-B", ODD_PLAYER, "--mlagents-port", str(port)]
-        subprocess.run(editor, env=os.environ | {"ODD": "stop"}, capture_output=True, timeout=100)
-        assert "Play was stopped" in process.communicate(timeout=100)[0]
+        editor = [sys.executable, "-B", ODD_PLAYER, "--mlagents-port", str(port), *arguments]
+        subprocess.run(editor, env=os.environ | {"ODD": odd}, capture_output=True, timeout=100)
+        assert message in process.communicate(timeout=100)[0]
     finally:
         process.kill()
     assert list(Path("outputs").glob("*/Reach.onnx"))

@@ -8,8 +8,6 @@ _target_: pipeline.algos.bc.make
 name: bc
 learning_rate_schedule: constant
 batch_size: 128
-network:
-  hidden_units: 128
 
 # Offline
 held_out: 0.2 # the share of episodes kept for testing

@@ -18,6 +18,8 @@ LARGE = (
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     else math.inf
 )
+#: oneDNN keeps compiled code for each shape that it meets, so batches are padded to a multiple.
+_ROWS = 64
 
 
 def _by_rows(left: Tensor, right: Tensor) -> Tensor:
@@ -52,8 +54,12 @@ def through(layer: nn.Linear, x: Tensor) -> Tensor:
     # Twice the size, since autograd adds to the call's cost.
     if tracing or not (wide and x.is_cpu) or x.numel() * layer.out_features < 2 * LARGE:
         return functional.linear(x, layer.weight, layer.bias)
-    rows = _differentiably(x.reshape(-1, layer.in_features), layer.weight)
-    return rows.add_(layer.bias).view(*x.shape[:-1], -1)
+    rows = x.reshape(-1, layer.in_features).contiguous()
+    count = rows.shape[0]
+    if spare := -count % _ROWS:
+        rows = torch.cat([rows, rows.new_zeros(spare, layer.in_features)])
+    rows = _differentiably(rows, layer.weight).add_(layer.bias)
+    return (rows[:count] if spare else rows).view(*x.shape[:-1], -1)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

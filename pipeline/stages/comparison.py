@@ -65,7 +65,7 @@ def grouped(trials: Sequence[Trial], by_name: bool = False) -> tuple[list[Group]
         )
         members[tuple(settings)].append(trial)
     labels = _labels([dict(key) for key in members])
-    seeds = {trial.params.get("seed") for trial in trials}
+    seeds = {trial.params.get("seed") for trial in trials if not trial.confirmation}
     groups, absences = [], []
     for label, own in zip(labels, members.values(), strict=True):
         if by_name:
@@ -101,8 +101,9 @@ def _labels(settings: list[dict[str, str]]) -> list[str]:
     for key in keys:
         if kinds([*chosen, key]) > kinds(chosen):
             chosen.append(key)
+    shown = chosen or ["algo.name"]
     return [
-        " ".join(f"{k.removesuffix('.name')}={each.get(k)}" for k in chosen or ["algo.name"])
+        " ".join(f"{k.removesuffix('.name')}={each[k]}" for k in shown if k in each) or "the rest"
         for each in settings
     ]
 

@@ -23,6 +23,7 @@ class Trial:
     values: Array  # [points]
     seconds: Array  # [points] of training, when each was logged
     keys: frozenset[str]  # all its metrics
+    confirmation: bool = False  # of a search's winner, on a seed that no trial was meant to have
 
 
 def read_trials(output_dir: Path, experiment: str, parent: str | None, metric: str) -> list[Trial]:
@@ -56,9 +57,9 @@ def read_trials(output_dir: Path, experiment: str, parent: str | None, metric: s
             seconds = np.interp(steps, np.append(0, clock[0]), np.append(0, clock[1]))
             params = _after_resumes(run.data.params, run.data.tags)
             keys = frozenset(run.data.metrics)
-            trials.append(
-                Trial(run.info.run_name, run.info.status, params, steps, values, seconds, keys)
-            )
+            name, status = run.info.run_name, run.info.status
+            confirmation = run.data.tags.get("search") == "confirmation"
+            trials.append(Trial(name, status, params, steps, values, seconds, keys, confirmation))
     return trials
 
 

@@ -18,6 +18,7 @@ from pipeline.training import checkpoints
 from pipeline.training.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
+_DECIDING_THE_FIT = ("hidden_units", "num_layers", "normalize")
 
 
 def read_source(source: str | Path, output_dir: Path) -> Checkpoint:
@@ -100,6 +101,13 @@ def warm_start(
             outcome[fits].append(f"{part}.{layer}".rstrip("."))
     loaded, fresh = (", ".join(outcome[fits]) or "nothing" for fits in (True, False))
     log.info("%s from %s\n  loaded: %s\n  fresh: %s", behavior, source, loaded, fresh)
+    own = vars(policy.settings)
+    for key in _DECIDING_THE_FIT:
+        if (theirs := described["network"][key]) != own[key]:
+            log.warning(
+                "%s: network setting %s is %s, but %s in %s. Make them agree to keep its skill.",
+                *(behavior, key, own[key], theirs, source),
+            )
 
 
 def _load_what_fits(network: nn.Module, offered: dict[str, Any]) -> dict[str, bool]:

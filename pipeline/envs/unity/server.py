@@ -46,16 +46,17 @@ class Server:
         self._vacancy = threading.Lock()  # Taken for good, by the game or by `close`.
         self._game: Connection | None = None
         self._waiting = False  # whether the game waits for a reply
+        self.hung_up = False
         self._listeners: list[socket.socket] = []
         # Unity dials "localhost", which can mean either.
         for address in [host] if host else ["127.0.0.1", *["[::1]"] * _has_ipv6_loopback()]:
             try:
                 self._listeners.append(_listen(address.strip("[]"), port))
-            except (OSError, OverflowError):
+            except (OSError, OverflowError) as error:
                 self.close()
                 raise PipelineError(
-                    f"Cannot listen on {address}:{port}. Another trainer may be using it: stop "
-                    "that one, or give another base_port. With none, builds get free ports."
+                    f"Cannot listen on {address}:{port} ({error}). If another trainer is using "
+                    "it, stop that one or give another base_port. With none, builds get free ports."
                 ) from None
             port = self._listeners[0].getsockname()[1]
         self.port = port
@@ -110,7 +111,7 @@ class Server:
         try:
             request = None if self._game is None else self._game.receive()
         except OSError:
-            self._hang_up()  # The pool finds the silence, and says what became of the game.
+            self._hang_up()  # The worker says what became of the game.
             return
         if request is not None:
             self._waiting = True
@@ -121,6 +122,7 @@ class Server:
         if game is not None:
             self._lines.unregister(game.socket)
             game.close()
+            self.hung_up = True
 
 
 def _listen(host: str, port: int) -> socket.socket:

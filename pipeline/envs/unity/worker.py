@@ -148,6 +148,8 @@ class UnityWorker:
         build, timeout = self._build, self._settings.restarts.timeout_wait
         if build is not None and (code := build.process.poll()) is not None:
             raise WorkerLostError(f"{self.name} exited with code {code}.{build.last_words()}")
+        if build is None and self._server.hung_up:
+            raise PipelineError(f"{self.name} closed its connection. See Editor.log for a crash.")
         if silent_seconds <= timeout:
             return
         problem = "gave no answer" if self._calls else "did not connect"

@@ -1,0 +1,13 @@
+# @package _global_
+# Acrobot, at RL Zoo's budget.
+defaults:
+  - override /env: gym
+  - override /algo: ppo
+
+max_steps: 1000000
+evaluation: {interval: 200000, deterministic: true}
+env: {id: Acrobot-v1, num_envs: 32}
+algo:
+  learning_rate: 3.0e-3
+  lambd: 0.94
+  beta: 0.001
