@@ -12,5 +12,4 @@ algo:
   batch_size: 512
   num_epoch: 4
   learning_rate: 5.0e-3
-  lambd: 0.9
-  reward_signals: {extrinsic: {gamma: 0.98}}
+  beta: 0.02

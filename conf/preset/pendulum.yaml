@@ -11,7 +11,9 @@ algo:
   buffer_size: 1024
   batch_size: 256
   num_epoch: 8
-  learning_rate: 5.0e-3
-  beta: 0.0
-  lambd: 0.9
-  reward_signals: {extrinsic: {gamma: 0.92}}
+  learning_rate: 3.0e-3
+  epsilon: 0.3
+  max_grad_norm: 0.5
+  beta: 0.02
+  lambd: 0.8
+  reward_signals: {extrinsic: {gamma: 0.95}}
