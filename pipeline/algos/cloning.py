@@ -83,4 +83,4 @@ class Cloning(Stateful):
                 loss = cloning_loss(self.policy, *imitate(self.policy, self.table, runs))
                 self.adam.minimise(loss, rate)
                 averages.add({"Losses/Pretraining Loss": loss.detach()})
-        return dict(averages.read())
+        return averages.means()

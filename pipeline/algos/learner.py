@@ -105,5 +105,8 @@ class Averages:
         for name, value in metrics.items():
             self._values[name].append(value)
 
+    def means(self) -> Metrics:
+        return {name: sum(v[1:], v[0]) / len(v) for name, v in self._values.items()}
+
     def read(self) -> dict[str, float]:
         return {name: float(sum(v[1:], v[0])) / len(v) for name, v in self._values.items()}

@@ -171,7 +171,7 @@ class PPO(ReinforcementLearner):
         parts = (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage)
         raw, discrete, before, advantage = picked(parts, index)
         mask = None if rollout.mask is None else rollout.mask.index_select(0, index)
-        memory = rollout.memory[runs.first] if self.policy.memory else None
+        memory = runs.starts(rollout.memory) if self.policy.memory else None
         outputs = self.policy.forward(picked(rollout.inputs, index), runs, memory)
         choice = Distribution(self.policy.spec.actions, outputs, mask)
 
@@ -210,7 +210,7 @@ class PPO(ReinforcementLearner):
 
         known = np.flatnonzero(table["next"] != NONE)
         own, shared = np.zeros((2, len(table), len(self.signals)), np.float32)
-        own[known], shared[known] = self.rewards(known)
+        own[known], shared[known] = (part.cpu().numpy() for part in self.rewards(known))
         credited = credit.pooled(own) + shared
         rows, returns = table.transitions(), self.returns(credit, credited, estimates[:, 0])
         if settings.normalize_values and not head.updates:
@@ -228,9 +228,9 @@ class PPO(ReinforcementLearner):
         advantage = (returns - estimates[:, -1]).mean(axis=1)
         advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10)
 
-        averages.add(self.reward_metrics((own + shared)[rows]))
+        averages.add(self.reward_metrics(torch.from_numpy((own + shared)[rows])))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):
-            averages.add(self.by_stream(f"{name} Estimate", mean))
+            averages.add(self.by_stream(f"{name} Estimate", mean.tolist()))
         raw, outputs = tensor(table["raw"], device), tensor(table["outputs"], device)
         return Rollout(
             credit,

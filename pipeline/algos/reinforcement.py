@@ -1,6 +1,10 @@
 """What every learner from rewards has: reward signals, and cloning on the side."""
 
+from collections.abc import Iterable
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from pipeline.algos.cloning import Cloning
 from pipeline.algos.learner import Context, Learner
@@ -8,6 +12,7 @@ from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import Array
 from pipeline.data.ledger import Entry
 from pipeline.data.step import Step
+from pipeline.nets.batch import tensor
 from pipeline.nets.policy import Squash
 from pipeline.rewards.signal import Metrics, RewardSignal, Surroundings
 
@@ -40,23 +45,22 @@ class ReinforcementLearner(Learner):
             self.lives = self.lives * 0.99 + (entry.age[: step.ended].sum(), step.ended)
         return super().observe(step, entry)
 
-    def rewards(self, rows: Array) -> tuple[Array, Array]:
+    def rewards(self, rows: Array) -> tuple[Tensor, Tensor]:
         """[rows, streams] twice: what each transition earns for the agent, and for its group."""
-        own, shared = np.empty((2, len(rows), len(self.signals)), np.float32)
-        for stream, signal in enumerate(self.signals.values()):
-            own[:, stream] = np.concatenate([signal.reward(self.table, p) for p in passes(rows)])
-            shared[:, stream] = signal.group_reward(self.table, rows)
-        return own, shared
+        table, signals = self.table, self.signals.values()
+        own = [signal.reward(table, part) for signal in signals for part in passes(rows)]
+        shared = np.array([signal.group_reward(table, rows) for signal in signals])
+        return torch.cat(own).view(len(signals), -1).T, tensor(shared.T, self.device)
 
-    def by_stream(self, metric: str, values: Array) -> Metrics:
+    def by_stream(self, metric: str, values: Iterable[float | Tensor]) -> Metrics:
         """Name each stream's value as ML-Agents does, such as `Policy/Gail Reward`."""
-        pairs = zip(self.signals, values.tolist(), strict=True)
+        pairs = zip(self.signals, values, strict=True)
         return {f"Policy/{name.capitalize()} {metric}": value for name, value in pairs}
 
-    def reward_metrics(self, reward: Array) -> Metrics:
+    def reward_metrics(self, reward: Tensor) -> Metrics:
         """Each stream's mean reward, over a life of the usual length."""
-        decisions, lives = self.lives
-        return self.by_stream("Reward", reward.mean(axis=0) * decisions / lives) if lives else {}
+        decisions, lives = self.lives.tolist()
+        return self.by_stream("Reward", reward.mean(0) * (decisions / lives)) if lives else {}
 
     def notice(self, rows: Array) -> None:
         """Let the normalisers see new rows."""

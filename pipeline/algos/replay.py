@@ -9,7 +9,7 @@ from torch import Tensor
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.sequences import follow
 from pipeline.data.table import Table
-from pipeline.nets.batch import Batch, tensor
+from pipeline.nets.batch import Batch, picked, read, tensor
 from pipeline.nets.memory import Runs
 from pipeline.nets.policy import Policy
 
@@ -60,15 +60,13 @@ def replay(
         path = _path(table, runs.rows[learnt], n_step)
         ahead = learnt + (path[:, 1:] != path[:, :-1]).sum(axis=1)
         batch = Batch.of(table, runs.rows, device)
-        inputs, memory = (
-            policy.inputs.forward(batch.obs),
-            tensor(table["memory"][runs.first], device),
-        )
+        inputs = policy.inputs.forward(batch.obs)
+        (memory,) = read(table, ["memory"], runs.first, device)
         now, later = (
             View(inputs, None if batch.mask is None else batch.mask[places], runs, memory, places)
             for places in (tensor(learnt, device), tensor(ahead, device))
         )
-        continuous, discrete = batch.continuous[learnt], batch.discrete[learnt]
+        continuous, discrete = picked((batch.continuous, batch.discrete), tensor(learnt, device))
     return Replayed(
         path,
         now,

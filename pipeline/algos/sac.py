@@ -196,7 +196,7 @@ class SAC(ReinforcementLearner):
             assert sample.unit is not None
             now, later = (torch.cat(list(view.inputs), 1).T for view in (sample.now, sample.later))
             errors, values = self.fused.differentiate_critics(
-                now, sample.unit.T, later, reward.T, discount.T, float(alpha)
+                now, sample.unit.T, later, reward.numpy().T, discount.T, float(alpha)
             )
             self.critic_adam.step(rate)
             loss, entropies = self.fused.differentiate_policy(now, float(alpha))
@@ -213,7 +213,7 @@ class SAC(ReinforcementLearner):
         return metrics
 
     def critic_loss(
-        self, sample: Replayed, reward: Array, discount: Array, alpha: Tensor
+        self, sample: Replayed, reward: Tensor, discount: Array, alpha: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each twin's error against the soft Bellman target, and each stream's mean value."""
         with torch.no_grad():
@@ -221,7 +221,7 @@ class SAC(ReinforcementLearner):
             q = self.targets.forward(sample.later(self.targets.state), later.unit)
             value = later.expected(q).amin(0) / self.branches
             value += (later.entropy @ (alpha * self.shares))[:, None]
-            target = tensor(reward, self.device) + tensor(discount, self.device) * value
+            target = reward + tensor(discount, self.device) * value
         q = self.critics.forward(sample.now(self.critics.state), sample.unit)
         taken = (
             q[:, :, 0] if sample.one_hot is None else (q * sample.one_hot).sum(2) / self.branches
@@ -244,17 +244,18 @@ class SAC(ReinforcementLearner):
             metrics["Policy/Discrete Entropy Coeff"] = alpha[-len(spec.branches) :].mean()
         return metrics
 
-    def rewards_ahead(self, sample: Replayed) -> tuple[Array, Array, Metrics]:
+    def rewards_ahead(self, sample: Replayed) -> tuple[Tensor, Array, Metrics]:
         """[N, streams] twice: the discounted n-step reward, and the discount on what follows."""
         path = sample.path
         moved = path[:, 1:] != path[:, :-1]  # [N, n]
-        rewards = np.zeros((*moved.shape, len(self.signals)), np.float32)
-        rewards[moved] = np.add(*self.rewards(path[:, :-1][moved]))
-        weights = self.gammas ** np.arange(moved.shape[1], dtype=np.float32)[:, None]
+        rows = np.where(moved, path[:, :-1], path[:, :1])  # Past a life's end, any row will do.
+        rewards = torch.add(*self.rewards(rows.ravel())).reshape(*moved.shape, -1)
+        powers = self.gammas ** np.arange(moved.shape[1], dtype=np.float32)[:, None]
+        weights = tensor(powers * moved[:, :, None], self.device)
         # A time limit ends the recording, not the task, so its last value counts.
         over = (self.table["status"][path[:, -1], None] == TERMINATED) & self.episodic
         discount = self.gammas ** moved.sum(axis=1, keepdims=True, dtype=np.float32) * ~over
-        return (rewards * weights).sum(axis=1), discount, self.reward_metrics(rewards[:, 0])
+        return (rewards * weights).sum(1), discount, self.reward_metrics(rewards[:, 0])
 
     def fresh(self, view: View) -> Fresh:
         choice = Distribution(self.policy.spec.actions, view(self.policy.forward), view.mask)

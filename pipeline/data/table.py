@@ -26,7 +26,9 @@ class Table:
             name: np.zeros((ring or 0, *shape), dtype)
             for name, (shape, dtype) in _layout(spec, extra).items()
         }
+        self.sensors = tuple(f"obs_{index}" for index in range(len(spec.sensors)))  # their columns
         self._pending = np.zeros(0, np.int64)  # [slots] the row that awaits its outcome
+        self._changed = np.zeros(ring or 0, bool)
         self._size = self._cursor = self._tick = 0
 
     @staticmethod
@@ -42,7 +44,17 @@ class Table:
 
     @property
     def obs(self) -> tuple[Array, ...]:
-        return tuple(self[f"obs_{index}"] for index in range(len(self.spec.sensors)))
+        return tuple(self[name] for name in self.sensors)
+
+    @property
+    def capacity(self) -> int:
+        return len(self._changed)
+
+    def take_changes(self) -> Array:
+        """The rows whose observation or action was written since the last call, for a copy."""
+        rows = np.flatnonzero(self._changed[: self._size])
+        self._changed[rows] = False
+        return rows
 
     def transitions(self) -> Array:
         """The rows whose outcome is known, and that have not been learnt from yet."""
@@ -64,8 +76,8 @@ class Table:
         linked = previous != NONE
         columns["next"][place] = NONE
         columns["next"][previous[linked]] = rows[linked]
-        for index, values in enumerate(step.obs):
-            columns[f"obs_{index}"][place] = values
+        for name, values in zip(self.sensors, step.obs, strict=True):
+            columns[name][place] = values
         columns["mask"][place] = True if step.mask is None else step.mask
         if step.ended and step.mask is not None:  # A final observation's mask may be stale.
             columns["mask"][place.start : place.start + step.ended] = True
@@ -93,7 +105,7 @@ class Table:
         begins = np.append(True, status[:-1] != ACTIVE)
         first = np.maximum.accumulate(np.where(begins, rows, 0))
         values = {
-            **{f"obs_{index}": sensor for index, sensor in enumerate(obs)},
+            **dict(zip(self.sensors, obs, strict=True)),
             "mask": True if mask is None else mask,
             "continuous": actions.continuous,
             "discrete": actions.discrete,
@@ -111,6 +123,7 @@ class Table:
     def decide(self, slot: Array, actions: Actions, **extra: Array) -> None:
         """Store what these agents do at their latest rows."""
         rows = self._pending[slot]
+        self._changed[rows] = True
         for name, values in dict(
             extra, continuous=actions.continuous, discrete=actions.discrete
         ).items():
@@ -142,14 +155,14 @@ class Table:
         for column in self._columns.values():
             column[: len(kept)] = column[kept]
         self._size = self._cursor = len(kept)
+        self._changed[: len(kept)] = True
         for links in (self["next"], self["previous"], self._pending):
             links[:] = renumbered[links]
 
     def _reserve(self, count: int) -> slice:
         if self.ring is None:
-            if self._cursor + count > len(self._columns["next"]):
-                for name, column in self._columns.items():
-                    self._columns[name] = grown(column, self._cursor + count)
+            if self._cursor + count > self.capacity:
+                self._grow(self._cursor + count)
         else:
             if self._cursor + count > self.ring:
                 self._forget(self._cursor, self._size)
@@ -158,7 +171,13 @@ class Table:
         place = slice(self._cursor, self._cursor + count)
         self._cursor = place.stop
         self._size = max(self._size, place.stop)
+        self._changed[place] = True
         return place
+
+    def _grow(self, rows: int) -> None:
+        self._changed = grown(self._changed, rows)
+        for name, column in self._columns.items():
+            self._columns[name] = grown(column, rows)
 
     def _forget(self, start: int, stop: int) -> None:
         """Unlink the ring's oldest rows. Links run forward in time, so no `next` leads to one."""
@@ -179,8 +198,9 @@ class Table:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._size = len(state["columns"]["next"])
         self._pending, self._cursor, self._tick = state["pending"], state["cursor"], state["tick"]
-        for name, column in self._columns.items():
-            self._columns[name] = grown(column, self._size)
+        self._grow(self._size)
+        self._changed[: self._size] = True
+        for name in self._columns:
             self[name][:] = state["columns"][name]
 
 

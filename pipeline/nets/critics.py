@@ -88,7 +88,7 @@ class Critic(nn.Module):
     def forward(self, features: Tensor, runs: Runs, memory: Tensor) -> Tensor:
         """[N, outputs, streams] on the head's own scale. `memory` is [R, outputs, size]."""
         if self.memory is not None:
-            starts = memory[runs.first]
+            starts = runs.starts(memory)
             streams = [self.memory(features[:, i], runs, starts[:, i]) for i in range(self.outputs)]
             features = torch.stack(streams, 1)
         return self.head.layer.forward(features)

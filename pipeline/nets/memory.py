@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.data.arrays import NONE, Array
+from pipeline.nets.batch import picked, tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Runs:
         place = np.flatnonzero(filled[:, :length])
         return cls(matrix[filled], matrix[:, 0], place, length)
 
+    def starts(self, values: Tensor) -> Tensor:
+        """Of values for each row of the table, those at which the runs start."""
+        return values.index_select(0, tensor(self.first, values.device))
+
 
 class Memory(nn.Module):
     def __init__(self, inputs: int, size: int) -> None:
@@ -43,7 +48,7 @@ class Memory(nn.Module):
 
     def forward(self, x: Tensor, runs: Runs, memory: Tensor) -> Tensor:
         """Features [N, inputs] to [N, width], each run starting from its `memory` [S, size]."""
-        place, count = torch.from_numpy(runs.place).to(x.device), len(runs.first)
+        place, count = tensor(runs.place, x.device), len(runs.first)
         padded = x.new_zeros(count * runs.length, x.shape[1]).index_copy(0, place, x)
         state = tuple(half.contiguous() for half in memory[None].chunk(2, 2))
         outputs: Tensor = self.lstm(padded.view(count, runs.length, -1), state)[0]
@@ -67,9 +72,11 @@ class Memory(nn.Module):
         """
         outputs, rows = x.new_zeros(*x.shape[:2], self.width), heads
         while len(rows):
-            output, after = self.step(x[rows].flatten(0, 1), memory[rows].flatten(0, 1))
-            outputs[rows] = output.view(len(rows), -1, self.width)
-            goes_on = following[rows] != NONE
+            index = tensor(rows, x.device)
+            output, after = self.step(*(each.flatten(0, 1) for each in picked((x, memory), index)))
+            outputs.index_copy_(0, index, output.view(len(rows), -1, self.width))
+            (goes_on,) = (following[rows] != NONE).nonzero()
+            after = after.view(len(rows), -1, self.size).index_select(0, tensor(goes_on, x.device))
             rows = following[rows[goes_on]]
-            memory[rows] = after.view(len(goes_on), -1, self.size)[goes_on]
+            memory.index_copy_(0, tensor(rows, x.device), after)
         return outputs

@@ -33,10 +33,10 @@ class Curiosity(LearntSignal):
         return error, torch.cat([before, after], 1), action
 
     @torch.no_grad()
-    def reward(self, table: Table, rows: Array) -> Array:
+    def reward(self, table: Table, rows: Array) -> Tensor:
         # An untrained model's error says nothing.
         strength = self.strength if self.adam.steps else 0.0
-        return (strength * self._surprise(table, rows)[0]).clamp(max=1.0).cpu().numpy()
+        return (strength * self._surprise(table, rows)[0]).clamp(max=1.0)
 
     def update(self, table: Table, rows: Array) -> Metrics:
         error, states, action = self._surprise(table, rows)

@@ -70,9 +70,9 @@ class GAIL(LearntSignal):
         return [*parts, torch.cat([self.done(table, rows), ended], 1)]
 
     @torch.no_grad()
-    def reward(self, table: Table, rows: Array) -> Array:
+    def reward(self, table: Table, rows: Array) -> Tensor:
         belief = self.judge.forward(self._parts(table, rows), noisy=False)[0].sigmoid()
-        return (-self.strength * (1 - belief * (1 - 1e-7)).log()).cpu().numpy()
+        return -self.strength * (1 - belief * (1 - 1e-7)).log()
 
     def update(self, table: Table, rows: Array) -> Metrics:
         judge = self.judge

@@ -22,8 +22,8 @@ class RND(LearntSignal):
         return (self.predictor.forward(inputs) - self.frozen.forward(inputs)).square().sum(1)
 
     @torch.no_grad()
-    def reward(self, table: Table, rows: Array) -> Array:
-        return (self.strength * self._error(table, rows)).cpu().numpy()
+    def reward(self, table: Table, rows: Array) -> Tensor:
+        return self.strength * self._error(table, rows)
 
     def update(self, table: Table, rows: Array) -> Metrics:
         loss = self._error(table, rows).mean()

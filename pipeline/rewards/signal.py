@@ -14,7 +14,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
 from pipeline.errors import choices
 from pipeline.nets.adam import Adam
-from pipeline.nets.batch import tensor
+from pipeline.nets.batch import read, tensor
 from pipeline.nets.inputs import ActionInputs, Inputs
 from pipeline.nets.settings import BodySettings
 from pipeline.settings import (
@@ -77,9 +77,10 @@ class RewardSignal(Stateful):
 
     def __init__(self, settings: SignalSettings, surroundings: Surroundings) -> None:
         self.gamma, self.strength = settings.gamma, settings.strength
+        self.device = surroundings.device
 
-    def reward(self, table: Table, rows: Array) -> Array:
-        """[rows] what each transition earns for the agent itself, times the strength."""
+    def reward(self, table: Table, rows: Array) -> Tensor:
+        """[rows] on the device: what each transition earns for the agent, times the strength."""
         raise NotImplementedError
 
     def group_reward(self, table: Table, rows: Array) -> Array:
@@ -100,8 +101,8 @@ class RewardSignal(Stateful):
 class Extrinsic(RewardSignal):
     """The environment's own reward."""
 
-    def reward(self, table: Table, rows: Array) -> Array:
-        return np.asarray(self.strength * table["reward"][table["next"][rows]])
+    def reward(self, table: Table, rows: Array) -> Tensor:
+        return tensor(self.strength * table["reward"][table["next"][rows]], self.device)
 
     def group_reward(self, table: Table, rows: Array) -> Array:
         return np.asarray(self.strength * table["group_reward"][table["next"][rows]])
@@ -121,7 +122,7 @@ class LearntSignal(RewardSignal):
         self, settings: LearntSettings, surroundings: Surroundings, **networks: nn.Module
     ) -> None:
         super().__init__(settings, surroundings)
-        spec, self.device = surroundings.spec, surroundings.device
+        spec = surroundings.spec
         self.inputs = Inputs(spec.sensors, settings.network.normalize)
         self.actions = ActionInputs(spec.actions)
         self.networks = nn.ModuleDict(dict(networks, inputs=self.inputs, actions=self.actions))
@@ -130,12 +131,11 @@ class LearntSignal(RewardSignal):
         self.learning_rate = settings.learning_rate
 
     def seen(self, table: Table, rows: Array) -> tuple[Tensor, ...]:
-        return self.inputs.forward([tensor(values[rows], self.device) for values in table.obs])
+        return self.inputs.forward(read(table, table.sensors, rows, self.device))
 
     def done(self, table: Table, rows: Array) -> Tensor:
         """[rows, width] the actions."""
-        parts = (tensor(table[name][rows], self.device) for name in ("continuous", "discrete"))
-        return self.actions.forward(*parts)
+        return self.actions.forward(*read(table, ("continuous", "discrete"), rows, self.device))
 
     def notice(self, table: Table, rows: Array) -> None:
         self.inputs.learn(table.obs, rows)
