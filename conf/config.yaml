@@ -36,7 +36,7 @@ tracking:
   patience: 120 # seconds to wait for MLflow once training has ended
 
 device: auto # cpu, cuda or cuda:N; auto takes a GPU if there is one
-threads: null # torch's; by default one for a small network, and all for a large one
+threads: null # the most that an update may use; by default one for each core
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:

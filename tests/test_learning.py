@@ -109,7 +109,7 @@ def test_the_ratio_is_one_before_any_learning():
     rollout = learner.assess(Averages())
     assert len(fresh) > 100
     for runs in learner.minibatches(rollout.credit):
-        assert learner.policy_loss(rollout, runs, 0.2, 0.0)[1]["Policy/KL"] < 1e-9
+        assert learner.objective.policy_loss(rollout, runs, 0.2, 0.0)[1]["Policy/KL"] < 1e-9
 
 
 def test_schedules_end_where_ml_agents_ends_them():

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from helpers import SMALL, advance, learner_of, settings, toy, trainer
 from lives import SPEC, Lives
+from pipeline.algos import clipped, reinforcement
 from pipeline.algos.learner import Averages
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import Together
@@ -124,26 +125,52 @@ def gradients(adam, parameters=None):
     return torch.cat([adam.gradient_of(p).flatten() for p in parameters or adam.parameters])
 
 
-@pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize(
-    "task", [toy("Hybrid") + "algo=ppo", toy("Aim") + "algo=ppo", "algo=coma env.num_envs=4"]
+    "network", ["{num_layers:1}", "{num_layers:3}", "{memory:{memory_size:6,sequence_length:4}}"]
 )
-def test_fused_clipped_gradients_match_autograd(task, layers):
-    line = f"{task} {SMALL} algo.network.num_layers={layers} algo.reward_signals.rnd=true"
+@pytest.mark.parametrize(
+    "task",
+    [
+        toy("Hybrid") + "algo=ppo",
+        toy("Aim") + "algo=ppo",
+        "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=4",
+        "algo=coma env.num_envs=4",
+    ],
+)
+def test_fused_clipped_gradients_match_autograd(task, network):
+    line = f"{task} {SMALL} algo.network={network} algo.reward_signals.rnd=true"
     learner = learner_of(advance(trainer(line), 480))
     with torch.no_grad():  # So that some ratios are clipped.
         for parameter in learner.policy.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
-    rollout = learner.assess(Averages())
+    rollout, objective = learner.assess(Averages()), learner.objective
     runs = next(learner.minibatches(rollout.credit))
-    assert learner.fused_actor is not None
-    fast_metrics, fast = learner.differentiate(rollout, runs, 0.2, 0.05), gradients(learner.adam)
-    learner.fused_actor = None
-    slow_metrics = learner.differentiate(rollout, runs, 0.2, 0.05)
+    assert objective.fused_actor is not None
+    fast_metrics, fast = objective.differentiate(rollout, runs, 0.2, 0.05), gradients(learner.adam)
+    objective.fused_actor = objective.fused_critic = None
+    slow_metrics = objective.differentiate(rollout, runs, 0.2, 0.05)
     assert_close(fast, gradients(learner.adam))
     assert slow_metrics["Policy/KL"] > 0.005
     for name, value in slow_metrics.items():
         assert float(fast_metrics[name]) == pytest.approx(float(value), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("memory", ["null", "{memory_size:6,sequence_length:4}"])
+@pytest.mark.parametrize("algo", ["ppo", "mappo", "coma"])
+def test_two_threads_learn_what_one_does(algo, memory, monkeypatch):
+    monkeypatch.setattr(clipped, "_WORTH_SHARING", 0)
+    monkeypatch.setattr(reinforcement, "PASS", 100)
+    results = []
+    for count in (1, 2):
+        line = f"algo={algo} {SMALL} env.num_envs=4 algo.network.memory={memory} threads={count}"
+        learner = learner_of(advance(trainer(line), 200))
+        rollout = learner.assess(Averages())
+        runs = next(learner.minibatches(rollout.credit))
+        assert learner.objective.sharing(len(runs.rows)) == (count == 2)
+        metrics = learner.objective.differentiate(rollout, runs, 0.2, 0.05)
+        metrics = {name: torch.tensor(float(value)) for name, value in metrics.items()}
+        results.append((rollout.target, gradients(learner.adam), metrics))
+    assert_close(*results)
 
 
 @pytest.mark.parametrize("networks", [1, 2])

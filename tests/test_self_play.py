@@ -93,7 +93,7 @@ def test_prioritised_sampling_favours_whoever_still_wins():
                 trainer(line + f"sampling:{sampling},play_against_latest_model_ratio:0}}"), 2400
             )
         )
-        return np.mean(roster.draw(4000) == roster.guests[0])
+        return np.mean([roster.draw() == roster.guests[0] for _ in range(4000)])
 
     assert share("uniform") == pytest.approx(0.95 / 4, abs=0.03) and share("prioritized") > 0.4
 

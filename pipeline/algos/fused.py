@@ -1,12 +1,12 @@
-"""Hand-written gradients for the commonest networks: vectors in, plain layers, on the CPU.
+"""Hand-written gradients for the commonest networks: vectors, plain layers, an LSTM; on the CPU.
 
 At these sizes autograd's bookkeeping costs more than the arithmetic. This module computes what
-the losses in `ppo.py` and `sac.py` define, and the tests hold it to their gradients. Arrays here
-are [networks, features, N], which suits both the matrix products and the sums over features.
+the losses in `clipped.py` and `sac.py` define, and the tests hold it to their gradients. Arrays
+here are [networks, features, N], which suits both the matrix products and the sums over features.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from pipeline.data.arrays import Array
 from pipeline.nets.adam import Adam
+from pipeline.nets.encoders import Body
 from pipeline.nets.layers import IMPOSSIBLE, Twins
+from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
 from pipeline.nets.products import product
 from pipeline.rewards.signal import Metrics
@@ -32,22 +34,96 @@ class _Layer:
     bias_gradient: Tensor | None = None
 
 
-class Network:
-    """Layers of (linear, Swish), then linear heads. `backward` follows one `forward`."""
+def _layer(parameters: Iterable[Tensor], adam: Adam) -> _Layer:
+    weight, bias = parameters
+    slopes = (adam.gradient_of(weight)[None], adam.gradient_of(bias)[None, :, None])
+    return _Layer(weight.detach()[None], bias.detach()[None, :, None], *slopes)
 
-    def __init__(self, hidden: Sequence[_Layer], heads: Sequence[_Layer]) -> None:
-        self._hidden, self._heads = hidden, heads
+
+Past = tuple[Runs, Tensor]
+"""The runs that a minibatch's rows make, and the memory [S, size] that each starts from."""
+
+
+class _Recurrent:
+    """The LSTM. Inside it arrays are [L, features, S], and a run that is short ends in padding."""
+
+    def __init__(self, memory: Memory, adam: Adam) -> None:
+        parameters, self._width = list(memory.parameters()), memory.width
+        self._entry, self._loop = _layer(parameters[::2], adam), _layer(parameters[1::2], adam)
+        # A sigmoid is tanh(x / 2) / 2 + 1 / 2, so one tanh serves the gates and the new content.
+        self._scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), memory.width)[:, None]
+
+    def forward(self, x: Tensor, runs: Runs, memory: Tensor) -> Tensor:
+        width, scale, count = self._width, self._scale, len(runs.first)
+        run, time = np.divmod(runs.place, runs.length)
+        arriving = product(self._entry.weight, x).add_(self._entry.bias + self._loop.bias)
+        gates = np.zeros((runs.length, 4 * width, count), np.float32)
+        gates[time, :, run] = arriving[0].numpy().T
+        state = np.empty((runs.length + 1, 2 * width, count), np.float32)
+        state[0] = memory.numpy().T
+        outputs, cells = state[:, :width], state[:, width:]
+        squashed, weight = np.empty_like(cells[1:]), self._loop.weight[0].numpy()
+        scale = np.repeat(scale, count, 1)  # Broadcasting would double the time of each use.
+        shift = 1 - scale
+        for t, now in enumerate(gates):
+            now += weight.dot(outputs[t])
+            now *= scale
+            np.tanh(now, now)
+            now *= scale
+            now += shift
+            admit, keep, content, show = now.reshape(4, width, count)
+            np.tanh(np.add(keep * cells[t], admit * content, cells[t + 1]), squashed[t])
+            np.multiply(show, squashed[t], outputs[t + 1])
+        self._kept = (x, time, run, gates, outputs, cells, squashed)
+        return _gathered(outputs[1:], time, run)
+
+    def backward(self, slope: Tensor) -> Tensor:
+        x, time, run, gates, outputs, cells, squashed = self._kept
+        admit, keep, content, show = np.split(gates, 4, 1)
+        by_output = np.zeros_like(squashed)
+        by_output[time, :, run] = slope[0].numpy().T
+        # All that does not depend on later steps is multiplied out first, for all steps at once.
+        into_cell = show * (1 - squashed * squashed)
+        by_gate = np.stack([content, cells[:-1], admit, squashed], 1)
+        by_gate *= (self._scale**2 - (gates - (1 - self._scale)) ** 2).reshape(by_gate.shape)
+        flat, weight = by_gate.reshape(gates.shape), self._loop.weight[0].numpy().T
+        by_cell = np.zeros_like(cells[0])
+        for t in reversed(range(len(gates))):
+            by_cell += by_output[t] * into_cell[t]
+            by_gate[t, :3] *= by_cell
+            by_gate[t, 3] *= by_output[t]
+            if t:
+                by_cell *= keep[t]
+                by_output[t - 1] += weight.dot(flat[t])
+        slope = _gathered(flat, time, run)
+        _write_gradients(self._entry, slope, x)
+        _write_gradients(self._loop, slope, _gathered(outputs, time, run))
+        return product(self._entry.weight.mT, slope)
+
+
+def _gathered(padded: Array, time: Array, run: Array) -> Tensor:
+    return torch.from_numpy(padded[time, :, run].T[None])
+
+
+class Network:
+    """Layers of (linear, Swish), any LSTM, then linear heads. `backward` follows one `forward`."""
+
+    def __init__(
+        self, hidden: Sequence[_Layer], heads: Sequence[_Layer], memory: _Recurrent | None = None
+    ) -> None:
+        self._hidden, self._heads, self._memory = hidden, heads, memory
         self._inputs: list[Tensor] = []
         self._gates: list[Tensor] = []
 
     @classmethod
-    def of(cls, hidden: nn.ModuleList, heads: Sequence[nn.Module | None], adam: Adam) -> "Network":
-        def layer(linear: nn.Module) -> _Layer:
-            weight, bias = linear.parameters()
-            slopes = (adam.gradient_of(weight)[None], adam.gradient_of(bias)[None, :, None])
-            return _Layer(weight.detach()[None], bias.detach()[None, :, None], *slopes)
-
-        return cls([layer(each) for each in hidden], [layer(each) for each in heads if each])
+    def of(
+        cls, body: Body, memory: Memory | None, heads: Sequence[nn.Module | None], adam: Adam
+    ) -> "Network":
+        return cls(
+            [_layer(each.parameters(), adam) for each in body.mlp.layers],
+            [_layer(each.parameters(), adam) for each in heads if each],
+            _Recurrent(memory, adam) if memory else None,
+        )
 
     @classmethod
     def of_twins(cls, twins: Twins, count: int, adam: Adam | None = None) -> "Network":
@@ -58,7 +134,7 @@ class Network:
             layers.append(_Layer(*(each.detach()[:count] for each in (*pair, *slopes))))
         return cls(layers[:-1], layers[-1:])
 
-    def forward(self, x: Tensor) -> list[Array]:
+    def forward(self, x: Tensor, past: Past | None = None) -> list[Array]:
         """[inputs, N] to each head's [networks, outputs, N]."""
         x = x.expand(self._heads[0].weight.shape[0], -1, -1)
         self._inputs, self._gates = [x], []
@@ -66,6 +142,8 @@ class Network:
             x = product(layer.weight, x).add_(layer.bias)
             self._gates.append(gate := x.sigmoid())
             self._inputs.append(x.mul_(gate))
+        if self._memory and past:
+            self._inputs.append(x := self._memory.forward(x, *past))
         return [torch.baddbmm(head.bias, head.weight, x).numpy() for head in self._heads]
 
     def predict(self, x: Tensor) -> list[Array]:
@@ -83,6 +161,9 @@ class Network:
             _write_gradients(head, above, self._inputs[-1])
             back = head.weight.mT
             slope = slope.baddbmm_(back, above) if index else torch.bmm(back, above)
+        if self._memory:
+            self._inputs.pop()
+            slope = self._memory.backward(slope)
         for index, layer in reversed(list(enumerate(self._hidden))):
             # Swish is y = z * gate, and its derivative is y + gate * (1 - y). Both are let go at
             # once, so that the next product gets memory that is still in the cache.
@@ -108,11 +189,11 @@ def columns(rows: Array, *tensors: Tensor) -> list[Array]:
 
 
 class ClippedActor:
-    """The gradient of `PPO.policy_loss`."""
+    """The gradient of `Objective.policy_loss`."""
 
     def __init__(self, policy: Policy, adam: Adam) -> None:
         self._spec = policy.spec.actions
-        self._network = Network.of(policy.body.mlp.layers, [policy.mean, policy.logits], adam)
+        self._network = Network.of(policy.body, policy.memory, [policy.mean, policy.logits], adam)
         if policy.log_std is not None:
             self._log_std = policy.log_std.detach().numpy().T
             self._log_std_gradient = adam.gradient_of(policy.log_std).numpy()
@@ -120,6 +201,7 @@ class ClippedActor:
     def differentiate(
         self,
         x: Array,
+        past: Past | None,
         mask: Array | None,
         taken: tuple[Array, Array],
         before: Array,
@@ -128,7 +210,7 @@ class ClippedActor:
         beta: float,
     ) -> Metrics:
         spec, (raw, discrete), count = self._spec, taken, x.shape[1]
-        outputs = [head[0] for head in self._network.forward(torch.from_numpy(x))]
+        outputs = [head[0] for head in self._network.forward(torch.from_numpy(x), past)]
         log_probs, entropy, branches = np.empty_like(before), 0.0, []
         if size := spec.continuous:
             std = np.exp(self._log_std)
@@ -168,9 +250,9 @@ class ClippedActor:
         }
 
 
-def differentiate_value(network: Network, x: Array, target: Array) -> Metrics:
-    """The gradient of `PPO.value_loss`, for one agent's own critic."""
-    error = network.forward(torch.from_numpy(x))[0] - target
+def differentiate_value(network: Network, x: Array, past: Past | None, target: Array) -> Metrics:
+    """The gradient of `Objective.value_loss`, for one agent's own critic."""
+    error = network.forward(torch.from_numpy(x), past)[0] - target
     network.backward([error / error.size])
     return {"Losses/Value Loss": float((error * error).mean())}
 
@@ -181,7 +263,7 @@ class SoftActorCritic:
     def __init__(
         self, policy: Policy, twins: Twins, targets: Twins, adams: tuple[Adam, Adam]
     ) -> None:
-        self._actor = Network.of(policy.body.mlp.layers, [policy.mean, policy.spread], adams[0])
+        self._actor = Network.of(policy.body, None, [policy.mean, policy.spread], adams[0])
         self._critics = Network.of_twins(twins, 2, adams[1])
         self._first, self._targets = Network.of_twins(twins, 1), Network.of_twins(targets, 2)
 

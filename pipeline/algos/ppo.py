@@ -1,7 +1,7 @@
-"""The clipped update (Schulman et al. 2017). PPO, MAPPO and COMA differ only in their critic."""
+"""The on-policy learner. PPO, MAPPO and COMA differ only in their critic."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Self
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from pipeline.algos import fused
+from pipeline.algos import threads
+from pipeline.algos.clipped import Objective, Rollout
 from pipeline.algos.learner import Averages, Context, check_fits_in_memory
 from pipeline.algos.reinforcement import ReinforcementLearner, passes
 from pipeline.algos.settings import ReinforcementSettings, Schedule, scheduled
@@ -21,11 +22,10 @@ from pipeline.data.sequences import chunks
 from pipeline.data.step import Actions, Step
 from pipeline.data.table import Table
 from pipeline.nets.adam import Adam
-from pipeline.nets.batch import Batch, picked, tensor
+from pipeline.nets.batch import Batch, tensor
 from pipeline.nets.critics import AgentCritic, Critic, GroupCritic
 from pipeline.nets.distributions import Distribution
 from pipeline.nets.memory import Runs
-from pipeline.rewards.signal import Metrics
 from pipeline.settings import Count, NonNegative, Positive, Share, wrong
 
 
@@ -49,23 +49,6 @@ class PPOSettings(ReinforcementSettings):
         return self
 
 
-@dataclass(slots=True)
-class Rollout:
-    """The table's R rows on the device, with all that stays fixed during an update."""
-
-    credit: Credit
-    inputs: tuple[Tensor, ...]
-    mask: Tensor | None
-    raw: Tensor  # [R, continuous]
-    discrete: Tensor  # [R, branches]
-    actions: Tensor  # [R, width] as a critic takes them
-    log_probs: Tensor  # [R, continuous + branches] when the action was chosen
-    memory: Tensor  # [R, size] the actor's, before each row
-    critic_memory: Tensor  # [R, outputs, size]
-    advantage: Tensor  # [R, 1]
-    target: Tensor  # [R, streams] on the value head's scale
-
-
 class PPO(ReinforcementLearner):
     saved = (*ReinforcementLearner.saved, "critic", "adam", "collected")
 
@@ -81,6 +64,7 @@ class PPO(ReinforcementLearner):
         self.adam = Adam(
             [*self.policy.parameters(), *self.critic.parameters()], settings.max_grad_norm
         )
+        self.objective = Objective(self.policy, self.critic, self.adam)
         actions, memory = context.spec.actions, settings.network.memory_size
         extra = {
             "raw": actions.continuous,
@@ -91,12 +75,6 @@ class PPO(ReinforcementLearner):
         check_fits_in_memory(context.spec, settings.buffer_size, **extra)
         self.table = Table(context.spec, None, **extra)
         self.collected = 0
-        self.fused_actor = self.fused_critic = None
-        if self.policy.is_plain and not settings.shared_critic:
-            self.fused_actor = fused.ClippedActor(self.policy, self.adam)
-            if isinstance(critic := self.critic, AgentCritic):
-                layers = critic.body.mlp.layers
-                self.fused_critic = fused.Network.of(layers, [critic.head.layer], self.adam)
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic}
@@ -124,7 +102,7 @@ class PPO(ReinforcementLearner):
 
         rollout = self.assess(averages)
         for runs in self.minibatches(rollout.credit):
-            metrics = self.differentiate(rollout, runs, epsilon, beta)
+            metrics = self.objective.differentiate(rollout, runs, epsilon, beta)
             self.adam.step(rate)
             averages.add(metrics | self.update_signals(runs.rows))
         if self.cloning:
@@ -137,67 +115,6 @@ class PPO(ReinforcementLearner):
         self.table.carry_over()
         self.collected = 0
         return averages.read()
-
-    def differentiate(self, rollout: Rollout, runs: Runs, epsilon: float, beta: float) -> Metrics:
-        """Write the gradient of the two losses' sum, by hand for the networks that allow it."""
-        if self.fused_actor is None:
-            policy_loss, metrics = self.policy_loss(rollout, runs, epsilon, beta)
-            value_loss, more = self.value_loss(rollout, runs)
-            self.adam.differentiate(policy_loss + value_loss)
-            return metrics | more
-
-        parts = (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage)
-        raw, discrete, before, advantage = fused.columns(runs.rows, *parts)
-        x = np.concatenate(fused.columns(runs.rows, *rollout.inputs))
-        mask = None if rollout.mask is None else fused.columns(runs.rows, rollout.mask)[0]
-        metrics = self.fused_actor.differentiate(
-            x, mask, (raw, discrete), before, advantage, epsilon, beta
-        )
-        if self.fused_critic is not None:
-            (target,) = fused.columns(runs.rows, rollout.target)
-            return metrics | fused.differentiate_value(self.fused_critic, x, target)
-        value_loss, more = self.value_loss(rollout, runs)
-        self.adam.differentiate(value_loss, list(self.critic.parameters()))
-        return metrics | more
-
-    def policy_loss(
-        self, rollout: Rollout, runs: Runs, epsilon: float, beta: float
-    ) -> tuple[Tensor, Metrics]:
-        """Eq. 7 and the entropy bonus, negated for descent.
-
-        As in ML-Agents, each continuous value and each branch has a ratio of its own.
-        """
-        index = tensor(runs.rows, self.device)
-        parts = (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage)
-        raw, discrete, before, advantage = picked(parts, index)
-        mask = None if rollout.mask is None else rollout.mask.index_select(0, index)
-        memory = runs.starts(rollout.memory) if self.policy.memory else None
-        outputs = self.policy.forward(picked(rollout.inputs, index), runs, memory)
-        choice = Distribution(self.policy.spec.actions, outputs, mask)
-
-        log_ratio = choice.log_probs(raw, discrete) - before
-        ratio = log_ratio.exp()
-        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
-        gain, entropy = gain.mean(), choice.entropy()
-        with torch.no_grad():
-            metrics: Metrics = {
-                "Losses/Policy Loss": gain.abs(),
-                "Policy/Entropy": entropy.detach(),
-                "Policy/KL": (ratio - 1 - log_ratio).mean(),
-            }
-        return -gain - beta * entropy, metrics
-
-    def value_loss(self, rollout: Rollout, runs: Runs) -> tuple[Tensor, Metrics]:
-        """The value and any baseline are both fitted to the lambda-return."""
-        features = self.critic.features(rollout.inputs, rollout.actions, rollout.credit, runs.rows)
-        estimates = self.critic.forward(features, runs, rollout.critic_memory)
-        target = rollout.target.index_select(0, tensor(runs.rows, self.device))
-        value, *baseline = (estimates - target[:, None]).square().mean((0, 2)).unbind()
-        metrics: Metrics = {"Losses/Value Loss": value.detach()}
-        if not baseline:
-            return 0.5 * value, metrics
-        metrics["Losses/Baseline Loss"] = baseline[0].detach()
-        return 0.5 * (value + 0.5 * baseline[0]), metrics
 
     @torch.no_grad()
     def assess(self, averages: Averages) -> Rollout:
@@ -269,18 +186,21 @@ class PPO(ReinforcementLearner):
         table, critic, head = self.table, self.critic, self.critic.head
         order = np.argsort(credit.moment, kind="stable")  # So that a pass holds whole groups.
         place = tensor(np.argsort(order), self.device)
-        features = (critic.features(inputs, actions, credit, rows) for rows in passes(order))
+
+        def through(rows: Array) -> Tensor:
+            features = critic.features(inputs, actions, credit, rows)
+            return features if critic.memory else head.layer.forward(features)
+
+        jobs = [partial(through, rows) for rows in passes(order)]
+        results = torch.cat(threads.run(jobs, self.objective.sharing(len(order))))[place]
         table["critic_memory"][table["age"] == 0] = 0.0
         memory = tensor(table["critic_memory"], self.device)
-        if critic.memory is None:
-            scaled = torch.cat([head.layer(part) for part in features])[place]
-        else:
+        if critic.memory is not None:
             heads = np.flatnonzero(table["previous"] == NONE)
             memory = memory.view(len(table), critic.outputs, -1)
-            ordered = torch.cat(list(features))[place]
-            scaled = head.layer(critic.memory.along(ordered, table["next"], heads, memory))
+            results = head.layer(critic.memory.along(results, table["next"], heads, memory))
             table["critic_memory"][:] = memory.flatten(1).cpu().numpy()  # For rows carried over.
-        return (scaled * head.std + head.mean).cpu().numpy(), memory
+        return (results * head.std + head.mean).cpu().numpy(), memory
 
     def minibatches(self, credit: Credit) -> Iterator[Runs]:
         """Shuffled, but with a group's moment kept together so that its value is computed once."""

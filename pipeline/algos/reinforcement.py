@@ -17,7 +17,7 @@ from pipeline.nets.policy import Squash
 from pipeline.rewards.signal import Metrics, RewardSignal, Surroundings
 
 #: Rows in one pass of a network outside training. More would fall out of the processor's cache.
-PASS = 2048
+PASS = 1024
 
 
 def passes(rows: Array) -> list[Array]:

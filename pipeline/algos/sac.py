@@ -123,7 +123,7 @@ class SAC(ReinforcementLearner):
         self.owed = np.zeros(2)  # updates of the networks, and of the reward signals
         self.unnoticed = 0
         self.fused = None
-        if self.policy.is_plain and not actions.branches:
+        if self.policy.is_plain and not (actions.branches or memory):
             adams = (self.actor_adam, self.critic_adam)
             self.fused = fused.SoftActorCritic(
                 self.policy, self.critics.twins, self.targets.twins, adams

@@ -71,9 +71,12 @@ class Step:
             None if outcome is None else column(outcome, np.float32),
             int(np.count_nonzero(statuses)),
         )
-        if every(statuses[: step.ended]):
-            return step
-        return step[np.argsort(statuses == ACTIVE, kind="stable")]
+        return step._ends_first()
+
+    def _ends_first(self) -> "Step":
+        if every(self.status[: self.ended]):
+            return self
+        return self[(self.status == ACTIVE).argsort(kind="stable")]
 
     @staticmethod
     def join(steps: Sequence["Step"]) -> "Step":
@@ -81,7 +84,7 @@ class Step:
         if len(steps) == 1:
             return steps[0]
 
-        def column(name: str, missing: Any = None) -> Any:
+        def column(name: str, missing: Any) -> Any:
             parts = [getattr(step, name) for step in steps]
             like = next((part for part in parts if part is not None), None)
             if like is None:
@@ -92,12 +95,14 @@ class Step:
             return np.concatenate(parts)
 
         names = ("slot", "reward", "status", "group", "group_reward", "arena", "team")
-        return Step.of(
-            obs=[np.concatenate(parts) for parts in zip(*(s.obs for s in steps), strict=True)],
+        joined = Step(
+            obs=tuple(map(np.concatenate, zip(*[step.obs for step in steps], strict=True))),
             mask=column("mask", True),
             outcome=column("outcome", np.nan),
-            **{name: column(name) for name in names},
+            ended=sum(step.ended for step in steps),
+            **{name: np.concatenate([getattr(step, name) for step in steps]) for name in names},
         )
+        return joined._ends_first()
 
     def __len__(self) -> int:
         return len(self.slot)
@@ -106,7 +111,7 @@ class Step:
         status = self.status[index]
         return Step(
             self.slot[index],
-            tuple(sensor[index] for sensor in self.obs),
+            tuple([sensor[index] for sensor in self.obs]),
             None if self.mask is None else self.mask[index],
             self.reward[index],
             status,
@@ -144,13 +149,14 @@ class Step:
             raise NotFiniteError(
                 f"{who}: a reward is a NaN or an infinity. Check how the environment computes it."
             )
-        if self.mask is not None:
-            for branch, span in enumerate(spec.actions.spans):
-                if not self.mask[self.ended :, span].any(axis=1).all():
-                    raise PipelineError(
-                        f"{who}: an agent has no legal action in branch {branch}. "
-                        "Leave one unmasked, such as a no-op."
-                    )
+        if self.mask is not None and spec.actions.branches:
+            starts = [span.start for span in spec.actions.spans]
+            legal = np.logical_or.reduceat(self.mask[self.ended :], starts, 1)
+            if not every(legal):
+                raise PipelineError(
+                    f"{who}: an agent has no legal action in branch {legal.all(0).argmin()}. "
+                    "Leave one unmasked, such as a no-op."
+                )
 
 
 @dataclass(slots=True)

@@ -179,7 +179,7 @@ class Pool:
         self._launch(place)
 
     def _join(self, ticks: dict[int, Tick]) -> Tick:
-        count, joined = len(self._places), Tick({}, 0)
+        count, joined = len(self._places), Tick({}, 0, checked=True)
         while self._lost:
             place = self._lost.pop()
             for name, used in place.slots.items():
@@ -199,6 +199,7 @@ class Pool:
                 if place.version != self._version:
                     behind.append(steps[name][-1].arena)
             joined.ticks += tick.ticks
+            joined.checked &= tick.checked
             joined.statistics += [
                 _interleaved(s, ("arena",), index, count) for s in tick.statistics
             ]

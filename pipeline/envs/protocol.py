@@ -33,6 +33,7 @@ class Tick:
     statistics: list[Statistic] = field(default_factory=list)
     lost: dict[str, Array] = field(default_factory=dict)  # slots of a worker that failed
     behind: Array | None = None  # arenas that had not yet received the latest parameters
+    checked: bool = False  # whether each step has passed `Step.check` already
 
 
 class Environment(Protocol):

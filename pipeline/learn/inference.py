@@ -6,12 +6,12 @@ import time
 
 import numpy as np
 
+from pipeline.algos.threads import choose_threads
 from pipeline.data.specs import BehaviorSpec
 from pipeline.envs.protocol import Launch
 from pipeline.envs.workers import make_environment
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
-from pipeline.training import machine
 from pipeline.training.curriculum import Curriculum
 from pipeline.training.play import Match
 from pipeline.training.settings import RunSettings
@@ -25,7 +25,7 @@ _PERIOD = 5.0
 def play_until_stopped(settings: RunSettings, source: str | None) -> None:
     """At the curriculum's last lessons. With no `source` of weights, the policies are untrained."""
     assert settings.env is not None
-    machine.choose_threads(settings.threads, [])
+    choose_threads(settings.threads)
 
     def cast(name: str, spec: BehaviorSpec) -> Player:
         algo = settings.algo_for(name)

@@ -38,8 +38,14 @@ class Adam(Stateful):
     def differentiate(self, loss: Tensor, parameters: Sequence[Tensor] | None = None) -> None:
         """Write the gradients of `parameters` (by default all). No other is computed."""
         parameters = parameters or self.parameters
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        torch._foreach_copy_([self._gradients[each] for each in parameters], gradients)
+        self.write(parameters, torch.autograd.grad(loss, parameters, materialize_grads=True))
+
+    def write(self, parameters: Sequence[Tensor], *gradients: tuple[Tensor, ...]) -> None:
+        """Write the sum of these gradients."""
+        places = [self._gradients[each] for each in parameters]
+        torch._foreach_copy_(places, gradients[0])
+        for more in gradients[1:]:
+            torch._foreach_add_(places, more)
 
     def minimise(self, loss: Tensor, rate: float) -> None:
         self.differentiate(loss)

@@ -177,7 +177,6 @@ def attend(queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
         mixed = functional.scaled_dot_product_attention(q, k, k, mask, scale=1 / math.sqrt(width))
         return mixed.permute(2, 0, 1, 3).reshape(-1, count, width) * visible.amax(0)[..., None]
     # For a few members, plain products are several times faster than tiny batched matrices.
-    by_head = torch.eye(HEADS, device=tokens.device).repeat_interleave(width // HEADS, 0)
-    scores = (queries * tokens[:, None]) @ (by_head / math.sqrt(width))  # [K, Q, M, heads]
-    weights = (scores + hidden[..., None]).softmax(0) * visible[..., None]
-    return (weights @ by_head.T * tokens[:, None]).sum(0)
+    q, k = queries.unflatten(2, (HEADS, -1)), tokens.unflatten(2, (HEADS, -1))[:, None]
+    scores = (q * k).sum(4) / math.sqrt(width) + hidden[..., None]  # [K, Q, M, heads]
+    return torch.mul((scores.softmax(0) * visible[..., None])[..., None], k).sum(0).flatten(2)

@@ -29,6 +29,12 @@ class Runs:
         place = np.flatnonzero(filled[:, :length])
         return cls(matrix[filled], matrix[:, 0], place, length)
 
+    def halves(self) -> list[Self]:
+        matrix = np.full(len(self.first) * self.length, NONE)
+        matrix[self.place] = self.rows
+        parts = np.array_split(matrix.reshape(-1, self.length), 2)
+        return [self.of(part) for part in parts if len(part)]
+
     def starts(self, values: Tensor) -> Tensor:
         """Of values for each row of the table, those at which the runs start."""
         return values.index_select(0, tensor(self.first, values.device))

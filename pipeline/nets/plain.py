@@ -30,6 +30,7 @@ class PlainPolicy:
             for part in policy.inputs.parts
         ]
         self._layers = [_views(layer) for layer in policy.body.mlp.layers]
+        self._lstm = policy.memory and [p.detach().numpy().T for p in policy.memory.parameters()]
         self._mean, self._spread, self._logits = (
             head and _views(head) for head in (policy.mean, policy.spread, policy.logits)
         )
@@ -40,7 +41,7 @@ class PlainPolicy:
         vectors = all(sensor.kind == "vector" for sensor in policy.spec.sensors)
         return cls(policy) if vectors and policy.is_plain else None
 
-    def outputs(self, obs: Sequence[Array]) -> Array:
+    def step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
         parts = [
             np.minimum(np.maximum((x - scale[0]) / scale[1], _LOW), _HIGH) if scale else x
             for x, scale in zip(obs, self._scales, strict=True)
@@ -49,6 +50,8 @@ class PlainPolicy:
         for weight, bias in self._layers:
             x = (x.dot(weight) + bias) * _HALF
             x += x * np.tanh(x)  # Swish, in a form that cannot overflow.
+        if self._lstm:
+            x, memory = _remembered(x, memory, *self._lstm)
         parts = []
         if self._mean:
             parts.append(x.dot(self._mean[0]) + self._mean[1])
@@ -58,4 +61,14 @@ class PlainPolicy:
             parts.append(self._log_std.repeat(len(x), 0))
         if self._logits:
             parts.append(x.dot(self._logits[0]) + self._logits[1])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1), memory
+
+
+def _remembered(x: Array, memory: Array, *lstm: Array) -> tuple[Array, Array]:
+    (from_input, from_output, bias, second_bias), width = lstm, memory.shape[1] // 2
+    gates = x.dot(from_input) + memory[:, :width].dot(from_output) + (bias + second_bias)
+    opened = np.tanh(gates * _HALF) * _HALF + _HALF  # The sigmoid.
+    cell = opened[:, width : 2 * width] * memory[:, width:]
+    cell += opened[:, :width] * np.tanh(gates[:, 2 * width : 3 * width])
+    output = opened[:, 3 * width :] * np.tanh(cell)
+    return output, np.concatenate([output, cell], 1)

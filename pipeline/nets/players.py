@@ -73,7 +73,9 @@ class Actor(_Remembering):
 
     def decide(self, step: Step, age: Array) -> Decision:
         spec, memory = self.spec.actions, self.recall(step, age)
-        outputs, size = self._outputs(step, memory), spec.continuous
+        (outputs, after), size = self._step(step.obs, memory), spec.continuous
+        if memory.size:
+            self.memories[step.slot] = after
         continuous = raw = outputs[:, :size]
         scores = outputs[:, 2 * size :]
         if size:
@@ -87,15 +89,13 @@ class Actor(_Remembering):
             scores = scores - np.log(self.rng.standard_exponential(scores.shape))
         return Decision(Actions(continuous, _best(scores, step.mask, spec)), raw, outputs, memory)
 
-    def _outputs(self, step: Step, memory: Array) -> Array:
-        if self._plain is not None and len(step) <= FEW:
-            return self._plain.outputs(step.obs)
+    def _step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
+        if self._plain is not None and len(memory) <= FEW:
+            return self._plain.step(obs, memory)
         with torch.inference_mode():
-            obs = [tensor(values, self._device) for values in step.obs]
-            outputs, after = self.policy.step(obs, tensor(memory, self._device))
-        if memory.size:
-            self.memories[step.slot] = after.cpu().numpy()
-        return outputs.cpu().numpy()
+            seen = [tensor(values, self._device) for values in obs]
+            outputs, after = self.policy.step(seen, tensor(memory, self._device))
+        return outputs.cpu().numpy(), after.cpu().numpy()
 
 
 class RandomPlayer(_Remembering):

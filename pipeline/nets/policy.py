@@ -54,9 +54,9 @@ class Policy(nn.Module):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is only vectors and plain layers, on the CPU. Such a one has faster paths."""
+        """Whether it is vectors, plain layers and any LSTM, on the CPU. That has faster paths."""
         vectors = all(sensor.kind in ("vector", "categories") for sensor in self.spec.sensors)
-        extras = self.memory or self.body.hyper or self.settings.encoders
+        extras = self.body.hyper or self.settings.encoders
         return vectors and not extras and self.device.type == "cpu"
 
     def forward(self, inputs: Sequence[Tensor], runs: Runs | None, memory: Tensor | None) -> Tensor:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from pathlib import Path
 
+from pipeline.algos.threads import choose_threads
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
@@ -11,7 +12,6 @@ from pipeline.errors import PipelineError
 from pipeline.files import safe_name, write_json
 from pipeline.nets.policy import Policy
 from pipeline.stages.results import export_all
-from pipeline.training import machine
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.curriculum import Curriculum
 from pipeline.training.evaluation import casting, evaluate
@@ -26,7 +26,7 @@ def venue_of(settings: RunSettings, folder: Path | None = None) -> Venue:
     """The run's environment, at its target difficulty."""
     if settings.env is None:
         raise PipelineError("The run had no environment. Give one, such as env=gym env.id=NAME.")
-    machine.choose_threads(settings.threads, [])
+    choose_threads(settings.threads)
     target = Curriculum(settings.curriculum, 0).target()
     logs = folder and folder / "run_logs" / "evaluation"
     return Venue(settings.env, target, settings.evaluation.max_ticks, logs)

@@ -1,6 +1,6 @@
 """One behaviour in training: its agents, who plays each, and what they earn."""
 
-from collections import deque
+from collections import Counter, deque
 
 import numpy as np
 
@@ -34,8 +34,9 @@ class Behavior(Stateful):
             self.learner.table.abandon()
         elif own is None:
             self.learner.observe(step, entry)
-        elif own.any():
-            self.learner.observe(step[own], entry.among(own))
+        elif np.count_nonzero(own):
+            (rows,) = own.nonzero()
+            self.learner.observe(step[rows], entry.among(rows))
         return self._score(step, entry, own) if step.ended else None
 
     def _score(self, step: Step, entry: Entry, own: Array | None) -> Episodes | None:
@@ -69,15 +70,18 @@ class Behavior(Stateful):
 
     def act(self, step: Step, entry: Entry, players: Array | None) -> Actions:
         """Decide for the agents that ask, with one batch for each player."""
-        deciding, age = step.deciding, entry.age[step.ended :]
         learner = self.learner if self._learning else self.learner.actor
         if players is None or self.roster is None:
-            return learner.act(deciding, age)
-        actions, players = Actions.zeros(len(deciding), self.spec), players[step.ended :]
-        for number in np.unique(players).tolist():
+            return learner.act(step.deciding, entry.age[step.ended :])
+        # In order of player, so that each one's agents are a slice.
+        order = players[step.ended :].argsort(kind="stable")
+        rows = order + step.ended
+        deciding, age, start = step[rows], entry.age[rows], 0
+        actions = Actions.zeros(len(rows), self.spec)
+        for number, count in Counter(players[rows].tolist()).items():
             player = learner if number == LEARNER else self.roster.opponents[number].player
-            rows = np.flatnonzero(players == number)
-            actions[rows] = player.act(deciding[rows], age[rows])
+            own, start = slice(start, start + count), start + count
+            actions[order[own]] = player.act(deciding[own], age[own])
         return actions
 
     def abandon(self, slots: Array | None) -> None:

@@ -1,17 +1,11 @@
-"""The device, the threads and the allocator."""
+"""The device and the allocator."""
 
 import ctypes
 import platform
 
 import torch
-from torch import nn
 
 from pipeline.errors import PipelineError
-
-#: Launchers limit this to a job's share of the cores, through OMP_NUM_THREADS.
-_CORES = torch.get_num_threads()
-#: Below this many weights, a second thread costs more than it gives.
-_LARGE = 200_000
 
 
 def choose_device(name: str) -> torch.device:
@@ -24,11 +18,6 @@ def choose_device(name: str) -> torch.device:
             f"'{name}'. Use device=cpu, or install a CUDA build of torch."
         )
     return device
-
-
-def choose_threads(wanted: int | None, policies: list[nn.Module]) -> None:
-    large = any(sum(p.numel() for p in policy.parameters()) > _LARGE for policy in policies)
-    torch.set_num_threads(wanted or (_CORES if large else 1))
 
 
 def keep_freed_memory() -> None:

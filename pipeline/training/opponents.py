@@ -1,8 +1,10 @@
 """The opponents of one behaviour in self-play, and their ratings."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -62,17 +64,19 @@ class Roster:
             kept = {self.latest, *self.snapshots, *self.guests, *self.anchors, *playing().tolist()}
             self.opponents = {n: opponent for n, opponent in self.opponents.items() if n in kept}
 
-    def draw(self, count: int) -> Array:
-        settings, pool = self.settings, self.snapshots + self.guests
-        weights = np.ones(len(pool))
-        if settings.sampling == "prioritized":  # Vinyals et al. 2019, with a floor.
-            weights = (1 - np.array([self.opponents[n].conceded for n in pool])) ** 2 + 0.01
-        drawn = self.rng.choice(pool, count, p=weights / weights.sum())
-        drawn[self.rng.random(count) < settings.play_against_latest_model_ratio] = self.latest
-        if self.anchors:
-            anchored = self.rng.random(count) < settings.anchor_share
-            drawn[anchored] = self.rng.choice(self.anchors, np.count_nonzero(anchored))
-        return np.asarray(drawn)
+    def draw(self) -> int:
+        """The opponent for a new game."""
+        settings, (anchored, latest, pick) = self.settings, self.rng.random(3).tolist()
+        if self.anchors and anchored < settings.anchor_share:
+            return self.anchors[int(pick * len(self.anchors))]
+        if latest < settings.play_against_latest_model_ratio:
+            return self.latest
+        pool = self.snapshots + self.guests
+        if settings.sampling == "uniform":
+            return pool[int(pick * len(pool))]
+        # Vinyals et al. 2019, with a floor.
+        bounds = list(accumulate((1 - self.opponents[n].conceded) ** 2 + 0.01 for n in pool))
+        return pool[bisect_left(bounds, pick * bounds[-1])]
 
     def anchor_name(self, number: int) -> str | None:
         source = self.opponents[number].source

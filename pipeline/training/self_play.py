@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array, grown
+from pipeline.data.arrays import NONE, Array, every, grown, needed
 from pipeline.data.ledger import Entry
 from pipeline.data.step import Step
 from pipeline.errors import PipelineError
@@ -18,13 +18,15 @@ log = logging.getLogger(__name__)
 #: A side is one team in one arena, numbered arena * TEAMS + team.
 TEAMS = 32
 RESULTS = {1.0: "Wins", 0.5: "Draws", 0.0: "Losses"}
+_NOBODY = np.zeros(0, np.int64)
 
 
-def results_of(step: Step, rows: Array) -> Array:
+def results_of(step: Step, rows: Array | slice) -> Array:
     """1, 0.5 or 0 for these ended agents: as stated, or else by the sign of their last reward."""
     by_sign = (np.sign(step.reward[rows] + step.group_reward[rows]) + 1) / 2
-    stated = by_sign if step.outcome is None else step.outcome[rows]
-    return np.where(np.isnan(stated), by_sign, stated)
+    if step.outcome is None:
+        return np.asarray(by_sign)
+    return np.where(np.isnan(step.outcome[rows]), by_sign, step.outcome[rows])
 
 
 @dataclass(slots=True)
@@ -69,10 +71,10 @@ class League(Stateful):
         games = self._finish(reports, sides)
         self._refresh()
         for name, (step, entry) in reports.items():
-            if not entry.age.all():
-                new = np.flatnonzero(entry.age == 0)
-                self._seat(name, step.slot[new], sides[name][new])
-                players[name][new] = self.players[name][sides[name][new]]
+            if not every(entry.age):
+                (new,) = (entry.age == 0).nonzero()
+                self._seat(name, step.slot[new], joining := sides[name][new])
+                players[name][new] = self.players[name][joining]
         return players, games
 
     def abandon(self, name: str, slots: Array | None) -> None:
@@ -88,30 +90,30 @@ class League(Stateful):
             players[sides[sides < len(players)]] = NONE
 
     def _sides_of(self, name: str, step: Step) -> Array:
-        if step.team.max() >= TEAMS or step.team.min() < 0:
+        if np.count_nonzero(step.team // TEAMS):
             raise PipelineError(f"Self-play takes teams 0 to {TEAMS - 1}. Put agents in groups.")
-        self.learning = grown(self.learning, step.arena.max() + 1)
+        self.learning = grown(self.learning, needed(step.arena))
         self.living = grown(self.living, len(self.learning) * TEAMS)
-        nobody = np.zeros(0, np.int64)
-        self.players[name] = grown(self.players.get(name, nobody), len(self.living), NONE)
-        self.sides[name] = grown(self.sides.get(name, nobody), step.slot.max() + 1, NONE)
+        self.players[name] = grown(self.players.get(name, _NOBODY), len(self.living), NONE)
+        self.sides[name] = grown(self.sides.get(name, _NOBODY), needed(step.slot), NONE)
         return np.asarray(step.arena * TEAMS + step.team)
 
     def _seat(self, name: str, slots: Array, sides: Array) -> None:
-        arenas, teams = np.divmod(sides, TEAMS)
-        for team in np.unique(teams).tolist():
+        self.sides[name][slots] = sides
+        for team in sorted(set((sides % TEAMS).tolist())):
             if name not in self.members.setdefault(team, []):
                 self.members[team].append(name)
         if self.team not in self.members:
             self.team = min(self.members)
-        self.learning[arenas[~self.living.reshape(-1, TEAMS)[arenas].any(axis=1)]] = self.team
-        np.add.at(self.living, sides, 1)
-        self.sides[name][slots] = sides
-        vacant = np.unique(sides[self.players[name][sides] == NONE])
-        learns = vacant % TEAMS == self.learning[vacant // TEAMS]
-        self.players[name][vacant[learns]] = LEARNER
-        if not learns.all():
-            self.players[name][vacant[~learns]] = self._roster(name).draw(np.sum(~learns))
+        living, players = self.living, self.players[name]
+        for side in sides.tolist():
+            arena, team = divmod(side, TEAMS)
+            if not any(living[arena * TEAMS + each] for each in self.members):
+                self.learning[arena] = self.team
+            living[side] += 1
+            if players[side] == NONE:
+                learns = team == self.learning[arena]
+                players[side] = LEARNER if learns else self._roster(name).draw()
 
     def _finish(
         self, reports: Mapping[str, tuple[Step, Entry]], sides: Mapping[str, Array]
@@ -119,12 +121,11 @@ class League(Stateful):
         results: dict[int, float] = {}
         for name, (step, _) in reports.items():
             if step.ended:
-                rows = np.arange(step.ended)
-                np.subtract.at(self.living, sides[name][rows], 1)
+                rows = slice(step.ended)
+                ended = sides[name][rows]
+                np.subtract.at(self.living, ended, 1)
                 self.sides[name][step.slot[rows]] = NONE
-                results |= zip(
-                    sides[name][rows].tolist(), results_of(step, rows).tolist(), strict=True
-                )
+                results |= zip(ended.tolist(), results_of(step, rows).tolist(), strict=True)
         over = {side: result for side, result in results.items() if self.living[side] == 0}
         if over and len(self.members) == 1 and not self._warned:
             self._warned = True

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pipeline.algos.learner import Context, Learner
+from pipeline.algos.threads import choose_threads
 from pipeline.data.arrays import Array
 from pipeline.data.ledger import Entry
 from pipeline.data.specs import BehaviorSpec
@@ -47,7 +48,7 @@ class Trainer(Stateful):
         self.settings, self.env = settings, env
         self.device = machine.choose_device(settings.device)
         machine.keep_freed_memory()
-        machine.choose_threads(settings.threads, [])
+        choose_threads(settings.threads)
         self.behaviors: dict[str, Behavior] = {}
         self.curriculum = Curriculum(settings.curriculum, derived_seed(settings.seed, "curriculum"))
         self.league = League(self.behaviors)
@@ -118,7 +119,7 @@ class Trainer(Stateful):
         for name, slots in tick.lost.items():
             self._abandon(name, slots)
         tick.steps = {name: step for name, step in tick.steps.items() if len(step)}
-        for name, step in tick.steps.items():
+        for name, step in () if tick.checked else tick.steps.items():
             step.check(self.env.specs[name], f"Behaviour '{name}'")
         return tick
 
@@ -217,9 +218,7 @@ class Trainer(Stateful):
         if self_play := getattr(algo, "self_play", None):
             behavior.roster = Roster(self_play, learner.policy, load, derived_seed(seed, "roster"))
         self.behaviors[name] = behavior
-        machine.choose_threads(
-            settings.threads, [b.learner.policy for b in self.behaviors.values()]
-        )
+        choose_threads(settings.threads, [b.learner.policy for b in self.behaviors.values()])
 
     def policies(self) -> Checkpoint:
         """A checkpoint that can be played, but not resumed."""

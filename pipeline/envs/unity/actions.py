@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.arrays import Array
 from pipeline.data.specs import ActionSpec
 from pipeline.data.step import Actions
 from pipeline.envs.unity.messages import field_header
@@ -56,10 +57,15 @@ class ActionEncoder:
         records = self._record.repeat(len(actions.continuous), axis=0)
         for number, place in self._places.items():
             if number == 7:
-                varints = actions.discrete[:, :, None] >> self._shifts & 0x7F | self._more
-                records[:, place] = varints.reshape(len(records), -1)
+                records[:, place] = self._varints(actions.discrete)
             else:
                 floats = actions.continuous
                 floats = np.hstack([floats, actions.discrete]) if self._deprecated else floats
                 records[:, place] = np.ascontiguousarray(floats, "<f4").view(np.uint8)
         return records.tobytes()
+
+    def _varints(self, discrete: Array) -> Array:
+        if len(self._shifts) == 1:
+            return discrete
+        digits: Array = discrete[:, :, None] >> self._shifts & 0x7F | self._more
+        return digits.reshape(len(discrete), -1)

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -65,7 +66,7 @@ class ObservationDecoder:
         for form in self._formats:
             shape = form.sensor.shape
             if form.compressed:
-                obs.append(np.stack([_png(form, p) for p in pictures[picture :: self._pictures]]))
+                obs.append(_pictures(form, pictures[picture :: self._pictures]))
                 picture += 1
                 continue
             values = floats[:, column : column + form.floats]
@@ -148,32 +149,37 @@ def _open(name: str, data: bytes) -> PngImagePlugin.PngImageFile:
         raise PipelineError(f"sensor '{name}' sent a broken PNG ({error}).") from None
 
 
-def _png(form: _Format, data: bytes) -> Array:
-    """[C, H, W] bytes from one or more PNG files, back to back."""
+def _pictures(form: _Format, each: Sequence[bytes]) -> Array:
+    """[N, C, H, W] bytes. Each agent sends one or more PNG files, back to back."""
     name, (channels, height, width) = form.sensor.name, form.sensor.shape
-    parts = []
-    for file in data.split(PNG_END)[:-1][: len(form.mapping) or channels]:
-        image = _open(name, file + PNG_END)
-        if image.size != (width, height):
-            raise PipelineError(
-                f"sensor '{name}' is {width} by {height}, but a PNG of {image.width} by "
-                f"{image.height} came. An observation must keep its shape."
-            )
-        try:
-            pixels = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
-        except (SyntaxError, OSError, ValueError) as error:
-            raise PipelineError(f"sensor '{name}' sent a broken PNG ({error}).") from None
-        parts.append(np.frombuffer(pixels, np.uint8).reshape(height, width, 3).transpose(2, 0, 1))
-    planes = 3 * len(parts)
+    files = [data.split(PNG_END)[:-1][: len(form.mapping) or channels] for data in each]
     mapping = form.mapping or ((0, 0, 0) if channels == 1 else tuple(range(channels)))
     covers = set(mapping) - {-1} == set(range(channels))
-    if len(mapping) > planes or (form.mapping and len(mapping) < planes) or not covers:
-        raise PipelineError(
-            f"sensor '{name}' has {channels} channels, which its {planes} PNG planes and channel "
-            f"mapping {list(form.mapping)} do not give."
-        )
-    stacked = np.concatenate(parts)[: len(mapping)]
+    for planes in {3 * len(own) for own in files}:
+        if len(mapping) > planes or (form.mapping and len(mapping) < planes) or not covers:
+            raise PipelineError(
+                f"sensor '{name}' has {channels} channels, which its {planes} PNG planes and "
+                f"channel mapping {list(form.mapping)} do not give."
+            )
+    used = math.ceil(len(mapping) / 3)
+    pixels = b"".join([_pixels(form, file + PNG_END) for own in files for file in own[:used]])
+    by_file = np.frombuffer(pixels, np.uint8).reshape(len(each), used, height, width, 3)
+    stacked = by_file.transpose(0, 1, 4, 2, 3).reshape(len(each), -1, height, width)
     if mapping[:channels] == tuple(range(channels)) and max(mapping[channels:], default=-1) < 0:
-        return stacked[:channels]
-    means = [stacked[np.equal(mapping, channel)].mean(axis=0) for channel in range(channels)]
-    return np.asarray(np.round(means), np.uint8)
+        return stacked[:, :channels].copy()
+    means = [stacked[:, np.flatnonzero(np.equal(mapping, c))].mean(1) for c in range(channels)]
+    return np.stack(means, 1).round().astype(np.uint8)
+
+
+def _pixels(form: _Format, file: bytes) -> bytes:
+    name, (_, height, width) = form.sensor.name, form.sensor.shape
+    image = _open(name, file)
+    if image.size != (width, height):
+        raise PipelineError(
+            f"sensor '{name}' is {width} by {height}, but a PNG of {image.width} by "
+            f"{image.height} came. An observation must keep its shape."
+        )
+    try:
+        return (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
+    except (SyntaxError, OSError, ValueError) as error:
+        raise PipelineError(f"sensor '{name}' sent a broken PNG ({error}).") from None

@@ -206,11 +206,12 @@ class UnityWorker:
             except (DecodeError, IndexError, ValueError):
                 raise PipelineError(f"{who}: its agents' records are malformed.") from None
             if step is not None:
-                step.check(agents.spec, who)
                 steps[name].append(step)
             if agents.asking:
                 self._asking.append((name, agents))
-        tick = Tick({name: Step.join(parts) for name, parts in steps.items()}, 1)
+        tick = Tick({name: Step.join(parts) for name, parts in steps.items()}, 1, checked=True)
+        for name, step in tick.steps.items():  # Here, so that the message can name the worker.
+            step.check(self.specs[name], f"{self.name}, behaviour '{name}'")
         if output.side_channel:
             try:
                 self._hear(output.side_channel, tick)

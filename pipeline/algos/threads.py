@@ -1,0 +1,57 @@
+"""How the cores are used. Like torch's own count of threads, this is set for the whole process.
+
+Torch's threads share out each operation and wait for one another after it. That pays only for a
+large network, and costs dearly when the game or another run wants a core. So the first extra core
+goes to a helper, which takes whole jobs.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+from threadpoolctl import threadpool_limits
+from torch import nn
+
+Result = TypeVar("Result")
+
+#: Launchers limit this to a job's share of the cores, through OMP_NUM_THREADS.
+_CORES = torch.get_num_threads()
+#: Below this many weights, sharing out an operation costs more than it gives.
+_LARGE = 200_000
+_helpers: list[ThreadPoolExecutor] = []  # one, or none
+
+
+def choose_threads(wanted: int | None, policies: Sequence[nn.Module] = ()) -> None:
+    threads = wanted or _CORES
+    large = any(sum(p.numel() for p in policy.parameters()) > _LARGE for policy in policies)
+    each = max(threads // 2, 1) if large else 1
+    torch.set_num_threads(each)
+    _helpers[:] = [_helper(each)] if threads > 1 else []
+    # NumPy's products are tiny here, and its idle threads spin on the cores that the game needs.
+    threadpool_limits(1, "blas")
+
+
+@cache
+def _helper(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
+
+
+def has_helper() -> bool:
+    return bool(_helpers)
+
+
+def run(jobs: Sequence[Callable[[], Result]], sharing: bool) -> list[Result]:
+    """The results of jobs that write nothing in common. The helper may take the first half."""
+    half, differentiating = len(jobs) // 2, torch.is_grad_enabled()
+    if not (sharing and half):
+        return [job() for job in jobs]
+
+    def first_half() -> list[Result]:
+        with torch.set_grad_enabled(differentiating):  # Each thread has its own setting.
+            return [job() for job in jobs[:half]]
+
+    helped = _helpers[0].submit(first_half)
+    own = [job() for job in jobs[half:]]
+    return helped.result() + own
