@@ -3,7 +3,8 @@
     python benchmarks/peers.py [cartpole] [sac-128] [reach-ppo] ... [--repeats N] [--threads 1 2]
 
 Each peer is installed into an environment of its own. ML-Agents needs Python 3.10, and so
-micromamba on the PATH. Each repeat has its own seed.
+micromamba on the PATH. Each repeat has its own seed. The first tries a peer at each count of
+threads, and the others keep its best. Ours has its default, and for `sac-*` the better of two.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,16 @@ CARTPOLE_STEPS, SAC_UPDATES, NAVIGATION_TICKS = 30 * 16384, 600, 180_000
 PACKAGES = {"sb3": ["stable-baselines3"], "benchmarl": ["benchmarl", "vmas"]}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Peers:
     home: Path
     threads: list[int]
 
     def best(self, run: Callable[[int], Result]) -> Result:
         results = [run(threads) | {"threads": threads} for threads in self.threads]
-        return min(results, key=lambda result: result["us"])
+        best = min(results, key=lambda result: result["us"])
+        self.threads = [int(best["threads"])]
+        return best
 
     def script(self, peer: str, *arguments: Any) -> Result:
         python = self.home / peer / ("Scripts" if os.name == "nt" else "bin") / "python"
@@ -72,18 +75,15 @@ def ours(line: str, metric: str | None = None) -> dict[str, Any]:
 
 def cartpole(peers: Peers, seed: int) -> Pair:
     """Microseconds a step, end to end. Neither side evaluates."""
-
-    def mine(threads: int) -> Result:
-        run = ours(
-            "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384 "
-            "algo.batch_size=2048 algo.num_epoch=3 algo.learning_rate_schedule=constant "
-            f"{BARE} max_steps={CARTPOLE_STEPS} threads={threads} seed={seed}",
-            "Environment/Return",
-        )
-        us = 1e6 * run["train_seconds"] / run["steps"]
-        return {"us": us, "mb": run["peak_mb"], "score": run["score"]}
-
-    return peers.best(mine), peers.script("sb3", "ppo", CARTPOLE_STEPS, seed)
+    run = ours(
+        "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384 "
+        "algo.batch_size=2048 algo.num_epoch=3 algo.learning_rate_schedule=constant "
+        f"{BARE} max_steps={CARTPOLE_STEPS} seed={seed}",
+        "Environment/Return",
+    )
+    us = 1e6 * run["train_seconds"] / run["steps"]
+    mine = {"us": us, "mb": run["peak_mb"], "score": run["score"]}
+    return mine, peers.script("sb3", "ppo", CARTPOLE_STEPS, seed)
 
 
 def until_solved(task: str, target: float, peers: Peers, seed: int) -> Pair:
@@ -106,22 +106,19 @@ def sac(width: int, peers: Peers, seed: int) -> Pair:
         )
         return {"us": 1e6 * run["seconds"]["Update"] / SAC_UPDATES, "mb": run["peak_mb"]}
 
-    return peers.best(mine), peers.script("sb3", "sac", width, SAC_UPDATES, seed)
+    best = replace(peers, threads=[1, 2]).best(mine)
+    return best, peers.script("sb3", "sac", width, SAC_UPDATES, seed)
 
 
 def navigation(peers: Peers, seed: int) -> Pair:
     """Microseconds a tick of one copy, end to end. The score is one agent's return."""
-
-    def mine(threads: int) -> Result:
-        run = ours(
-            f"{BARE} preset=navigation max_steps={3 * NAVIGATION_TICKS} threads={threads} "
-            f"seed={seed}",
-            "Environment/Cumulative Reward",
-        )
-        us = 1e6 * run["train_seconds"] / run["ticks"]
-        return {"us": us, "mb": run["peak_mb"], "score": run["score"]}
-
-    return peers.best(mine), peers.script("benchmarl", NAVIGATION_TICKS, seed)
+    run = ours(
+        f"{BARE} preset=navigation max_steps={3 * NAVIGATION_TICKS} seed={seed}",
+        "Environment/Cumulative Reward",
+    )
+    us = 1e6 * run["train_seconds"] / run["ticks"]
+    mine = {"us": us, "mb": run["peak_mb"], "score": run["score"]}
+    return mine, peers.script("benchmarl", NAVIGATION_TICKS, seed)
 
 
 def race(config: str, peers: Peers, seed: int) -> Pair:
@@ -152,11 +149,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"by default all of: {', '.join(WORK)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="the counts to try")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="a peer's, to try")
     parser.add_argument("--home", type=Path, default=HERE / ".peers", help="where peers go")
     options = parser.parse_args()
-    peers = Peers(options.home.absolute(), options.threads)
     for name in options.work or WORK:
+        peers = Peers(options.home.absolute(), options.threads)
         pairs = [WORK[name](peers, seed) for seed in range(options.repeats)]
         ratios = [theirs["us"] / mine["us"] for mine, theirs in pairs]
         print(f"{name}: {spread(ratios)} times faster")

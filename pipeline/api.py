@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pipeline.algos.threads import restoring_threads
 from pipeline.cli.command import Command
 from pipeline.cli.overrides import GROUPS, compose, literal, normalised, plain
 from pipeline.data.arrays import Array
@@ -30,6 +31,7 @@ class Result:
     eval_return: float | None
 
 
+@restoring_threads()
 def train(*overrides: str, config_dir: str | Path | None = None, **settings: Any) -> Result:
     """Train as `python -m pipeline` would with these overrides. Keywords are more of them."""
     command, typed = _command(overrides, config_dir, settings)
@@ -40,6 +42,7 @@ def train(*overrides: str, config_dir: str | Path | None = None, **settings: Any
     return Result(Path(summary["folder"]), *figures)
 
 
+@restoring_threads()
 def record(
     player: Script, folder: str | Path, *overrides: str, episodes: int = 10, **settings: Any
 ) -> list[Path]:

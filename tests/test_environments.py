@@ -284,3 +284,8 @@ def test_soccer_is_the_same_from_either_side():
     for name, bodies in env.world.items():
         bodies[:] = -np.roll(bodies, 4 * (name in ("players", "speeds")), axis=1)
     np.testing.assert_allclose(env.observe(np.arange(1))[0], np.roll(seen, 2, axis=0))
+
+
+def test_a_statistic_that_never_comes_is_called_out(said):
+    advance(trainer("algo=ppo env=gym env.id=CartPole-v1 env.statistics=[sucess] max_steps=3500"))
+    assert said.text.count("none of 100 episodes ended with 'sucess'") == 1

@@ -2,6 +2,8 @@ import sys
 
 import numpy as np
 import pytest
+import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import pipeline
 from helpers import QUIET, ROOT, command
@@ -47,3 +49,15 @@ def test_the_examples_from_the_command_line_in_worker_processes():
     line = f"algo=reinforce env=line env.num_workers=2 max_steps=600 {QUIET}"
     code, output = command("--config-dir", EXAMPLES, *line.split())
     assert code == 0 and "Score: " in output
+
+
+def test_training_leaves_the_callers_threads_as_they_were():
+    def counts():
+        return torch.get_num_threads(), [pool["num_threads"] for pool in threadpool_info()]
+
+    pipeline.train(*f"{QUIET} max_steps=100 evaluation.final_episodes=0".split())  # Loads all.
+    torch.set_num_threads(2)
+    with threadpool_limits(2):
+        before = counts()
+        pipeline.train(*f"{QUIET} max_steps=100 evaluation.final_episodes=0".split())
+        assert counts() == before

@@ -46,6 +46,10 @@ class Objective:
         self._of_actor, self._of_critic = list(policy.parameters()), list(critic.parameters())
         self._shared = not set(self._of_actor).isdisjoint(self._of_critic)
         self._weights = sum(parameter.numel() for parameter in self._of_actor)
+        # A user's encoder may draw random numbers, whose order two threads would not keep.
+        self.has_jobs = policy.device.type == "cpu" and not (
+            self._shared or policy.settings.encoders
+        )
         self.fused_actor = self.fused_critic = None
         if policy.is_plain and not self._shared:
             self.fused_actor = fused.ClippedActor(policy, adam)
@@ -54,9 +58,8 @@ class Objective:
                 self.fused_critic = fused.Network.of(critic.body, critic.memory, heads, adam)
 
     def sharing(self, rows: int) -> bool:
-        """Whether passes over this many rows go to two threads. A user's encoder may be random."""
-        suitable = self._policy.device.type == "cpu" and not self._policy.settings.encoders
-        return suitable and threads.has_helper() and rows * self._weights >= _WORTH_SHARING
+        """Whether passes over this many rows go to two threads."""
+        return self.has_jobs and threads.has_helper() and rows * self._weights >= _WORTH_SHARING
 
     def differentiate(self, rollout: Rollout, runs: Runs, epsilon: float, beta: float) -> Metrics:
         if self._shared:

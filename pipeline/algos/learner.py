@@ -36,6 +36,7 @@ class Learner(Stateful):
     saved: ClassVar[tuple[str, ...]] = ("policy", "actor", "table", "rng", "steps")
 
     table: Table
+    has_jobs = False  # whether its updates give work to `threads.run`
 
     def __init__(self, settings: AlgoSettings, context: Context, squash: Squash = "clip") -> None:
         self.device, self.max_steps = context.device, context.max_steps

@@ -65,6 +65,7 @@ class PPO(ReinforcementLearner):
             [*self.policy.parameters(), *self.critic.parameters()], settings.max_grad_norm
         )
         self.objective = Objective(self.policy, self.critic, self.adam)
+        self.has_jobs = self.objective.has_jobs
         actions, memory = context.spec.actions, settings.network.memory_size
         extra = {
             "raw": actions.continuous,

@@ -1,18 +1,18 @@
 """How the cores are used. Like torch's own count of threads, this is set for the whole process.
 
 Torch's threads share out each operation and wait for one another after it. That pays only for a
-large network, and costs dearly when the game or another run wants a core. So the first extra core
-goes to a helper, which takes whole jobs.
+large network, and costs dearly when the game or another run wants a core. So where an update has
+jobs that are apart, half of the cores go to a helper thread, which takes whole jobs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
-from torch import nn
 
 Result = TypeVar("Result")
 
@@ -23,14 +23,26 @@ _LARGE = 200_000
 _helpers: list[ThreadPoolExecutor] = []  # one, or none
 
 
-def choose_threads(wanted: int | None, policies: Sequence[nn.Module] = ()) -> None:
+def choose_threads(wanted: int | None, weights: int = 0, has_jobs: bool = False) -> None:
+    """`weights` are the largest policy's, and `has_jobs` says that a helper would have work."""
     threads = wanted or _CORES
-    large = any(sum(p.numel() for p in policy.parameters()) > _LARGE for policy in policies)
-    each = max(threads // 2, 1) if large else 1
-    torch.set_num_threads(each)
-    _helpers[:] = [_helper(each)] if threads > 1 else []
+    helped = has_jobs and threads > 1
+    each = threads // (1 + helped) if wanted or weights > _LARGE else 1
     # NumPy's products are tiny here, and its idle threads spin on the cores that the game needs.
     threadpool_limits(1, "blas")
+    torch.set_num_threads(each)
+    _helpers[:] = [_helper(each)] if helped else []
+
+
+@contextmanager
+def restoring_threads() -> Iterator[None]:
+    """For a caller whose own work goes on afterwards."""
+    before = torch.get_num_threads()
+    try:
+        with threadpool_limits():
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @cache

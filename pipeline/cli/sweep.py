@@ -7,39 +7,29 @@ whatever that folder still needs, so running the same sweep again is how it resu
 import itertools
 import logging
 import os
-import statistics
 import sys
-import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from pipeline.cli.command import Command, home_of
+from pipeline.cli.jobs import VARIABLES, job, label_of, saved_config
 from pipeline.cli.overrides import compose, key_of, literal, parsed, plain
+from pipeline.cli.search import confirm, ready_space
 from pipeline.errors import PipelineError, StoppedError
-from pipeline.files import read_json, write_json
-from pipeline.settings import CONF, conf_file
-from pipeline.stages.train import train
+from pipeline.files import read_json
+from pipeline.settings import CONF
 from pipeline.stages.ui import how_to_open, quoted
-from pipeline.tracking.console import show_log
-from pipeline.tracking.folder import CONFIG, SUMMARY, new_folder, update_summary
+from pipeline.tracking.folder import SUMMARY, new_folder
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, Run, open_run
 
 log = logging.getLogger(__name__)
-
-#: What a failed trial scores. Optuna's sweeper stops at a NaN or an infinity.
-FAILED_SCORE = -1e30
-#: Seeds this far from the search's own are fresh.
-_FRESH = 100_000
-_VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED")
 
 
 def refuse_sweep_keys(command: Command) -> None:
@@ -47,20 +37,16 @@ def refuse_sweep_keys(command: Command) -> None:
         raise PipelineError("repeats: only a sweep's jobs repeat. Use -m seed=0,1,2.")
 
 
-def _saved(folder: Path) -> Any:
-    return yaml.safe_load((folder / CONFIG).read_bytes())
-
-
 def to_resume(config: dict[str, Any]) -> Path | None:
     """The folder that `resume` names, if it is a sweep's."""
     if not config.get("resume"):
         return None
     folder = find_run(str(config["resume"]), Path(str(config["output_dir"])).absolute())
-    return folder if "sweep" in _saved(folder) else None
+    return folder if "sweep" in saved_config(folder) else None
 
 
 def resume(folder: Path, overrides: Sequence[str], typed: str) -> None:
-    saved = _saved(folder)["sweep"]
+    saved = saved_config(folder)["sweep"]
     changes = [override for override in overrides if key_of(override) != "resume"]
     changed = {key_of(override) for override in changes}
     if "output_dir" not in changed:
@@ -80,7 +66,7 @@ def start(
     uid: str | None = None,
 ) -> None:
     config_dir = config_dir and os.path.abspath(config_dir)
-    overrides = [*overrides, *_ready_space(overrides, config_dir)]
+    overrides = [*overrides, *ready_space(overrides, config_dir)]
     options = _options(overrides)
     first = compose([values[0] for values in options], config_dir)
     searching = "optuna" in (sweeper := first.hydra.sweeper)._target_.lower()
@@ -108,8 +94,9 @@ def start(
     if "hydra.sweep.dir" in given:
         folder = Path(first.hydra.sweep.dir).absolute()
     folder = folder or new_folder(settings.output_dir, "search" if searching else "sweep")
+    labels = [] if searching else [label_of(each, varied) for each in jobs]
     record = {"overrides": list(overrides), "config_dir": config_dir, "varied": varied}
-    record |= {"uid": identity.uid, "jobs": [] if searching else [_label(j, varied) for j in jobs]}
+    record |= {"uid": identity.uid, "jobs": labels}
     config = {"sweep": record, "output_dir": str(settings.output_dir)}
 
     with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
@@ -122,7 +109,7 @@ def start(
         own.append(f"++output_dir={literal(str(settings.output_dir))}")
         own.append(f"hydra.sweep.dir={literal(str(folder))}")
         for variable, value in zip(
-            _VARIABLES, (identity.uid, identity.name, " ".join(varied)), strict=True
+            VARIABLES, (identity.uid, identity.name, " ".join(varied)), strict=True
         ):
             own.append(f"++hydra.job.env_set.{variable}={literal(value)}")
         try:
@@ -131,26 +118,9 @@ def start(
             again = f"python -m pipeline resume={quoted(folder)}"
             raise StoppedError(f"Stopped. To go on: {again}") from None
         if searching:
-            _confirm(run, identity, [o for o in jobs[0] if key_of(o) not in varied], config_dir)
+            confirm(run, identity, [o for o in jobs[0] if key_of(o) not in varied], config_dir)
         _conclude(run, commands[0], 0 if searching else len(jobs))
     log.info(how_to_open(folder, settings.output_dir, settings.experiment))
-
-
-def _ready_space(overrides: Sequence[str], config_dir: str | None) -> list[str]:
-    """The algorithm's search space, for a search that was given none."""
-    if any(override.is_sweep_override() for override in parsed(overrides)):
-        return []
-    config = compose(overrides, config_dir)
-    sweeper, given = config.hydra.sweeper, {key_of(override) for override in overrides}
-    if "optuna" not in sweeper._target_.lower() or sweeper.params:
-        return []
-    space = conf_file("spaces").get(config.algo.name)
-    if space is None:
-        raise PipelineError(
-            f"There is no ready search space for {config.algo.name}. Give one, as in "
-            "'algo.learning_rate=tag(log,interval(1e-4,1e-2))'."
-        )
-    return [f"++{key}={values}" for key, values in space.items() if key not in given]
 
 
 def _options(overrides: Sequence[str]) -> list[list[str]]:
@@ -185,10 +155,6 @@ def _checked(config: DictConfig, job: Sequence[str]) -> Command:
     return command
 
 
-def _label(overrides: Sequence[str], varied: Sequence[str]) -> str:
-    return " ".join(override.lstrip("+") for override in overrides if key_of(override) in varied)
-
-
 def _launch(overrides: list[str], config_dir: str | None) -> None:
     arguments = sys.argv[:]
     sys.argv[1:] = ["--multirun", *(["--config-dir", config_dir] if config_dir else []), *overrides]
@@ -199,90 +165,6 @@ def _launch(overrides: list[str], config_dir: str | None) -> None:
         raise PipelineError("The launcher or the sweeper failed, as it says above.") from None
     finally:
         sys.argv[:] = arguments
-
-
-def job(config: DictConfig) -> float:
-    """Hydra's task function: train one job, wherever it runs, and return its score."""
-    show_log()
-    state = HydraConfig.get()
-    uid, parent, varied = (os.environ[variable] for variable in _VARIABLES)
-    folder, label = Path(state.runtime.output_dir), _label(state.overrides.task, varied.split())
-    title = f"Job {state.job.num} ({label})"
-    if Path(state.runtime.cwd).is_dir():  # Undo hydra.job.chdir: paths are as the user typed them.
-        os.chdir(state.runtime.cwd)
-    try:
-        command = Command.of(plain(config), state.overrides.task)
-        log.info("%s", title)
-        typed = f"python -m pipeline {' '.join(o.lstrip('+') for o in state.overrides.task)}"
-        identity = Identity(
-            label[:250] or command.settings.name, command.settings.experiment, typed
-        )
-        identity = replace(identity, parent={"uid": uid, "name": parent})
-        return _score(command, identity, folder, command.settings.seed, command.stage.repeats)
-    except StoppedError:
-        raise KeyboardInterrupt from None  # Hydra would go on to the next job after any other.
-    except Exception as error:
-        problem = str(error) if isinstance(error, PipelineError) else traceback.format_exc()
-        log.error("%s failed: %s", title, problem)
-        update_summary(folder, status="FAILED", error=problem, job=label)
-        return FAILED_SCORE
-
-
-def _score(
-    command: Command, identity: Identity, folder: Path, first_seed: int, seeds: int
-) -> float:
-    scores = []
-    for seed in range(first_seed, first_seed + seeds):
-        place = folder if seeds == 1 else folder / f"seed-{seed}"
-        summary = read_json(place / SUMMARY)
-        finished = summary.get("status") == "FINISHED"
-        if finished and _saved(place)["max_steps"] >= command.settings.max_steps:
-            log.info("%s has finished already.", place)
-        else:
-            name = identity.name if seeds == 1 else f"{identity.name[:230]} seed={seed}"
-            own = Identity(
-                name, identity.experiment, identity.command, identity.parent, identity.tags
-            )
-            summary = train(command.settings.model_copy(update={"seed": seed}), own, place)
-        scores.append(FAILED_SCORE if summary["eval_return"] is None else summary["eval_return"])
-    if seeds > 1:
-        write_json(
-            folder / SUMMARY, {"status": "FINISHED", "eval_return": statistics.fmean(scores)}
-        )
-    return statistics.fmean(scores)
-
-
-def _confirm(run: Run, parent: Identity, fixed: list[str], config_dir: str | None) -> None:
-    """Train the winner again on fresh seeds: the best of many scores is partly luck."""
-    results: Any = OmegaConf.load(run.folder / "optimization_results.yaml")
-    if results.best_value <= FAILED_SCORE / 1e6:
-        raise PipelineError("Every trial of the search failed.")
-    best = [f"{key}={value}" for key, value in results.best_params.items()]
-    own = [
-        o
-        for o in fixed
-        if key_of(o) not in ("search", "launcher", "repeats") and not key_of(o).startswith("hydra")
-    ]
-    repeat = f"python -m pipeline {' '.join(override.lstrip('+') for override in own + best)}"
-    command = Command.of(plain(compose(own + best, config_dir)), own + best)
-    link = {"uid": parent.uid, "name": parent.name}
-    identity = Identity(
-        "best, on fresh seeds", parent.experiment, repeat, link, {"search": "confirmation"}
-    )
-    seeds = command.stage.confirmations
-    confirmed = _score(
-        command, identity, run.folder / "best", command.settings.seed + _FRESH, seeds
-    )
-    run.tags(
-        {f"best.{key_of(key)}": value for key, value in results.best_params.items()}
-        | {"best.command": repeat}
-    )
-    run.metrics({"Search/Best Score": results.best_value, "Search/Confirmed Score": confirmed}, 0)
-    run.summarise(eval_return=confirmed, search_score=results.best_value, best_command=repeat)
-    log.info(
-        "The best trial scored %.4g, and %.4g on %d fresh seeds. To repeat it:\n%s",
-        *(results.best_value, confirmed, seeds, repeat),
-    )
 
 
 def _conclude(run: Run, command: Command, expected: int) -> None:

@@ -1,98 +1,24 @@
 """Many copies of a game that is written agent by agent, as one environment."""
 
-import contextlib
-import re
+import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import field_validator
 
 from pipeline.data.arrays import Array
-from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
+from pipeline.data.step import ACTIVE, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvSettings, Launch, Statistic, Tick
+from pipeline.envs.protocol import Launch, Statistic, Tick
 from pipeline.envs.slots import Slots
 from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
+from pipeline.envs.third_party import ArenaSettings, Game, Report, kind_of
 from pipeline.errors import PipelineError, choices
-from pipeline.settings import wrong
 
-
-class ArenaSettings(EnvSettings):
-    """The keys of `conf/env/third_party.yaml`."""
-
-    id: str
-    groups: Literal["auto", "kind", "none"] | tuple[tuple[str, ...], ...]
-    shared_reward: Literal["none", "sum", "mean"]
-    entities: tuple[str, ...]
-    goals: tuple[str, ...]
-    statistics: tuple[str, ...]
-
-    @field_validator("id", mode="before")
-    @classmethod
-    def _given(cls, name: Any) -> Any:
-        if not name:
-            raise wrong("", "name the environment, as in env.id=CartPole-v1.")
-        return name
-
-    @field_validator("groups", mode="wrap")
-    @classmethod
-    def _one_message(cls, given: Any, read: Any) -> Any:
-        try:
-            return read(given)
-        except ValueError:
-            raise wrong("", "should be auto, kind, none, or lists of agents' names.") from None
-
-
-@contextlib.contextmanager
-def blaming(kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """A constructor can refuse its arguments with any error. With none given, it is its own."""
-    try:
-        yield
-    except PipelineError:
-        raise
-    except Exception as error:
-        if not kwargs and not isinstance(error, TypeError):
-            raise
-        raise PipelineError(f"env.kwargs: the environment refused {kwargs}: {error!r}") from error
-
-
-class Report(NamedTuple):
-    """One agent's news."""
-
-    agent: Hashable
-    observation: Any
-    info: Any = None
-    reward: float = 0.0
-    status: int = ACTIVE
-
-
-def status_of(terminated: Any, truncated: Any) -> int:
-    return TERMINATED if terminated else TRUNCATED if truncated else ACTIVE
-
-
-def kind_of(agent: Hashable) -> str:
-    """`archer_0` and `archer_1` are both of the kind `archer`."""
-    return re.sub(r"[_\- ]?\d+$", "", str(agent)) or "agent"
-
-
-class Game(Protocol):
-    """One copy. It is over once a step leaves nobody wanting a decision."""
-
-    env: Any
-    takes_turns: bool
-
-    def spaces(self, agent: Hashable) -> tuple[Any, Any]:
-        """The agent's observation space and action space."""
-
-    def behaviors(self) -> dict[Hashable, str]:
-        """The behaviour of each agent that is known in advance."""
-
-    def reset(self, seed: int) -> list[Report]: ...
-
-    def step(self, actions: dict[Hashable, Any]) -> list[Report]: ...
+log = logging.getLogger(__name__)
+_EPISODES_BEFORE_A_WARNING = 100
 
 
 class _Seat(NamedTuple):
@@ -123,6 +49,8 @@ class Arenas:
         self._seats: list[dict[Hashable, _Seat]] = [{} for _ in games]
         self._owed: list[dict[Hashable, float]] = [{} for _ in games]
         self._asking: dict[str, list[tuple[int, Hashable]]] = {}
+        self._keys: set[str] = set()  # of the infos that the first episodes ended with
+        self._episodes = 0
         self._behaviors = games[0].behaviors()
         for agent in self._behaviors:
             self._seat(games[0], agent)
@@ -155,6 +83,7 @@ class Arenas:
             reports = game.step(moves[arena])
             self._file(arena, reports, rows)
             if all(report.status != ACTIVE for report in reports):
+                self._look_for_statistics(reports)
                 self._file(arena, self._begin(arena), rows)
         return self._tick(rows, len(self._games))
 
@@ -255,6 +184,18 @@ class Arenas:
                     values = np.array(list(told.values()), float)
                     tick.statistics.append(Statistic(key, values, np.array(list(told))))
         return tick
+
+    def _look_for_statistics(self, last: list[Report]) -> None:
+        """An info's keys are known only from play, and a key may come in some episodes only."""
+        if self._episodes < _EPISODES_BEFORE_A_WARNING and self._settings.statistics:
+            self._episodes += 1
+            self._keys.update(str(key) for report in last for key in report.info or ())
+            if self._episodes == _EPISODES_BEFORE_A_WARNING:
+                for name in sorted(set(self._settings.statistics) - self._keys):
+                    log.warning(
+                        "env.statistics: none of %d episodes ended with '%s' in its info. %s",
+                        *(self._episodes, name, choices(name, self._keys) if self._keys else ""),
+                    )
 
     def _check_names(self, launch: Launch) -> None:
         settings, agents = self._settings, list(map(str, self._behaviors))

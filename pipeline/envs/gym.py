@@ -10,10 +10,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
-from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, blaming, status_of
+from pipeline.envs.arenas import Arenas
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Environment, Launch, Tick
 from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
+from pipeline.envs.third_party import ArenaSettings, Game, Report, blaming, status_of
 from pipeline.errors import PipelineError
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import pettingzoo
 
-from pipeline.envs.arenas import Arenas, ArenaSettings, Game, Report, blaming, kind_of, status_of
+from pipeline.envs.arenas import Arenas
 from pipeline.envs.protocol import Environment, Launch
+from pipeline.envs.third_party import ArenaSettings, Game, Report, blaming, kind_of, status_of
 from pipeline.errors import PipelineError
 from pipeline.settings import locate
 

@@ -79,7 +79,7 @@ class Restarts(Settings):
 
 
 class EnvSettings(Component):
-    """The keys of `conf/env/base.yaml`. The target is called as `target(settings, launch)`."""
+    """The keys of `conf/env/shared/base.yaml`. It is built as `target(settings, launch)`."""
 
     #: True where the behaviours are not all known after the first reset.
     behaviors_may_come_late: ClassVar[bool] = False

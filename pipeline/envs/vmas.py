@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
-from pipeline.envs.arenas import blaming, kind_of
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvSettings, Launch, Tick
 from pipeline.envs.spaces import Spaces
+from pipeline.envs.third_party import blaming, kind_of
 from pipeline.errors import PipelineError, choices
 
 

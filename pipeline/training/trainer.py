@@ -218,7 +218,9 @@ class Trainer(Stateful):
         if self_play := getattr(algo, "self_play", None):
             behavior.roster = Roster(self_play, learner.policy, load, derived_seed(seed, "roster"))
         self.behaviors[name] = behavior
-        choose_threads(settings.threads, [b.learner.policy for b in self.behaviors.values()])
+        learners = [each.learner for each in self.behaviors.values()]
+        weights = max(sum(p.numel() for p in each.policy.parameters()) for each in learners)
+        choose_threads(settings.threads, weights, all(each.has_jobs for each in learners))
 
     def policies(self) -> Checkpoint:
         """A checkpoint that can be played, but not resumed."""

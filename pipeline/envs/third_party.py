@@ -1,0 +1,88 @@
+"""What the adapters of other libraries' games share: their settings, and one copy's protocol."""
+
+import contextlib
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
+
+from pydantic import field_validator
+
+from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
+from pipeline.envs.protocol import EnvSettings
+from pipeline.errors import PipelineError
+from pipeline.settings import wrong
+
+
+class ArenaSettings(EnvSettings):
+    """The keys of `conf/env/shared/third_party.yaml`."""
+
+    id: str
+    groups: Literal["auto", "kind", "none"] | tuple[tuple[str, ...], ...]
+    shared_reward: Literal["none", "sum", "mean"]
+    entities: tuple[str, ...]
+    goals: tuple[str, ...]
+    statistics: tuple[str, ...]
+
+    @field_validator("id", mode="before")
+    @classmethod
+    def _given(cls, name: Any) -> Any:
+        if not name:
+            raise wrong("", "name the environment, as in env.id=CartPole-v1.")
+        return name
+
+    @field_validator("groups", mode="wrap")
+    @classmethod
+    def _one_message(cls, given: Any, read: Any) -> Any:
+        try:
+            return read(given)
+        except ValueError:
+            raise wrong("", "should be auto, kind, none, or lists of agents' names.") from None
+
+
+@contextlib.contextmanager
+def blaming(kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """A constructor can refuse its arguments with any error. With none given, it is its own."""
+    try:
+        yield
+    except PipelineError:
+        raise
+    except Exception as error:
+        if not kwargs and not isinstance(error, TypeError):
+            raise
+        raise PipelineError(f"env.kwargs: the environment refused {kwargs}: {error!r}") from error
+
+
+class Report(NamedTuple):
+    """One agent's news."""
+
+    agent: Hashable
+    observation: Any
+    info: Any = None
+    reward: float = 0.0
+    status: int = ACTIVE
+
+
+def status_of(terminated: Any, truncated: Any) -> int:
+    return TERMINATED if terminated else TRUNCATED if truncated else ACTIVE
+
+
+def kind_of(agent: Hashable) -> str:
+    """`archer_0` and `archer_1` are both of the kind `archer`."""
+    return re.sub(r"[_\- ]?\d+$", "", str(agent)) or "agent"
+
+
+class Game(Protocol):
+    """One copy. It is over once a step leaves nobody wanting a decision."""
+
+    env: Any
+    takes_turns: bool
+
+    def spaces(self, agent: Hashable) -> tuple[Any, Any]:
+        """The agent's observation space and action space."""
+
+    def behaviors(self) -> dict[Hashable, str]:
+        """The behaviour of each agent that is known in advance."""
+
+    def reset(self, seed: int) -> list[Report]: ...
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Report]: ...
