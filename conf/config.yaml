@@ -36,7 +36,7 @@ tracking:
   patience: 120 # seconds to wait for MLflow once training has ended
 
 device: auto # cpu, cuda or cuda:N; auto takes a GPU if there is one
-threads: null # for the networks; by default one or two, and every core for a large network
+threads: null # for the networks; by default one or two, or for a large network one for each core
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:

@@ -13,7 +13,6 @@ import pipeline
 from helpers import SMALL, advance, learner_of, toy, trainer
 from lives import SPEC, Lives
 from pipeline.data.table import Table
-from pipeline.errors import PipelineError
 from pipeline.nets import batch
 from pipeline.nets.adam import Adam
 from pipeline.training import machine
@@ -93,23 +92,45 @@ def test_replay_sends_no_picture_again(bus):
     assert 1 < bus.pictures_sent / (len(learner_of(made).table) - rows) <= 3
 
 
+@pytest.fixture
+def copying_on_the_host(monkeypatch):
+    monkeypatch.setattr(batch, "_ON_THE_HOST", ())
+    monkeypatch.setattr(batch, "_ROWS_AT_ONCE", 7)
+
+
+@pytest.mark.usefixtures("copying_on_the_host")
 @pytest.mark.parametrize("ring", [None, 48])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_copy_on_the_device_follows_the_table(seed, ring):
     table, rng = Table(SPEC, ring), np.random.default_rng(seed)
-    names, earlier = ("obs_0", "discrete", "mask"), None
+
+    def compare(rows):
+        names = ("obs_0", "discrete", "mask")
+        for name, copy in zip(names, batch.read(table, names, rows, CPU), strict=True):
+            np.testing.assert_array_equal(copy, table[name][rows])
+
     for _ in Lives(seed, ticks=60).feed(table):
         if rng.random() < 0.4:
-            for name, copy in zip(names, batch._resident(table, names, CPU), strict=True):
-                np.testing.assert_array_equal(copy[: len(table)], table[name])
+            compare(rng.permutation(len(table)))
         if not ring and rng.random() < 0.15:
             table.carry_over()
-        earlier = earlier or Lives(seed + 1, ticks=4).table().state_dict()
-    table.load_state_dict(earlier)
-    np.testing.assert_array_equal(batch._resident(table, names, CPU)[0][: len(table)], table.obs[0])
+    table.load_state_dict(Lives(seed + 1, ticks=4).table().state_dict())
+    compare(slice(None))
 
 
-def test_a_table_too_large_for_the_device_is_refused_with_a_remedy():
+@pytest.mark.parametrize("algo", [f"algo=coma {SMALL}", SAC + "algo.buffer_size=300"])
+def test_learning_from_the_copy_gives_the_same_weights(algo, request):
+    def weights():
+        made = trainer(f"{toy('Hybrid')} {algo} {MEMORY} algo.reward_signals.curiosity=true")
+        return learner_of(advance(made, 540)).policy.state_dict()
+
+    expected = weights()
+    request.getfixturevalue("copying_on_the_host")
+    torch.testing.assert_close(weights(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("copying_on_the_host")
+def test_a_table_too_large_for_the_device_stays_on_the_host(said):
     class Full(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             if function is aten.new_empty.default:
@@ -117,5 +138,7 @@ def test_a_table_too_large_for_the_device_is_refused_with_a_remedy():
             return function(*arguments, **options or {})
 
     table = Lives(0).table()
-    with Full(), pytest.raises(PipelineError, match="Lower buffer_size"):
-        batch.Batch.of(table, slice(None), GPU)
+    with Full():
+        batches = [batch.Batch.of(table, slice(None), CPU) for _ in range(2)]
+    np.testing.assert_array_equal(batches[1].obs[0], table.obs[0])
+    assert said.text.count("do not fit") == 1

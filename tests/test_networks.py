@@ -1,5 +1,10 @@
 """Fast network code against torch's own, or against a loop."""
 
+import math
+import multiprocessing
+import os
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +14,7 @@ from torch.testing import assert_close
 
 from helpers import SMALL, advance, learner_of, settings, toy, trainer
 from lives import SPEC, Lives
-from pipeline.algos import clipped, reinforcement
+from pipeline.algos import clipped, reinforcement, threads
 from pipeline.algos.learner import Averages
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import Together
@@ -158,19 +163,35 @@ def test_fused_clipped_gradients_match_autograd(task, network):
 @pytest.mark.parametrize("memory", ["null", "{memory_size:6,sequence_length:4}"])
 @pytest.mark.parametrize("algo", ["ppo", "mappo", "coma"])
 def test_two_threads_learn_what_one_does(algo, memory, monkeypatch):
-    monkeypatch.setattr(clipped, "_WORTH_SHARING", 0)
     monkeypatch.setattr(reinforcement, "PASS", 100)
     results = []
-    for count in (1, 2):
+    for count, worth_sharing in ((1, math.inf), (1, 0), (2, 0)):
+        monkeypatch.setattr(clipped, "_WORTH_SHARING", worth_sharing)
         line = f"algo={algo} {SMALL} env.num_envs=4 algo.network.memory={memory} threads={count}"
         learner = learner_of(advance(trainer(line), 200))
         rollout = learner.assess(Averages())
         runs = next(learner.minibatches(rollout.credit))
-        assert learner.objective.sharing(len(runs.rows)) == (count == 2)
+        assert len(threads._helpers) == count - 1
         metrics = learner.objective.differentiate(rollout, runs, 0.2, 0.05)
         metrics = {name: torch.tensor(float(value)) for name, value in metrics.items()}
         results.append((rollout.target, gradients(learner.adam), metrics))
-    assert_close(*results)
+    assert_close(results[0], results[2])
+    assert_close(results[1], results[2], rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_gets_a_helper_of_its_own():
+    def work():
+        threads.choose_threads(2, has_jobs=True)
+        first, second = threads.run([threading.get_ident] * 2, sharing=True)
+        assert first != second
+
+    work()
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("networks", [1, 2])

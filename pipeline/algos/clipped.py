@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.algos import fused, threads
 from pipeline.data.credit import Credit
-from pipeline.nets.adam import Adam
+from pipeline.nets.adam import Adam, gradients_of
 from pipeline.nets.batch import picked, tensor
 from pipeline.nets.critics import AgentCritic, Critic
 from pipeline.nets.distributions import Distribution
@@ -47,9 +47,8 @@ class Objective:
         self._shared = not set(self._of_actor).isdisjoint(self._of_critic)
         self._weights = sum(parameter.numel() for parameter in self._of_actor)
         # A user's encoder may draw random numbers, whose order two threads would not keep.
-        self.has_jobs = policy.device.type == "cpu" and not (
-            self._shared or policy.settings.encoders
-        )
+        apart = not (self._shared or policy.settings.encoders)
+        self.has_jobs = apart and policy.device.type == "cpu"
         self.fused_actor = self.fused_critic = None
         if policy.is_plain and not self._shared:
             self.fused_actor = fused.ClippedActor(policy, adam)
@@ -57,9 +56,9 @@ class Objective:
                 heads = [critic.head.layer]
                 self.fused_critic = fused.Network.of(critic.body, critic.memory, heads, adam)
 
-    def sharing(self, rows: int) -> bool:
-        """Whether passes over this many rows go to two threads."""
-        return self.has_jobs and threads.has_helper() and rows * self._weights >= _WORTH_SHARING
+    def worth_sharing(self, rows: int) -> bool:
+        """Whether passes over this many rows should go to two threads."""
+        return self.has_jobs and rows * self._weights >= _WORTH_SHARING
 
     def differentiate(self, rollout: Rollout, runs: Runs, epsilon: float, beta: float) -> Metrics:
         if self._shared:
@@ -68,27 +67,36 @@ class Objective:
             self._adam.differentiate(policy_loss + value_loss)
             return metrics | more
 
-        sharing = self.sharing(len(runs.rows))
-        # A critic with baselines is many times the actor's work, so each thread takes half of it.
-        parts = runs.halves() if sharing and self._critic.outputs > 1 else [runs]
-        shares = [len(part.rows) / len(runs.rows) for part in parts]
-        jobs = [partial(self._fit, rollout, *pair) for pair in zip(parts, shares, strict=True)]
-        jobs.append(partial(self._improve, rollout, runs, epsilon, beta))
-        *fits, (metrics, _) = threads.run(jobs, sharing)
-        if self.fused_critic is None:
-            self._adam.write(self._of_critic, *(gradient for _, gradient in fits))
-        for (more, _), share in zip(fits, shares, strict=True):
-            metrics |= {name: metrics.get(name, 0.0) + share * v for name, v in more.items()}
-        return metrics
+        sharing = self.worth_sharing(len(runs.rows))
+        actor = partial(self._differentiate_actor, rollout, runs, epsilon, beta)
+        if self.fused_critic is not None:
+            critic = partial(self._differentiate_fused, self.fused_critic, rollout, runs)
+            more, metrics = threads.run([critic, actor], sharing)
+            return metrics | more
 
-    def _improve(
+        # A critic with baselines is many times the actor's work, so it is cut in two. That holds
+        # even with no helper, so that the number of cores does not change the rounding.
+        parts = runs.halves() if sharing and self._critic.outputs > 1 else [runs]
+        gradients: dict[int, tuple[Tensor, ...]] = {}
+
+        def critic_on(index: int) -> Metrics:
+            loss, metrics = self.value_loss(rollout, parts[index])
+            share = len(parts[index].rows) / len(runs.rows)
+            gradients[index] = gradients_of(share * loss, self._of_critic)
+            return {name: share * value for name, value in metrics.items()}
+
+        jobs = [partial(critic_on, index) for index in range(len(parts))]
+        *shares, metrics = threads.run([*jobs, actor], sharing)
+        self._adam.write(self._of_critic, *(gradients[index] for index in range(len(parts))))
+        return metrics | {name: sum(each[name] for each in shares) for name in shares[0]}
+
+    def _differentiate_actor(
         self, rollout: Rollout, runs: Runs, epsilon: float, beta: float
-    ) -> tuple[Metrics, tuple[Tensor, ...]]:
-        """Writes the actor's gradient."""
+    ) -> Metrics:
         if self.fused_actor is None:
             loss, metrics = self.policy_loss(rollout, runs, epsilon, beta)
             self._adam.differentiate(loss, self._of_actor)
-            return metrics, ()
+            return metrics
         parts = (rollout.raw, rollout.discrete, rollout.log_probs, rollout.advantage)
         raw, discrete, before, advantage = fused.columns(runs.rows, *parts)
         x = np.concatenate(fused.columns(runs.rows, *rollout.inputs))
@@ -96,20 +104,12 @@ class Objective:
         past = (runs, runs.starts(rollout.memory)) if self._policy.memory else None
         return self.fused_actor.differentiate(
             x, past, mask, (raw, discrete), before, advantage, epsilon, beta
-        ), ()
+        )
 
-    def _fit(
-        self, rollout: Rollout, runs: Runs, share: float
-    ) -> tuple[Metrics, tuple[Tensor, ...]]:
-        """Returns these runs' share of the critic's gradient. A fused critic writes it."""
-        if self.fused_critic is None:
-            loss, metrics = self.value_loss(rollout, runs)
-            gradient = torch.autograd.grad(share * loss, self._of_critic, materialize_grads=True)
-            return metrics, gradient
+    def _differentiate_fused(self, critic: fused.Network, rollout: Rollout, runs: Runs) -> Metrics:
         target, *inputs = fused.columns(runs.rows, rollout.target, *rollout.inputs)
-        x = np.concatenate(inputs)
         past = (runs, runs.starts(rollout.critic_memory)[:, 0]) if self._critic.memory else None
-        return fused.differentiate_value(self.fused_critic, x, past, target), ()
+        return fused.differentiate_value(critic, np.concatenate(inputs), past, target)
 
     def policy_loss(
         self, rollout: Rollout, runs: Runs, epsilon: float, beta: float

@@ -110,4 +110,4 @@ class Averages:
         return {name: sum(v[1:], v[0]) / len(v) for name, v in self._values.items()}
 
     def read(self) -> dict[str, float]:
-        return {name: float(sum(v[1:], v[0])) / len(v) for name, v in self._values.items()}
+        return {name: float(mean) for name, mean in self.means().items()}

@@ -193,7 +193,7 @@ class PPO(ReinforcementLearner):
             return features if critic.memory else head.layer.forward(features)
 
         jobs = [partial(through, rows) for rows in passes(order)]
-        results = torch.cat(threads.run(jobs, self.objective.sharing(len(order))))[place]
+        results = torch.cat(threads.run(jobs, self.objective.worth_sharing(len(order))))[place]
         table["critic_memory"][table["age"] == 0] = 0.0
         memory = tensor(table["critic_memory"], self.device)
         if critic.memory is not None:

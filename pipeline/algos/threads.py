@@ -5,8 +5,9 @@ large network, and costs dearly when the game or another run wants a core. So wh
 jobs that are apart, half of the cores go to a helper thread, which takes whole jobs.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
@@ -31,7 +32,7 @@ def choose_threads(wanted: int | None, weights: int = 0, has_jobs: bool = False)
     # NumPy's products are tiny here, and its idle threads spin on the cores that the game needs.
     threadpool_limits(1, "blas")
     torch.set_num_threads(each)
-    _helpers[:] = [_helper(each)] if helped else []
+    _helpers[:] = [_helper(each, os.getpid())] if helped else []
 
 
 @contextmanager
@@ -46,18 +47,15 @@ def restoring_threads() -> Iterator[None]:
 
 
 @cache
-def _helper(threads: int) -> ThreadPoolExecutor:
+def _helper(threads: int, process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork copies the executor but not its thread."""
     return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
-
-
-def has_helper() -> bool:
-    return bool(_helpers)
 
 
 def run(jobs: Sequence[Callable[[], Result]], sharing: bool) -> list[Result]:
     """The results of jobs that write nothing in common. The helper may take the first half."""
     half, differentiating = len(jobs) // 2, torch.is_grad_enabled()
-    if not (sharing and half):
+    if not (sharing and half and _helpers):
         return [job() for job in jobs]
 
     def first_half() -> list[Result]:
@@ -65,5 +63,8 @@ def run(jobs: Sequence[Callable[[], Result]], sharing: bool) -> list[Result]:
             return [job() for job in jobs[:half]]
 
     helped = _helpers[0].submit(first_half)
-    own = [job() for job in jobs[half:]]
+    try:
+        own = [job() for job in jobs[half:]]
+    finally:
+        wait([helped])
     return helped.result() + own

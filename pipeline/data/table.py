@@ -51,7 +51,7 @@ class Table:
         return len(self._changed)
 
     def take_changes(self) -> Array:
-        """The rows whose observation or action was written since the last call, for a copy."""
+        """The rows written since the last call. So only one copy can follow a table."""
         rows = np.flatnonzero(self._changed[: self._size])
         self._changed[rows] = False
         return rows

@@ -1,6 +1,7 @@
 """Rows of a table as tensors. A GPU keeps its own copy of the table, and is never waited for."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 from weakref import WeakKeyDictionary
@@ -10,18 +11,23 @@ from torch import Tensor
 
 from pipeline.data.arrays import Array
 from pipeline.data.table import Table
-from pipeline.errors import PipelineError
 
-#: Each table's columns on the GPU. The links stay on the host, where rows are chosen.
-_COPIES: WeakKeyDictionary[Table, dict[str, Tensor]] = WeakKeyDictionary()
+log = logging.getLogger(__name__)
+
+#: Each table's columns on the run's GPU, or None if they do not fit. The links stay on the host,
+#: where rows are chosen.
+_COPIES: WeakKeyDictionary[Table, dict[str, Tensor] | None] = WeakKeyDictionary()
+_ON_THE_HOST = ("cpu",)
+_ROWS_AT_ONCE = 2048  # So that sending a whole rollout needs little memory of its own.
 
 
 def tensor(array: Array, device: torch.device) -> Tensor:
     values = torch.from_numpy(array)
     if values.device == device:
         return values
-    # A copy from memory that is not pinned would wait for all that the GPU has queued.
-    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+    if device.type == "cuda":  # From memory that is not pinned, a copy waits for the GPU's queue.
+        values = values.contiguous().pin_memory()
+    return values.to(device, non_blocking=True)
 
 
 def picked(tensors: Iterable[Tensor], index: Tensor) -> tuple[Tensor, ...]:
@@ -29,37 +35,45 @@ def picked(tensors: Iterable[Tensor], index: Tensor) -> tuple[Tensor, ...]:
 
 
 def read(
-    table: Table, names: Iterable[str], rows: Array | slice, device: torch.device
+    table: Table, names: Sequence[str], rows: Array | slice, device: torch.device
 ) -> tuple[Tensor, ...]:
     """Those rows of some columns that only the table's own methods write."""
-    if device.type == "cpu":
-        return tuple(torch.from_numpy(table[name][rows]) for name in names)
-    columns = [column[: len(table)] for column in _resident(table, names, device)]
+    copies = None if device.type in _ON_THE_HOST else _resident(table, names, device)
+    if copies is None:
+        return tuple(tensor(table[name][rows], device) for name in names)
+    columns = [copies[name][: len(table)] for name in names]
     if isinstance(rows, slice):
         return tuple(column[rows] for column in columns)
     return picked(columns, tensor(rows, device))
 
 
-def _resident(table: Table, names: Iterable[str], device: torch.device) -> list[Tensor]:
+def _resident(table: Table, names: Sequence[str], device: torch.device) -> dict[str, Tensor] | None:
     """The columns on the device, to which only the rows that have changed are sent."""
     copies = _COPIES.setdefault(table, {})
+    if copies is None:
+        return None
     if any(len(copy) < len(table) for copy in copies.values()):
         copies.clear()
-    if len(changed := table.take_changes()):
-        index = tensor(changed, device)
+    changed = table.take_changes()
+    for start in range(0, len(changed) if copies else 0, _ROWS_AT_ONCE):
+        rows = changed[start : start + _ROWS_AT_ONCE]
+        index = tensor(rows, device)
         for name, copy in copies.items():
-            copy.index_copy_(0, index, tensor(table[name][changed], device))
-    for name in set(names := list(names)) - copies.keys():
+            copy.index_copy_(0, index, tensor(table[name][rows], device))
+    for name in set(names) - copies.keys():
         values = torch.from_numpy(table[name])
         try:
             copies[name] = values.new_empty((table.capacity, *values.shape[1:]), device=device)
         except torch.OutOfMemoryError:
-            raise PipelineError(
-                f"{table.capacity:,} rows of experience do not fit in the memory of {device}. "
-                "Lower buffer_size, use fewer demonstrations, or set device=cpu."
-            ) from None
+            log.warning(
+                "%s rows of experience do not fit on %s, so each batch is sent there by itself. "
+                "That is slower. A smaller buffer_size may fit.",
+                *(f"{table.capacity:,}", device),
+            )
+            _COPIES[table] = None
+            return None
         copies[name][: len(table)].copy_(values)
-    return [copies[name] for name in names]
+    return copies
 
 
 @dataclass(slots=True)

@@ -67,7 +67,9 @@ class HyperLayer(nn.Module):
     def _by_kind(self, row: Tensor, goal: Tensor) -> Tensor:
         """Goals are usually one-hot. Then weights are made for each kind, not for each row."""
         kinds = goal.shape[1]
-        worth_a_look = kinds < len(goal) and goal.is_cpu  # Looking would wait for a GPU.
+        # A look waits for a GPU, so there it is only to save much memory.
+        large = len(goal) * self.inputs * self.outputs > 2**26
+        worth_a_look = kinds < len(goal) and (goal.is_cpu or large)
         if worth_a_look and ((goal == 1).sum(1) == 1).all() and (goal != 0).sum() == len(goal):
             weights = self._weights_for(torch.eye(kinds, device=goal.device))
             return (goal[:, :, None] * row).flatten(1) @ weights.flatten(0, 1)

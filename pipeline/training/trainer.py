@@ -119,8 +119,9 @@ class Trainer(Stateful):
         for name, slots in tick.lost.items():
             self._abandon(name, slots)
         tick.steps = {name: step for name, step in tick.steps.items() if len(step)}
-        for name, step in () if tick.checked else tick.steps.items():
-            step.check(self.env.specs[name], f"Behaviour '{name}'")
+        if not tick.checked:
+            for name, step in tick.steps.items():
+                step.check(self.env.specs[name], f"Behaviour '{name}'")
         return tick
 
     def _abandon(self, name: str, slots: Array | None) -> None:
