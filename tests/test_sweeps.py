@@ -237,3 +237,20 @@ def test_names_stay_text_and_no_seed_is_dropped_silently(monkeypatch):
     assert r"\$x\_1\$ \textbackslash{}input\{a\}\&" in latex
     with (folder / "table.csv").open(encoding="utf-8-sig") as file:
         assert "'" + name in [row["settings"] for row in csv.DictReader(file)]
+
+
+def test_slurm_is_refused_where_there_is_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    code, output = command("-m", "launcher=slurm", "seed=0,1")
+    assert code == 1 and "srun is not on the PATH" in output and "Traceback" not in output
+
+
+def test_a_searchs_winner_is_judged_on_its_fresh_seeds_alone():
+    def run(seed, score, confirmation):
+        point = np.array([score])
+        params = {"algo.name": "ppo", "seed": str(seed)}
+        return Trial("winner", "FINISHED", params, point, point, point, frozenset(), confirmation)
+
+    (group,), absences = comparison.grouped([run(0, 9.0, False), run(7, 1.0, True)], by_name=True)
+    assert group.scores.tolist() == [1.0]
+    assert absences == ["winner, seed 0: won the search, so only fresh seeds count"]

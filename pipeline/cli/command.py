@@ -10,7 +10,7 @@ import yaml
 from pydantic import Field, model_validator
 
 from pipeline.cli.changes import apply_changes
-from pipeline.cli.overrides import typed_by_user
+from pipeline.cli.overrides import key_of, typed_by_user
 from pipeline.errors import PipelineError, choices
 from pipeline.settings import Count, Settings, wrong
 from pipeline.stages import inspection, trained, ui
@@ -101,7 +101,12 @@ class Command:
             counts = typed.keys() & {"evaluation.episodes", "evaluation.final_episodes"}
             if stage.stage == "evaluate" and counts:
                 raise PipelineError(f"{min(counts)}: stage=evaluate takes episodes=N instead.")
-        return cls(stage, RunSettings.parse(values), folder, demos)
+        try:
+            return cls(stage, RunSettings.parse(values), folder, demos)
+        except PipelineError as error:
+            if {"preset", "algo"} <= set(map(key_of, overrides)) and "algo." in str(error):
+                raise PipelineError(f"{error}\nA preset's settings are for its own algo.") from None
+            raise
 
     def run(self, identity: Identity) -> dict[str, Any]:
         """Returns a summary, which has `eval_return` where the stage scores a policy."""

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 #: Seeds this far from the search's own are fresh.
 _FRESH = 100_000
+_OF_THE_SEARCH = ("search", "launcher", "repeats", "confirmations", "hydra")
 
 
 def ready_space(overrides: Sequence[str], config_dir: str | None) -> list[str]:
@@ -36,24 +37,21 @@ def ready_space(overrides: Sequence[str], config_dir: str | None) -> list[str]:
     return [f"++{key}={values}" for key, values in space.items() if key not in given]
 
 
-def confirm(run: Run, parent: Identity, fixed: list[str], config_dir: str | None) -> None:
+def confirm(
+    run: Run, parent: Identity, fixed: list[str], config_dir: str | None, seeds: int
+) -> None:
     """Train the winner again on fresh seeds: the best of many scores is partly luck."""
     results: Any = OmegaConf.load(run.folder / "optimization_results.yaml")
     if results.best_value <= FAILED_SCORE / 1e6:
         raise PipelineError("Every trial of the search failed.")
     best = [f"{key}={value}" for key, value in results.best_params.items()]
-    own = [
-        o
-        for o in fixed
-        if key_of(o) not in ("search", "launcher", "repeats") and not key_of(o).startswith("hydra")
-    ]
-    repeat = f"python -m pipeline {' '.join(override.lstrip('+') for override in own + best)}"
-    command = Command.of(plain(compose(own + best, config_dir)), own + best)
+    own = [o for o in fixed if not key_of(o).startswith(_OF_THE_SEARCH)] + best
+    repeat = f"python -m pipeline {' '.join(override.lstrip('+') for override in own)}"
+    command = Command.of(plain(compose(own, config_dir)), own)
     link = {"uid": parent.uid, "name": parent.name}
     identity = Identity(
         "best, on fresh seeds", parent.experiment, repeat, link, {"search": "confirmation"}
     )
-    seeds = command.stage.confirmations
     confirmed = score(command, identity, run.folder / "best", command.settings.seed + _FRESH, seeds)
     run.tags(
         {f"best.{key_of(key)}": value for key, value in results.best_params.items()}
@@ -62,6 +60,6 @@ def confirm(run: Run, parent: Identity, fixed: list[str], config_dir: str | None
     run.metrics({"Search/Best Score": results.best_value, "Search/Confirmed Score": confirmed}, 0)
     run.summarise(eval_return=confirmed, search_score=results.best_value, best_command=repeat)
     log.info(
-        "The best trial scored %.4g, and %.4g on %d fresh seeds. To repeat it:\n%s",
-        *(results.best_value, confirmed, seeds, repeat),
+        "The best trial scored %.4g, and %.4g on %s. To repeat it:\n%s",
+        *(results.best_value, confirmed, f"{seeds} fresh seed{'s' * (seeds > 1)}", repeat),
     )

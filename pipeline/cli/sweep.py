@@ -7,6 +7,7 @@ whatever that folder still needs, so running the same sweep again is how it resu
 import itertools
 import logging
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -118,7 +119,8 @@ def start(
             again = f"python -m pipeline resume={quoted(folder)}"
             raise StoppedError(f"Stopped. To go on: {again}") from None
         if searching:
-            confirm(run, identity, [o for o in jobs[0] if key_of(o) not in varied], config_dir)
+            fixed = [override for override in jobs[0] if key_of(override) not in varied]
+            confirm(run, identity, fixed, config_dir, commands[0].stage.confirmations)
         _conclude(run, commands[0], 0 if searching else len(jobs))
     log.info(how_to_open(folder, settings.output_dir, settings.experiment))
 
@@ -145,10 +147,13 @@ def _checked(config: DictConfig, job: Sequence[str]) -> Command:
         raise PipelineError(f"No job was started, since `{typed}` is wrong.\n{error}") from None
     if command.stage.stage != "train" or command.stage.resume:
         raise PipelineError("A sweep runs only stage=train. To resume one, give its folder alone.")
-    if (
-        getattr(command.settings.env, "base_port", None)
-        and "basic" not in config.hydra.launcher._target_.lower()
-    ):
+    launcher = config.hydra.launcher._target_.lower()
+    if "slurm" in launcher and not shutil.which("srun"):
+        raise PipelineError(
+            "launcher: Slurm's srun is not on the PATH. Run this on the cluster's login node, or "
+            "use launcher=joblib."
+        )
+    if getattr(command.settings.env, "base_port", None) and "basic" not in launcher:
         raise PipelineError(
             "env.base_port: parallel jobs would share it. Leave it out for free ports."
         )

@@ -54,7 +54,7 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]
     add(
         "--to-hydra", type=Path, metavar="DIR", help="write the settings as Hydra configs, and stop"
     )
-    add("--experiment", help="in MLflow")
+    add("--experiment", help="the MLflow experiment that the run is filed under")
     add("--offline", action="store_true", help="leave MLflow for `python -m pipeline stage=sync`")
     add("--deterministic", action="store_true", help="always take the likeliest action")
     add("--debug", action="store_true", help="show tracebacks")

@@ -64,15 +64,19 @@ def grouped(trials: Sequence[Trial], by_name: bool = False) -> tuple[list[Group]
             item for item in trial.params.items() if not _INCIDENTAL.fullmatch(item[0])
         )
         members[tuple(settings)].append(trial)
-    labels = _labels([dict(key) for key in members])
+    labels = _labels([{k: v for k, v in key if v != "None"} for key in members])
     seeds = {trial.params.get("seed") for trial in trials if not trial.confirmation}
     groups, absences = [], []
     for label, own in zip(labels, members.values(), strict=True):
         if by_name:
             label = re.sub(r"(^| )seed=\d+", "", own[0].name).strip() or label
         scored: dict[str | None, Trial] = {}
+        confirmed = any(trial.confirmation for trial in own)
         for trial in own:
             seed = trial.params.get("seed")
+            if confirmed and not trial.confirmation:
+                absences.append(f"{label}, seed {seed}: won the search, so only fresh seeds count")
+                continue
             if trial.status != "FINISHED" or not len(trial.values):
                 problem = trial.status if trial.status != "FINISHED" else "it logged no such metric"
                 absences.append(f"{label}, seed {seed}: {problem}")
@@ -80,8 +84,9 @@ def grouped(trials: Sequence[Trial], by_name: bool = False) -> tuple[list[Group]
             if seed in scored:  # Counting both would narrow the interval for nothing.
                 absences.append(f"{label}, seed {seed}: run more than once, and the latest is used")
             scored[seed] = trial
-        for seed in sorted(seeds - {trial.params.get("seed") for trial in own}, key=str):
-            absences.append(f"{label}, seed {seed}: missing")
+        if by_name or len(own) > 1:  # A run by itself was never meant to have the others' seeds.
+            for seed in sorted(seeds - {trial.params.get("seed") for trial in own}, key=str):
+                absences.append(f"{label}, seed {seed}: missing")
         if scored:
             # In a fixed order, so that a bootstrap does not depend on which job began first.
             groups.append(Group(label, [scored[seed] for seed in sorted(scored, key=str)]))

@@ -55,6 +55,9 @@ class Session(Stateful):
         self.reached_target = target is not None and self.best is not None and self.best >= target
         self._reported = self._opened = (self.trainer.steps, self.train_seconds)
         log.info("Resuming from step %s.", f"{self.trainer.steps:,}")
+        if self.trainer.finished:
+            log.info("It has finished training. A larger max_steps makes it go on.")
+            self._called_out = True  # The game will not be asked for its behaviours.
 
     def train(self) -> None:
         """Run to the end. However it ends, what was learnt is saved if it is sound."""
