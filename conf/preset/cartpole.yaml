@@ -6,10 +6,10 @@ defaults:
 
 max_steps: 100000
 evaluation: {deterministic: true}
-env: {id: CartPole-v1, num_envs: 64}
+env: {id: CartPole-v1, num_envs: 32}
 algo:
   buffer_size: 1024
-  batch_size: 512
-  num_epoch: 4
-  learning_rate: 5.0e-3
+  batch_size: 256
+  num_epoch: 8
+  learning_rate: 3.0e-3
   beta: 0.02
