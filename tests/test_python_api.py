@@ -6,7 +6,7 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pipeline
-from helpers import QUIET, ROOT, command
+from helpers import QUIET, ROOT, command, train
 from pipeline.errors import PipelineError
 
 EXAMPLES = ROOT / "examples" / "conf"
@@ -61,3 +61,12 @@ def test_training_leaves_the_callers_threads_as_they_were():
         before = counts()
         pipeline.train(*f"{QUIET} max_steps=100 evaluation.final_episodes=0".split())
         assert counts() == before
+
+
+def test_a_run_too_short_for_one_update_says_so(said):
+    line = "algo=ppo env=gym env.id=CartPole-v1 algo.buffer_size=512 algo.batch_size=128 "
+    trained = train(line + "max_steps=700")
+    pipeline.train(resume=trained.folder, max_steps=900)
+    assert "learnt nothing" not in said.text
+    train(line + "max_steps=300")
+    assert "ended before its first update" in said.text

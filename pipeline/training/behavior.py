@@ -23,6 +23,7 @@ class Behavior(Stateful):
         self.roster: Roster | None = None  # with self-play
         self.recent: deque[float] = deque(maxlen=remembered)  # the latest episodes' scores
         self.grouped = False
+        self.updated = False  # since the run started or resumed
         self.reported = 0  # the step of the latest report
         self._learning = True  # whether the learner saw this tick's reports
 
@@ -67,6 +68,7 @@ class Behavior(Stateful):
         if self._learning:
             for name, value in self.learner.learn().items():
                 self.tally.add(name, value)
+                self.updated = True
 
     def act(self, step: Step, entry: Entry, players: Array | None) -> Actions:
         """Decide for the agents that ask, with one batch for each player."""

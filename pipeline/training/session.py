@@ -76,6 +76,8 @@ class Session(Stateful):
                 raise
             self._report(final=True)
             self.save()
+        if not first:
+            self._call_out_untrained_behaviors()
 
     def _tick(self) -> None:
         trainer, settings, began = self.trainer, self.settings, time.perf_counter()
@@ -146,6 +148,15 @@ class Session(Stateful):
             if name not in found:
                 log.warning(
                     "%s: no behaviour '%s' has appeared. %s", key, name, choices(name, found)
+                )
+
+    def _call_out_untrained_behaviors(self) -> None:
+        for name, behavior in self.trainer.behaviors.items():
+            if behavior.learner.finished and not behavior.updated:
+                log.warning(
+                    "'%s' ended before its first update, so it has learnt nothing. Raise "
+                    "max_steps, or lower what an update waits for, such as buffer_size.",
+                    name,
                 )
 
     def evaluate(self, episodes: int, purpose: str) -> Evaluation:
