@@ -171,10 +171,11 @@ def test_a_search_has_a_ready_space(algo):
     assert "algo.learning_rate=" in best and best.count("batch_size") == 1
 
 
-def test_only_a_searchs_winner_is_expected_on_the_fresh_seeds():
+def test_a_searchs_winner_is_judged_on_the_fresh_seeds_and_no_other_is_expected_there():
     fresh = replace(trials("a", [1])[0], params={"algo.name": "a", "seed": "9"}, confirmation=True)
     groups, absences = comparison.grouped([*trials("a", [1]), *trials("b", [0]), fresh])
-    assert [len(group.trials) for group in groups] == [2, 1] and not absences
+    assert [[trial.params["seed"] for trial in group.trials] for group in groups] == [["9"], ["0"]]
+    assert absences == ["algo=a, seed 0: won the search, so only fresh seeds count"]
 
 
 def trials(name, finals, status="FINISHED"):
