@@ -173,9 +173,13 @@ def test_a_search_has_a_ready_space(algo):
 
 def test_a_searchs_winner_is_judged_on_the_fresh_seeds_and_no_other_is_expected_there():
     fresh = replace(trials("a", [1])[0], params={"algo.name": "a", "seed": "9"}, confirmation=True)
-    groups, absences = comparison.grouped([*trials("a", [1]), *trials("b", [0]), fresh])
+    runs = [*trials("a", [9]), *trials("b", [0]), fresh]
+    groups, absences = comparison.grouped(runs)
     assert [[trial.params["seed"] for trial in group.trials] for group in groups] == [["9"], ["0"]]
     assert absences == ["algo=a, seed 0: won the search, so only fresh seeds count"]
+    (winner, _), absences = comparison.grouped(runs, by_name=True)
+    assert winner.scores.tolist() == [1.0]
+    assert absences == ["a, seed 0: won the search, so only fresh seeds count"]
 
 
 def trials(name, finals, status="FINISHED"):
@@ -244,14 +248,3 @@ def test_slurm_is_refused_where_there_is_none(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     code, output = command("-m", "launcher=slurm", "seed=0,1")
     assert code == 1 and "srun is not on the PATH" in output and "Traceback" not in output
-
-
-def test_a_searchs_winner_is_judged_on_its_fresh_seeds_alone():
-    def run(seed, score, confirmation):
-        point = np.array([score])
-        params = {"algo.name": "ppo", "seed": str(seed)}
-        return Trial("winner", "FINISHED", params, point, point, point, frozenset(), confirmation)
-
-    (group,), absences = comparison.grouped([run(0, 9.0, False), run(7, 1.0, True)], by_name=True)
-    assert group.scores.tolist() == [1.0]
-    assert absences == ["winner, seed 0: won the search, so only fresh seeds count"]
