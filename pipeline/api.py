@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from pipeline.algos.threads import restoring_threads
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import GROUPS, compose, literal, normalised, plain
+from pipeline.cli.overrides import GROUPS, command_for, compose, literal, normalised, plain
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
@@ -37,7 +37,7 @@ def train(*overrides: str, config_dir: str | Path | None = None, **settings: Any
     command, typed = _command(overrides, config_dir, settings)
     if command.stage.stage != "train":
         raise PipelineError("train() runs only stage=train.")
-    summary = command.run(command.identity(f"python -m pipeline {typed}"))
+    summary = command.run(command.identity(typed))
     figures = (summary[key] for key in ("run_id", "steps", "train_seconds", "eval_return"))
     return Result(Path(summary["folder"]), *figures)
 
@@ -115,8 +115,8 @@ def _command(
         *(f"{k}={v if k in GROUPS else _as_override(v)}" for k, v in settings.items()),
     ]
     ready = list(map(normalised, typed))
-    config = compose(ready, os.fspath(config_dir) if config_dir else None)
-    return Command.of(plain(config), ready), " ".join(typed)
+    folder = os.path.abspath(config_dir) if config_dir else None
+    return Command.of(plain(compose(ready, folder)), ready), command_for(ready, folder)
 
 
 def _as_override(value: Any) -> str:

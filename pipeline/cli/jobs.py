@@ -5,7 +5,6 @@ import os
 import statistics
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import key_of, plain
+from pipeline.cli.overrides import as_typed, command_for, key_of, plain
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json
 from pipeline.stages.train import train
@@ -26,8 +25,8 @@ log = logging.getLogger(__name__)
 
 #: What a failed trial scores. Optuna's sweeper stops at a NaN or an infinity.
 FAILED_SCORE = -1e30
-#: How a job learns of its parent run, and of the keys that the sweep varies.
-VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED")
+#: How a job learns of its parent run, of the keys that the sweep varies, and of --config-dir.
+VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED", "PIPELINE_CONFIGS")
 
 
 def saved_config(folder: Path) -> Any:
@@ -35,14 +34,14 @@ def saved_config(folder: Path) -> Any:
 
 
 def label_of(overrides: Sequence[str], varied: Sequence[str]) -> str:
-    return " ".join(override.lstrip("+") for override in overrides if key_of(override) in varied)
+    return " ".join(as_typed(override) for override in overrides if key_of(override) in varied)
 
 
 def job(config: DictConfig) -> float:
     """Hydra's task function: train one job, wherever it runs, and return its score."""
     show_log()
     state = HydraConfig.get()
-    uid, parent, varied = (os.environ[variable] for variable in VARIABLES)
+    uid, parent, varied, config_dir = (os.environ[variable] for variable in VARIABLES)
     folder, label = Path(state.runtime.output_dir), label_of(state.overrides.task, varied.split())
     title = f"Job {state.job.num} ({label})"
     if Path(state.runtime.cwd).is_dir():  # Undo hydra.job.chdir: paths are as the user typed them.
@@ -50,12 +49,10 @@ def job(config: DictConfig) -> float:
     try:
         command = Command.of(plain(config), state.overrides.task)
         log.info("%s", title)
-        typed = f"python -m pipeline {' '.join(o.lstrip('+') for o in state.overrides.task)}"
-        identity = Identity(
-            label[:250] or command.settings.name, command.settings.experiment, typed
-        )
-        identity = replace(identity, parent={"uid": uid, "name": parent})
-        return score(command, identity, folder, command.settings.seed, command.stage.repeats)
+        name, link = label[:250] or command.settings.name, {"uid": uid, "name": parent}
+        identity = Identity(name, command.settings.experiment, parent=link)
+        seeds = range(command.settings.seed, command.settings.seed + command.stage.repeats)
+        return score(command, identity, folder, seeds, state.overrides.task, config_dir)
     except StoppedError:
         raise KeyboardInterrupt from None  # Hydra would go on to the next job after any other.
     except Exception as error:
@@ -65,22 +62,30 @@ def job(config: DictConfig) -> float:
         return FAILED_SCORE
 
 
-def score(command: Command, identity: Identity, folder: Path, first_seed: int, seeds: int) -> float:
+def score(
+    command: Command,
+    identity: Identity,
+    folder: Path,
+    seeds: range,
+    overrides: Sequence[str],
+    config_dir: str | None,
+) -> float:
+    """Train each of the seeds that has not finished, and return their mean score."""
     scores = []
-    for seed in range(first_seed, first_seed + seeds):
-        place = folder if seeds == 1 else folder / f"seed-{seed}"
+    for seed in seeds:
+        place = folder if len(seeds) == 1 else folder / f"seed-{seed}"
         summary = read_json(place / SUMMARY)
         finished = summary.get("status") == "FINISHED"
         if finished and saved_config(place)["max_steps"] >= command.settings.max_steps:
             log.info("%s has finished already.", place)
         else:
-            name = identity.name if seeds == 1 else f"{identity.name[:230]} seed={seed}"
-            own = Identity(
-                name, identity.experiment, identity.command, identity.parent, identity.tags
-            )
+            name = identity.name if len(seeds) == 1 else f"{identity.name[:230]} seed={seed}"
+            seeded = [*(o for o in overrides if key_of(o) != "seed"), f"seed={seed}"]
+            typed = command_for(seeded, config_dir)
+            own = Identity(name, identity.experiment, typed, identity.parent, identity.tags)
             summary = train(command.settings.model_copy(update={"seed": seed}), own, place)
         scores.append(FAILED_SCORE if summary["eval_return"] is None else summary["eval_return"])
-    if seeds > 1:
+    if len(seeds) > 1:
         write_json(
             folder / SUMMARY, {"status": "FINISHED", "eval_return": statistics.fmean(scores)}
         )

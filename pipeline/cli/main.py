@@ -1,7 +1,6 @@
 """`python -m pipeline`."""
 
 import logging
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import hydra
 from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
+from pipeline import shell
 from pipeline.cli.overrides import compose, key_of, normalised, parsed, plain
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import CONF
@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> None:
     from pipeline.cli.command import Command
     from pipeline.stages.ui import how_to_open
 
-    typed = f"python -m pipeline {shlex.join(arguments)}".strip()
+    typed = shell.command(*arguments)
     fixed = [
         o for o, p in zip(overrides, parsed(overrides), strict=True) if not p.is_sweep_override()
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,20 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pipeline import shell
 from pipeline.errors import PipelineError, choices
 from pipeline.settings import CONF
 
 GROUPS = ("algo", "env", "curriculum", "preset", "launcher", "search")
 _ABSENT = ("null", "None")
+#: Keys whose value is one piece of text, whatever is in it.
+_TEXT = re.compile(r"output_dir|resume|run|experiment|run_name|hydra\.sweep\.dir")
+#: Keys whose value is a path, a list of paths, or a sweep over paths.
+_PATHS = re.compile(
+    r"demos|players|env\.path|(.+\.)?(init_from|demo_path|teacher|opponents|anchors)"
+)
+#: Keys that say how a sweep runs, and not what one of its jobs does.
+_OF_A_SWEEP = re.compile(r"search|launcher|repeats|confirmations|hydra[./](?!searchpath).*")
 
 
 def key_of(override: str) -> str:
@@ -36,6 +46,8 @@ def normalised(override: str) -> str:
     name = key.lstrip("+")
     if "=" not in override and not key.startswith("~"):
         raise PipelineError(f"'{override}' is not a setting. Write key=value, as in max_steps=1e6.")
+    if name == "hydra.sweep.dir":
+        return f"{name}={_as_text(name, value)}"
     if key.startswith("~") or name.startswith(("hydra.", "hydra/")):
         return override
     if name in GROUPS:
@@ -46,18 +58,57 @@ def normalised(override: str) -> str:
 
 
 def _as_text(key: str, value: str) -> str:
-    """Quote a path or a name that Hydra's grammar would refuse, such as `C:\\Games (old)`."""
+    """Quote paths and names, which Hydra's grammar would refuse, split, unescape or convert."""
+    if value in ("", "null") or re.match(r"""(['"]).*\1$""", value):
+        return value
+    if _TEXT.fullmatch(key):
+        return literal(value)
+    if _PATHS.fullmatch(key) or re.match(r"\\\\|[A-Za-z]:[\\/]|[.~]*/", value):
+        if re.match(r"""(choice|sort|shuffle)\(|['"]|\[(.*,)? *['"\[]""", value):
+            return value
+        if value.startswith("[") and value.endswith("]"):
+            lists = re.split(r"\],\[", value[1:-1])
+            return ",".join(f"[{_quoted_paths(paths)}]" for paths in lists)
+        return _quoted_paths(value)
     try:
         OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         if not value.startswith(("[", "{", "'", '"')):
             return literal(value)
-    # An id of digits, perhaps with an e among them, must not become a number.
-    return (
-        literal(value)
-        if key in ("resume", "run", "init_from") and len(value) == 32 and value.isalnum()
-        else value
-    )
+    return value
+
+
+def _quoted_paths(text: str) -> str:
+    """A comma separates two paths, unless it is in the name of a file or a folder that exists."""
+    paths, start = [], 0
+    ends = [mark.start() for mark in re.finditer(r"[,/\\@]|$", text)]
+    for comma in (mark.start() for mark in re.finditer(r",(?![^{]*\})|$", text)):
+        longer = (os.path.expanduser(text[start:end].strip()) for end in ends if end > comma)
+        if not any(map(os.path.exists, longer)):
+            paths.append(text[start:comma].strip())
+            start = comma + 1
+    return ",".join(path if path == "null" else literal(path) for path in paths if path)
+
+
+def as_typed(override: str) -> str:
+    """The plainest way to type a normalised override."""
+    key, _, value = override.partition("=")
+    if key.startswith("~") or key_of(key).startswith(("hydra.", "hydra/")):
+        return override
+    key, (read,) = key.lstrip("+"), parsed([override])
+    if isinstance(text := read.value(), str) and _as_text(key, text) == literal(text):
+        value = text
+    return f"{key}={value}"
+
+
+def command_for(overrides: Sequence[str], config_dir: str | None) -> str:
+    """The command that trains one run with these normalised overrides, outside any sweep."""
+    own = map(as_typed, without_sweep_keys(overrides))
+    return shell.command(*(["--config-dir", config_dir] if config_dir else []), *own)
+
+
+def without_sweep_keys(overrides: Sequence[str]) -> list[str]:
+    return [override for override in overrides if not _OF_A_SWEEP.fullmatch(key_of(override))]
 
 
 def literal(text: str) -> str:

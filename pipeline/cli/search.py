@@ -8,7 +8,15 @@ from omegaconf import OmegaConf
 
 from pipeline.cli.command import Command
 from pipeline.cli.jobs import FAILED_SCORE, score
-from pipeline.cli.overrides import compose, key_of, parsed, plain
+from pipeline.cli.overrides import (
+    command_for,
+    compose,
+    key_of,
+    normalised,
+    parsed,
+    plain,
+    without_sweep_keys,
+)
 from pipeline.errors import PipelineError
 from pipeline.settings import conf_file
 from pipeline.tracking.run import Identity, Run
@@ -17,7 +25,6 @@ log = logging.getLogger(__name__)
 
 #: Seeds this far from the search's own are fresh.
 _FRESH = 100_000
-_OF_THE_SEARCH = ("search", "launcher", "repeats", "confirmations", "hydra")
 
 
 def ready_space(overrides: Sequence[str], config_dir: str | None) -> list[str]:
@@ -44,15 +51,16 @@ def confirm(
     results: Any = OmegaConf.load(run.folder / "optimization_results.yaml")
     if results.best_value <= FAILED_SCORE / 1e6:
         raise PipelineError("Every trial of the search failed.")
-    best = [f"{key}={value}" for key, value in results.best_params.items()]
-    own = [o for o in fixed if not key_of(o).startswith(_OF_THE_SEARCH)] + best
-    repeat = f"python -m pipeline {' '.join(override.lstrip('+') for override in own)}"
+    best = [normalised(f"{key}={value}") for key, value in results.best_params.items()]
+    own = without_sweep_keys(fixed) + best
+    repeat = command_for(own, config_dir)
     command = Command.of(plain(compose(own, config_dir)), own)
     link = {"uid": parent.uid, "name": parent.name}
     identity = Identity(
-        "best, on fresh seeds", parent.experiment, repeat, link, {"search": "confirmation"}
+        "best, on fresh seeds", parent.experiment, "", link, {"search": "confirmation"}
     )
-    confirmed = score(command, identity, run.folder / "best", command.settings.seed + _FRESH, seeds)
+    fresh = range(command.settings.seed + _FRESH, command.settings.seed + _FRESH + seeds)
+    confirmed = score(command, identity, run.folder / "best", fresh, own, config_dir)
     run.tags(
         {f"best.{key_of(key)}": value for key, value in results.best_params.items()}
         | {"best.command": repeat}

@@ -18,14 +18,15 @@ import hydra
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
+from pipeline import shell
 from pipeline.cli.command import Command, home_of
 from pipeline.cli.jobs import VARIABLES, job, label_of, saved_config
-from pipeline.cli.overrides import compose, key_of, literal, parsed, plain
+from pipeline.cli.overrides import as_typed, compose, key_of, literal, parsed, plain
 from pipeline.cli.search import confirm, ready_space
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
 from pipeline.settings import CONF
-from pipeline.stages.ui import how_to_open, quoted
+from pipeline.stages.ui import how_to_open
 from pipeline.tracking.folder import SUMMARY, new_folder
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, Run, open_run
@@ -109,15 +110,13 @@ def start(
         ]
         own.append(f"++output_dir={literal(str(settings.output_dir))}")
         own.append(f"hydra.sweep.dir={literal(str(folder))}")
-        for variable, value in zip(
-            VARIABLES, (identity.uid, identity.name, " ".join(varied)), strict=True
-        ):
+        told = (identity.uid, identity.name, " ".join(varied), config_dir or "")
+        for variable, value in zip(VARIABLES, told, strict=True):
             own.append(f"++hydra.job.env_set.{variable}={literal(value)}")
         try:
             _launch(own, config_dir)
         except KeyboardInterrupt:
-            again = f"python -m pipeline resume={quoted(folder)}"
-            raise StoppedError(f"Stopped. To go on: {again}") from None
+            raise StoppedError(f"Stopped. To go on: {shell.command(resume=folder)}") from None
         if searching:
             fixed = [override for override in jobs[0] if key_of(override) not in varied]
             confirm(run, identity, fixed, config_dir, commands[0].stage.confirmations)
@@ -143,7 +142,7 @@ def _checked(config: DictConfig, job: Sequence[str]) -> Command:
     try:
         command = Command.of(plain(config), job)
     except PipelineError as error:
-        typed = " ".join(override.lstrip("+") for override in job)
+        typed = " ".join(map(as_typed, job))
         raise PipelineError(f"No job was started, since `{typed}` is wrong.\n{error}") from None
     if command.stage.stage != "train" or command.stage.resume:
         raise PipelineError("A sweep runs only stage=train. To resume one, give its folder alone.")
@@ -182,5 +181,5 @@ def _conclude(run: Run, command: Command, expected: int) -> None:
     if failed and expected:
         raise PipelineError(
             f"{len(failed)} of {expected} jobs failed: {'; '.join(sorted(failed))}. "
-            f"To try them again: python -m pipeline resume={quoted(run.folder)}"
+            f"To try them again: {shell.command(resume=run.folder)}"
         )

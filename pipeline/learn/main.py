@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import logging
 import random
-import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from pipeline import shell
 from pipeline.errors import PipelineError
 from pipeline.files import safe_name
 from pipeline.learn import flags
@@ -86,11 +86,13 @@ def run(arguments: Sequence[str]) -> None:
         return
     if not resuming:
         _make_way(folder, where.force)
-    identity = Identity(
-        where.run_id, settings.experiment, f"pipeline-learn {shlex.join(arguments)}"
-    )
+    typed = shell.command(*arguments, program="pipeline-learn")
+    # In front, since all that follows --env-args goes to the build.
+    again = shell.command(*["--resume"] * (not resuming), *arguments, program="pipeline-learn")
     with contextlib.closing(ResultsFolder(folder, resolved)) as results:
-        train(settings, identity, folder, [results], "add --resume to this command")
+        train(
+            settings, Identity(where.run_id, settings.experiment, typed), folder, [results], again
+        )
     log.info(how_to_open(folder, settings.output_dir, settings.experiment))
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
+from pipeline import shell
 from pipeline.errors import PipelineError
 from pipeline.files import write_text
-from pipeline.stages.ui import quoted
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -43,10 +43,9 @@ def write_hydra(settings: RunSettings, folder: Path, stem: str, overwrite: bool)
     for path, text in files.items():
         write_text(path, text)
     key = f"behaviors.{next(iter(behaviors))}" if behaviors else "algo"
-    log.info(
-        "Wrote %d files. To sweep them:\npython -m pipeline --config-dir %s -m preset=%s %s",
-        *(len(files), quoted(folder).replace("'", ""), name, f"{key}.learning_rate=1e-4,3e-4"),
-    )
+    sweep = [f"preset={name}", f"{key}.learning_rate=1e-4,3e-4"]
+    example = shell.command("--config-dir", folder, "-m", *sweep)
+    log.info("Wrote %d files. To sweep them:\n%s", len(files), example)
 
 
 def _text(block: dict[str, Any]) -> str:

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import yaml
 
+from pipeline import shell
 from pipeline.errors import PipelineError, choices
 from pipeline.files import read_json, safe_name, write_text
 from pipeline.stages import comparison
 from pipeline.stages.comparison import Estimate, Group, Row
 from pipeline.stages.ui import sync
-from pipeline.tracking.folder import CONFIG, CURSOR, SUMMARY
+from pipeline.tracking.folder import CONFIG, CURSOR, SUMMARY, run_folders
 from pipeline.tracking.history import read_trials
 from pipeline.tracking.pictures import literal, new_figure
 from pipeline.tracking.run import Run
@@ -39,7 +40,7 @@ def report(
         record = yaml.safe_load((sweep / CONFIG).read_bytes()).get("sweep")
         if record is None:
             raise PipelineError(f"{sweep} is one run. Name a sweep, or leave run out for all runs.")
-        sync([sweep], settings.output_dir, quietly=True)
+        sync([sweep, *run_folders(sweep)], settings.output_dir, quietly=True)
         parent = read_json(sweep / CURSOR)["run_id"]
         for number, label in enumerate(record["jobs"]):
             if not any((sweep / str(number)).rglob(CURSOR)):
@@ -78,7 +79,7 @@ def report(
 def report_on_sweep(run: Run, settings: RunSettings, metric: str, target: float | None) -> None:
     """Attach the report to the sweep's own run. The sweep stands whether or not this works."""
     if settings.tracking.mode == "offline":
-        log.info("For a report, run stage=sync and then stage=report run=%s", run.folder)
+        log.info("For a report: %s", shell.command(stage="report", run=run.folder))
         return
     try:
         for path in report(settings, run.folder, metric, target):

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline import shell
 from pipeline.demos.reading import behavior_of
 from pipeline.envs.protocol import Environment, Launch
 from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.stages.results import publish, publish_models
-from pipeline.stages.ui import quoted
 from pipeline.tracking.folder import SUMMARY, new_folder
 from pipeline.tracking.run import Identity, flattened, holding, open_run
 from pipeline.training import checkpoints
@@ -74,7 +74,7 @@ def train(
                 if checkpoints.listed(folder):
                     with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
                         publish_models(run)
-                    how = how_to_resume or f"python -m pipeline resume={quoted(folder)}"
+                    how = how_to_resume or shell.command(resume=folder)
                     log.info("To go on from the last checkpoint: %s", how)
                 raise
             stack.close()

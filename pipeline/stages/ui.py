@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from pipeline import processes
+from pipeline import processes, shell
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.tracking.delivery import Delivery
@@ -29,20 +29,12 @@ log = logging.getLogger(__name__)
 def how_to_open(folder: Path, output_dir: Path, experiment: str) -> str:
     """The line that ends a run."""
     uri, cursor = store_uri(output_dir), read_json(folder / CURSOR)
-    where = "" if output_dir == Path("outputs").absolute() else f" output_dir={quoted(output_dir)}"
+    where = [] if output_dir == Path("outputs").absolute() else [f"output_dir={output_dir}"]
     if not cursor:
-        return f"To send it to MLflow: python -m pipeline stage=sync{where}"
+        return f"To send it to MLflow: {shell.command('stage=sync', *where)}"
     if is_server(uri):
         return f"MLflow: {_without_password(uri)}{runs_page(cursor['experiment_id'])}"
-    return (
-        f"To see it in MLflow: python -m pipeline stage=ui{where} experiment={quoted(experiment)}"
-    )
-
-
-def quoted(value: object) -> str:
-    """As one Hydra value, in any shell."""
-    text = str(value)
-    return text if all(c.isalnum() or c in "/\\:._-" for c in text) else f"\"'{text}'\""
+    return f"To see it in MLflow: {shell.command('stage=ui', *where, experiment=experiment)}"
 
 
 def _without_password(uri: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import yaml
 from filelock import Timeout
 
-from pipeline import processes
+from pipeline import processes, shell
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, safe_name, write_text
 from pipeline.settings import Positive, Settings
@@ -166,8 +166,8 @@ def _uploading(folder: Path, output_dir: Path, patience: float) -> Iterator[None
         if uploader.returncode:
             log.warning(
                 "Not all of this run has reached MLflow (see %s). Nothing is lost. To send the "
-                "rest: python -m pipeline stage=sync run=%s",
-                *(folder / "uploader.log", folder),
+                "rest: %s",
+                *(folder / "uploader.log", shell.command(stage="sync", run=folder)),
             )
         if (folder / CURSOR).exists():
             with contextlib.suppress(OSError):
