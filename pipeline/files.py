@@ -55,5 +55,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in the file, or an empty one where there is no file."""
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    """The object in the file, or an empty one where the file is absent or damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return {}

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import Field, model_validator
 
 from pipeline.cli.changes import apply_changes
@@ -16,7 +15,7 @@ from pipeline.settings import Count, Settings, wrong
 from pipeline.stages import inspection, trained, ui
 from pipeline.stages.tournament import entrants_of, tournament
 from pipeline.stages.train import train
-from pipeline.tracking.folder import CONFIG, new_folder, run_folders
+from pipeline.tracking.folder import is_run, new_folder, run_folders, saved_config
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, open_run
 from pipeline.tracking.store import STORE
@@ -170,22 +169,20 @@ class Command:
 def _folder_of(source: str, output_dir: Path, whole_run: bool) -> Path:
     if not whole_run and Path(source).is_file():
         parents = Path(source).absolute().parents
-        return find_run(
-            str(next((p for p in parents if (p / CONFIG).exists()), source)), output_dir
-        )
+        return find_run(str(next((p for p in parents if is_run(p)), source)), output_dir)
     return find_run(source if whole_run else split_source(source)[0], output_dir)
 
 
 def home_of(folder: Path, otherwise: Path) -> Path:
     """The output folder whose store a run belongs to, even after either has been moved."""
-    stored = yaml.safe_load((folder / CONFIG).read_bytes()).get("output_dir")
+    stored = saved_config(folder).get("output_dir")
     nearby = [*folder.parents[:3], *([Path(stored)] if stored else [])]
     fallback = Path(stored) if stored and Path(stored) in folder.parents else otherwise
     return next((place for place in nearby if (place / STORE).exists()), fallback)
 
 
 def _with_changes(folder: Path, changes: dict[str, Any], output_dir: Path) -> dict[str, Any]:
-    values: dict[str, Any] = yaml.safe_load((folder / CONFIG).read_bytes())
+    values = saved_config(folder)
     if "algo" not in values:
         raise PipelineError(f"{folder} is not a training run. Name one that is.")
     values["output_dir"] = home_of(folder, output_dir)

@@ -6,9 +6,7 @@ import statistics
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
@@ -18,7 +16,7 @@ from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json
 from pipeline.stages.train import train
 from pipeline.tracking.console import show_log
-from pipeline.tracking.folder import CONFIG, SUMMARY, update_summary
+from pipeline.tracking.folder import SUMMARY, saved_config, update_summary
 from pipeline.tracking.run import Identity
 
 log = logging.getLogger(__name__)
@@ -27,10 +25,6 @@ log = logging.getLogger(__name__)
 FAILED_SCORE = -1e30
 #: How a job learns of its parent run, of the keys that the sweep varies, and of --config-dir.
 VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED", "PIPELINE_CONFIGS")
-
-
-def saved_config(folder: Path) -> Any:
-    return yaml.safe_load((folder / CONFIG).read_bytes())
 
 
 def label_of(overrides: Sequence[str], varied: Sequence[str]) -> str:

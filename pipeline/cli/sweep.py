@@ -20,14 +20,14 @@ from omegaconf import DictConfig
 
 from pipeline import shell
 from pipeline.cli.command import Command, home_of
-from pipeline.cli.jobs import VARIABLES, job, label_of, saved_config
+from pipeline.cli.jobs import VARIABLES, job, label_of
 from pipeline.cli.overrides import as_typed, compose, key_of, literal, parsed, plain
 from pipeline.cli.search import confirm, ready_space
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
 from pipeline.settings import CONF
 from pipeline.stages.ui import how_to_open
-from pipeline.tracking.folder import SUMMARY, new_folder
+from pipeline.tracking.folder import SUMMARY, new_folder, saved_config
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, Run, open_run
 

@@ -22,7 +22,7 @@ from pipeline.learn.resolving import resolve
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import merged
 from pipeline.tracking.console import console, exit_code, show_log
-from pipeline.tracking.folder import CONFIG
+from pipeline.tracking.folder import is_run, saved_config
 from pipeline.tracking.run import Identity, holding
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,8 @@ def run(arguments: Sequence[str]) -> None:
     changes: dict[str, Any] = {"tracking": {"mode": "offline"}} if options.offline else {}
     changes |= {"experiment": options.experiment} if options.experiment else {}
     seed = resolved["env_settings"]["seed"]
-    if resuming and (folder / CONFIG).exists():
-        stored = yaml.safe_load((folder / CONFIG).read_bytes())
+    if resuming and is_run(folder):
+        stored = saved_config(folder)
         seed, changes = (
             stored["seed"] if seed == -1 else seed,
             {"experiment": stored["experiment"]} | changes,
@@ -140,7 +140,7 @@ def _folder(results: Path, run_id: str) -> Path:
 
 
 def _require_run(folder: Path, flag: str) -> None:
-    if (folder / CONFIG).exists():
+    if is_run(folder):
         return
     for theirs in folder.glob("*/*.pt"):
         raise PipelineError(

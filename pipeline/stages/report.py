@@ -10,15 +10,13 @@ import string
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from pipeline import shell
 from pipeline.errors import PipelineError, choices
 from pipeline.files import read_json, safe_name, write_text
 from pipeline.stages import comparison
 from pipeline.stages.comparison import Estimate, Group, Row
 from pipeline.stages.ui import sync
-from pipeline.tracking.folder import CONFIG, CURSOR, SUMMARY, run_folders
+from pipeline.tracking.folder import CURSOR, SUMMARY, run_folders, saved_config
 from pipeline.tracking.history import read_trials
 from pipeline.tracking.pictures import literal, new_figure
 from pipeline.tracking.run import Run
@@ -37,7 +35,7 @@ def report(
     """Write the report of a sweep, or with none of the experiment. Returns its files."""
     parent, unrecorded = None, []
     if sweep is not None:
-        record = yaml.safe_load((sweep / CONFIG).read_bytes()).get("sweep")
+        record = saved_config(sweep).get("sweep")
         if record is None:
             raise PipelineError(f"{sweep} is one run. Name a sweep, or leave run out for all runs.")
         sync([sweep, *run_folders(sweep)], settings.output_dir, quietly=True)

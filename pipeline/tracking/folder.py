@@ -2,19 +2,26 @@
 
 import contextlib
 import itertools
+import json
+import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
-from pipeline.files import read_json, safe_name, write_json
-from pipeline.tracking.journal import JOURNAL, Journal
+from pipeline.errors import PipelineError
+from pipeline.files import read_json, safe_name, write_json, write_text
+from pipeline.tracking.journal import JOURNAL, Journal, read
 
+log = logging.getLogger(__name__)
 CONFIG, SUMMARY, LOG = "config.yaml", "summary.json", "run.log"
 #: Which MLflow run this is, and how much of the journal has reached it.
 CURSOR = "tracking.json"
+_CHECKPOINTS = "checkpoints/step-*.safetensors"
 
 
 def new_folder(output_dir: Path, name: str) -> Path:
@@ -33,6 +40,38 @@ def run_folders(output_dir: Path) -> list[Path]:
     return [
         p.parent for depth in (1, 2, 3) for p in sorted(output_dir.glob("*/" * depth + JOURNAL))
     ]
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() or any(folder.glob(_CHECKPOINTS))
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+
+def saved_config(folder: Path) -> dict[str, Any]:
+    """A run's or a sweep's settings. A file that is lost or damaged is written again."""
+    with contextlib.suppress(FileNotFoundError, yaml.YAMLError):
+        if isinstance(config := yaml.safe_load((folder / CONFIG).read_bytes()), dict):
+            return config
+    for config in _config_copies(folder):
+        log.warning("%s was lost or damaged, and has been written again.", folder / CONFIG)
+        write_config(folder, config)
+        return config
+    raise PipelineError(
+        f"{folder / CONFIG} is lost or damaged, and no checkpoint holds the settings. Copy it "
+        "from the run's artifacts in MLflow, or start a new run."
+    )
+
+
+def _config_copies(folder: Path) -> Iterator[dict[str, Any]]:
+    """Newest first. A checkpoint's header is JSON in which every dict is a list of pairs."""
+    yield from reversed([event["config"] for event, _ in read(folder) if "config" in event])
+    for path in sorted(folder.glob(_CHECKPOINTS), reverse=True):
+        with contextlib.suppress(SafetensorError, ValueError), safe_open(path, "numpy") as file:
+            tree = json.loads(file.metadata()["tree"], object_hook=lambda o: dict(o.get("dict", o)))
+            yield tree["settings"]
 
 
 def run_lock(folder: Path) -> FileLock:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pipeline.errors import PipelineError
 from pipeline.files import read_json, write_json
 from pipeline.tracking.delivery import UID
-from pipeline.tracking.folder import CONFIG, CURSOR, new_folder, run_folders
+from pipeline.tracking.folder import CONFIG, CURSOR, is_run, new_folder, run_folders
 from pipeline.tracking.journal import JOURNAL, Journal
 from pipeline.tracking.store import connect, store_file, store_uri
 
@@ -20,7 +20,7 @@ LATEST = "checkpoints/latest.safetensors"
 def find_run(run: str, output_dir: Path) -> Path:
     """A run that is only in MLflow is downloaded into a new folder."""
     for folder in (Path(run).expanduser(), output_dir / run):
-        if (folder / CONFIG).is_file():
+        if is_run(folder):
             return folder.absolute()
     if not re.fullmatch(r"[0-9a-f]{32}", run):
         raise PipelineError(

@@ -9,14 +9,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from filelock import Timeout
 
 from pipeline import processes, shell
 from pipeline.errors import PipelineError, StoppedError
-from pipeline.files import read_json, safe_name, write_text
+from pipeline.files import read_json, safe_name
 from pipeline.settings import Positive, Settings
-from pipeline.tracking.folder import CONFIG, CURSOR, LOG, SUMMARY, run_lock, update_summary
+from pipeline.tracking.folder import (
+    CONFIG,
+    CURSOR,
+    LOG,
+    SUMMARY,
+    run_lock,
+    update_summary,
+    write_config,
+)
 from pipeline.tracking.journal import Journal
 from pipeline.tracking.provenance import provenance
 from pipeline.tracking.store import store_uri
@@ -60,6 +67,10 @@ class Run:
     def tags(self, tags: Mapping[str, Any]) -> None:
         self._journal.write("tags", tags=dict(tags))
 
+    def describe(self, markdown: str) -> None:
+        """The description on the run's page in MLflow. It replaces any earlier one."""
+        self.tags({"mlflow.note.content": markdown})
+
     def artifact(self, path: Path, name: str | None = None) -> None:
         """A file in the run's folder. In MLflow it has the same path, unless `name` gives one."""
         relative = path.relative_to(self.folder).as_posix()
@@ -87,7 +98,7 @@ def open_run(
         stack.enter_context(holding(folder))
         journal = stack.enter_context(contextlib.closing(Journal(folder)))
         stack.enter_context(_logging_to(folder / LOG))
-        write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        write_config(folder, config)
         run = Run(folder, journal)
         _start(journal, identity, config)
         run.artifact(folder / CONFIG)
@@ -129,7 +140,8 @@ def _start(journal: Journal, identity: Identity, config: dict[str, Any]) -> None
     if resumes:
         tags = {f"resume.{resumes}.command": identity.command}
     kept = {key: first[key] for key in ("uid", "name", "experiment", "parent")}
-    journal.write("start", **kept, resumes=resumes, params=flattened(config), tags=tags)
+    params = flattened(config)
+    journal.write("start", **kept, resumes=resumes, config=config, params=params, tags=tags)
 
 
 @contextlib.contextmanager
