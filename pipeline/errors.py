@@ -19,6 +19,8 @@ class StoppedError(PipelineError):
 def choices(given: str, valid: Iterable[str]) -> str:
     """The sentences that follow "there is no such name"."""
     names = sorted(valid)
-    closest = difflib.get_close_matches(given, names, n=1)
-    guess = f"Did you mean '{closest[0]}'? " if closest else ""
+    lowered = {name.lower(): name for name in names}
+    # One slip is a larger share of a short name.
+    closest = difflib.get_close_matches(given.lower(), lowered, 1, 0.75 if len(given) > 3 else 0.65)
+    guess = f"Did you mean '{lowered[closest[0]]}'? " if closest else ""
     return f"{guess}Valid choices: {', '.join(names) or 'none'}."

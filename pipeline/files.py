@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
-_LONGEST_NAME = 80
+_MOST_CHARACTERS = 80
+#: File systems take 255 bytes. The rest is for a digest, and a time or a step and a suffix.
+_MOST_BYTES = 210
 
 
-def safe_name(text: str) -> str:
+def safe_name(text: str, most_bytes: int = _MOST_BYTES) -> str:
     """`text` as one part of a path or a metric key, on any system.
 
     Ordinary names stay as they are. Any other gets a digest, so that two never collide.
     """
-    name = re.sub(r"[^\w\-. ]|^[. ]|[. ]$", "_", text)[:_LONGEST_NAME]
+    name = re.sub(r"[^\w\-. ]|^[. ]|[. ]$", "_", text)[:_MOST_CHARACTERS]
+    name = name.encode()[:most_bytes].decode(errors="ignore")
     if name == text and name and not _WINDOWS_DEVICES.fullmatch(name):
         return name
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]

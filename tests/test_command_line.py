@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from helpers import QUIET, ROOT, command, settings
+from helpers import QUIET, ROOT, command, settings, train
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
+from pipeline.files import safe_name
 from pipeline.settings import CONF
 
 NEEDS = {
@@ -58,6 +59,11 @@ def test_a_plus_is_optional_and_coma_is_the_default():
         ("algo=sac algo.epsilon=0.1", "algo.epsilon: there is no such setting"),
         ("algo.learning_rate=-1", "algo.learning_rate: should be greater than 0, not -1"),
         ("algo.learning_rate=nan", "algo.learning_rate: should be a finite number"),
+        ("env.agent_count=1", "no such setting. Valid choices"),
+        ("env.state=1", "no such setting. Valid choices"),
+        ("algo=PPO", "Did you mean 'ppo'"),
+        ("--config-dir nowhere", "there is no folder 'nowhere'"),
+        pytest.param("seed=" + "[" * 500 + "]" * 500, "too many brackets", id="deep"),
         ("algo.lambd=2", "algo.lambd: should be less than or equal to 1"),
         ("max_steps=1.5", "max_steps: should be a valid integer"),
         ("algo.batch_size=1e5", "algo.batch_size: should be at most buffer_size"),
@@ -110,9 +116,11 @@ def test_help_shows_the_groups_and_examples():
     assert "algo: bc, coma, mappo, poca, ppo, sac" in output and "-m +algo=ppo,coma" in output
 
 
-def test_a_path_that_hydras_grammar_refuses_is_taken_as_typed():
-    run([*QUIET.split(), "max_steps=100", "evaluation.final_episodes=0", "output_dir=Läufe (alt)"])
-    assert list(Path("Läufe (alt)").glob("*/Dungeon.onnx"))
+def test_a_long_name_is_cut_by_bytes():
+    name = "走" * 82
+    result = train(f"max_steps=16 evaluation.final_episodes=0 run_name={name}")
+    assert result.folder.name[20:].startswith("走" * 60)
+    assert safe_name(name) != safe_name(name + "走") and safe_name(name[:70]) == name[:70]
 
 
 def test_it_runs_from_a_wheel_in_another_folder(tmp_path):

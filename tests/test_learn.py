@@ -1,10 +1,12 @@
 """The front end that stands in for `mlagents-learn`."""
 
 import json
+import os
 import re
 import signal
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import yaml
@@ -36,8 +38,7 @@ def dry(capsys):
         Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
         capsys.readouterr()
         run([name, "--dry-run", *map(str, arguments)])
-        output = capsys.readouterr().out
-        return yaml.safe_load(output[output.index("seed: ") :])
+        return yaml.safe_load(capsys.readouterr().out)
 
     return resolved
 
@@ -83,6 +84,33 @@ behaviors:
     assert list(alone["reward_signals"]) == ["rnd"]
 
 
+def test_merges_can_chain_and_a_block_can_be_repeated(dry):
+    behaviors = dry("""
+behaviors:
+  A:
+    network_settings: &narrow {hidden_units: 8, num_layers: 1}
+    network_settings: {num_layers: 1, hidden_units: 8}
+    reward_signals: {rnd: {network_settings: &broad {<<: *narrow, hidden_units: 32}}}
+    max_steps: 1e3
+    max_steps: 1000
+  B:
+    network_settings: {<<: *broad, num_layers: 4}
+""")["behaviors"]
+    sizes = [(b["network"]["hidden_units"], b["network"]["num_layers"]) for b in behaviors.values()]
+    assert sizes == [(8, 1), (32, 4)]
+
+
+def test_a_dry_run_prints_nothing_but_yaml_in_utf_8():
+    Path("a.yaml").write_text("behaviors: {Läufer走: {trainer_type: sac, framework: x}}", "utf-8")
+    variables = os.environ | {"PYTHONIOENCODING": "cp1252"}  # As a redirect is on Windows.
+    process = start(
+        "a.yaml", "--dry-run", module="pipeline.learn", env=variables, stderr=PIPE, errors="replace"
+    )
+    output, notes = process.communicate()
+    assert "Läufer走:" in output and next(iter(yaml.safe_load(output))) == "seed"
+    assert "framework" in notes and "time_horizon does not apply" in notes
+
+
 def test_flags_beat_the_file(dry):
     text = FILE + "env_settings: {num_envs: 2, seed: 4}\nengine_settings: {time_scale: 5}"
     found = dry(
@@ -124,6 +152,40 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
 )
 
 
+MERGE_BOMB = "a: &a {x: 1}\n" + "".join(
+    f"{new}: &{new} {{<<: [{','.join([f'*{old}'] * 9)}]}}\n"
+    for old, new in zip("abcdefghi", "bcdefghij", strict=True)
+)
+UNREADABLE = [
+    (FILE.encode("cp1252"), "not UTF-8"),
+    ("", "holds no settings"),
+    ("# Nothing yet.\n", "holds no settings"),
+    (FILE.replace("    max", "\tmax"), "line 8: .*spaces, not tabs"),
+    (FILE + "    max_steps: 7", "line 9: 'max_steps' is given twice"),
+    ("a: {b: [1]}\na: {b: [2]}", "line 2: 'a' is given twice"),
+    pytest.param(BOMB, "more than 100,000 values", id="aliases"),
+    pytest.param(MERGE_BOMB, "more than 100,000 values", id="merges"),
+    pytest.param("a: " + "[" * 500 + "]" * 500, "nested more than 20", id="deep"),
+    pytest.param("#" * 2**21, "over 1 MB", id="large"),
+    ("a: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), UNREADABLE)
+def test_a_file_of_hydras_has_the_same_limits_and_messages(text, message):
+    Path("mine/curriculum").mkdir(parents=True)
+    Path("mine/curriculum/a.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    with pytest.raises(PipelineError, match=f"a.yaml: .*{message}"):
+        compose(["curriculum=a"], "mine")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_of_hydras_keeps_its_header_however_it_was_saved(encoding):
+    Path("mine/preset").mkdir(parents=True)
+    Path("mine/preset/a.yaml").write_text("# @package _global_\r\nseed: 7\r\n", encoding)
+    assert compose(["preset=a"], "mine").seed == 7
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -137,8 +199,6 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
         ),
         (FILE.replace("ppo", "dqn"), "trainer_type: 'dqn' is not supported"),
         (FILE.replace("behaviors", "behaviours"), "behaviours: .*Did you mean 'behaviors'"),
-        (FILE.replace("    max", "\tmax"), "line 8: .*spaces, not tabs"),
-        (FILE + "    max_steps: 7", "line 9: 'max_steps' is given twice"),
         (FILE + "    network_settings: 3", "network_settings: should be a block"),
         (FILE + "    network_settings: {num_layers: -1}", "Reach.network_settings.num_layers"),
         (FILE + "    init_path: old/checkpoint.pt", "ML-Agents .pt checkpoint"),
@@ -153,12 +213,7 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
             "g.curriculum.0.value",
         ),
         ("default: {trainer: online_bc}", "online_bc is not supported"),
-        (FILE.encode("cp1252"), "not UTF-8"),
-        ("", "holds no settings"),
-        pytest.param(BOMB, "more than 100,000 values", id="aliases"),
-        pytest.param("a: " + "[" * 3000 + "]" * 3000, "nested more than 20", id="deep"),
-        pytest.param("#" * 2**21, "over 1 MB", id="large"),
-        ("a: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        *UNREADABLE,
     ],
 )
 def test_a_bad_file_is_explained_in_its_own_words(text, message, dry):
@@ -263,9 +318,10 @@ def test_results_resume_force_and_initialize_from(said):
     events = EventAccumulator(str(folder / "Reach")).Reload()
     assert [event.step for event in events.Scalars("Policy/Entropy")] == [400, 600, 800]
     assert stage("resume=results/x max_steps=1200 algo.learning_rate=1e-5")["steps"] == 1200
-    learn("--run-id=y", "--initialize-from=x", steps=100)
-    assert "fresh: nothing" in said.text
-    learn("--run-id=x", "--force", steps=100)
+    learn("--run-id=lr=3e-4", "--initialize-from=x", steps=100)
+    learn("--run-id=" + "走" * 90, "--initialize-from=lr=3e-4", steps=100)
+    learn("--run-id=x", "--force", "--initialize-from=x", steps=100)
+    assert said.text.count("fresh: nothing") == 3
     (earlier,) = Path("results").glob("x.replaced-*")
     assert [read_json(each / "summary.json")["steps"] for each in (earlier, folder)] == [1200, 112]
 

@@ -10,6 +10,7 @@ from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
 from pipeline import shell
+from pipeline.cli.config_files import checked_files
 from pipeline.cli.overrides import compose, key_of, normalised, parsed, plain
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import CONF
@@ -36,7 +37,8 @@ def run(arguments: Sequence[str]) -> None:
         or options.shell_completion
     ):
         sys.argv[1:] = [*flags, *(options.overrides if options.shell_completion else overrides)]
-        hydra.main(str(CONF), "config", "1.3")(_nothing)()
+        with checked_files():
+            hydra.main(str(CONF), "config", "1.3")(_nothing)()
         return
 
     # Only now, since they import torch, which --help should not wait for.

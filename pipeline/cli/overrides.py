@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline import shell
+from pipeline.cli.config_files import checked_files
 from pipeline.errors import PipelineError, choices
 from pipeline.settings import CONF
 
@@ -71,8 +72,8 @@ def _as_text(key: str, value: str) -> str:
             return ",".join(f"[{_quoted_paths(paths)}]" for paths in lists)
         return _quoted_paths(value)
     try:
-        OverridesParser.create().parse_override(f"key={value}")
-    except HydraException:
+        parsed([f"key={value}"])
+    except PipelineError:
         if not value.startswith(("[", "{", "'", '"')):
             return literal(value)
     return value
@@ -119,6 +120,8 @@ def literal(text: str) -> str:
 def parsed(overrides: Sequence[str]) -> list[Override]:
     try:
         return OverridesParser.create().parse_overrides(list(overrides))
+    except RecursionError:
+        raise PipelineError("A value has too many brackets inside one another.") from None
     except OverrideParseException as error:
         raise PipelineError(
             f"Cannot read '{error.override.lstrip('+')}': {str(error).splitlines()[0]}. "
@@ -149,6 +152,8 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConf
             text = str(error).partition("Config search path")[0].strip()
             cause = f"\n{error.__cause__}" if error.__cause__ else ""
             raise PipelineError(text + cause) from None
+        except RecursionError:
+            raise PipelineError("A defaults list includes itself. Remove that entry.") from None
 
 
 @contextlib.contextmanager
@@ -157,7 +162,7 @@ def _own_hydra() -> Iterator[None]:
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        with checked_files(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra = outer
@@ -166,6 +171,8 @@ def _own_hydra() -> Iterator[None]:
 def _check_choices(overrides: Sequence[str], config_dir: str | None) -> None:
     """Hydra silently ignores a misspelt choice in a group that is optional."""
     roots = [CONF, *([Path(config_dir)] if config_dir else [])]
+    if not roots[-1].is_dir():
+        raise PipelineError(f"--config-dir: there is no folder '{config_dir}'.")
     for override in overrides:
         group, choice = key_of(override).partition("@")[0], override.partition("=")[2]
         if group in GROUPS and not override.startswith("~") and choice not in _ABSENT:

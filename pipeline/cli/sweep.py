@@ -20,6 +20,7 @@ from omegaconf import DictConfig
 
 from pipeline import shell
 from pipeline.cli.command import Command, home_of
+from pipeline.cli.config_files import checked_files
 from pipeline.cli.jobs import VARIABLES, job, label_of
 from pipeline.cli.overrides import as_typed, compose, key_of, literal, parsed, plain
 from pipeline.cli.search import confirm, ready_space
@@ -116,7 +117,8 @@ def start(
         try:
             _launch(own, config_dir)
         except KeyboardInterrupt:
-            raise StoppedError(f"Stopped. To go on: {shell.command(resume=folder)}") from None
+            how = f"start again: {typed}" if searching else f"go on: {shell.command(resume=folder)}"
+            raise StoppedError(f"Stopped. To {how}") from None
         if searching:
             fixed = [override for override in jobs[0] if key_of(override) not in varied]
             confirm(run, identity, fixed, config_dir, commands[0].stage.confirmations)
@@ -164,7 +166,8 @@ def _launch(overrides: list[str], config_dir: str | None) -> None:
     sys.argv[1:] = ["--multirun", *(["--config-dir", config_dir] if config_dir else []), *overrides]
     GlobalHydra.instance().clear()
     try:
-        hydra.main(str(CONF), "config", "1.3")(job)()
+        with checked_files():
+            hydra.main(str(CONF), "config", "1.3")(job)()
     except SystemExit:
         raise PipelineError("The launcher or the sweeper failed, as it says above.") from None
     finally:

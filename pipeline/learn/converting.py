@@ -61,7 +61,6 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
         log.info("time_horizon does not apply to sac, which bootstraps at every step.")
 
     base = {k: v for k, v in _ours("ppo").items() if k in RunSettings.model_fields}
-    source = where.initialize_from and where.results_dir / where.initialize_from
     kept = [each.keep_checkpoints for each in saving]
     default = resolved["default_settings"]
     values = base | {
@@ -70,7 +69,6 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
         "summary_freq": min(each.summary_freq for each in saving),
         "checkpoint_interval": min(each.interval for each in saving),
         "keep_checkpoints": max(kept) if min(kept) > 0 else 0,
-        "init_from": source and str(source.absolute()),
         "run_name": where.run_id,
         "output_dir": where.results_dir,
         "device": resolved["torch_settings"]["device"] or "auto",

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from pipeline.documents import block_at
 from pipeline.errors import PipelineError
-from pipeline.learn.documents import block_at
 from pipeline.settings import conf_file
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,8 @@ def _brain(name: str, flat: Block, mapped: set[str]) -> Block:
     kind = take("trainer", "trainer_type", "ppo")
     if kind in ("offline_bc", "online_bc"):
         raise PipelineError(
-            f"{name}.trainer: {kind} is not supported here. Use `python -m pipeline algo=bc`."
+            f"{name}.trainer: {kind} is not supported here. docs/imitation.md shows how to "
+            "clone with algo=bc."
         )
     if "train_interval" in flat or "num_update" in flat:
         # The old rate also depended on the number of agents, which the file does not give.

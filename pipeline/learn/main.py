@@ -8,22 +8,25 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from pipeline import shell
+from pipeline.documents import block_at, read_document
 from pipeline.errors import PipelineError
 from pipeline.files import safe_name
 from pipeline.learn import flags
-from pipeline.learn.documents import block_at, read_document
 from pipeline.learn.legacy import modernised
 from pipeline.learn.resolving import resolve
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import merged
-from pipeline.tracking.console import console, exit_code, show_log
+from pipeline.tracking.console import exit_code, show_log
 from pipeline.tracking.folder import is_run, saved_config
 from pipeline.tracking.run import Identity, holding
+
+if TYPE_CHECKING:
+    from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,20 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> None:
     options, given = flags.parse(arguments)
+    if not options.dry_run:
+        _run(arguments, options, given)
+        return
+    with contextlib.redirect_stdout(sys.stderr):  # So that stdout holds nothing but YAML.
+        settings = _run(arguments, options, given)
+    # As bytes, since a redirected stdout on Windows is not UTF-8.
+    sys.stdout.buffer.write(
+        yaml.safe_dump(settings.plain(), sort_keys=False, allow_unicode=True, encoding="utf-8")
+    )
+
+
+def _run(
+    arguments: Sequence[str], options: argparse.Namespace, given: dict[str, Any]
+) -> "RunSettings":
     resolved = _resolved(options, given)
 
     # Only now, since they import torch, which a mistake in a flag should not wait for.
@@ -50,6 +67,8 @@ def run(arguments: Sequence[str]) -> None:
     folder, resuming = _folder(where.results_dir, where.run_id), where.resume or where.load_model
     changes: dict[str, Any] = {"tracking": {"mode": "offline"}} if options.offline else {}
     changes |= {"experiment": options.experiment} if options.experiment else {}
+    if where.initialize_from:
+        changes["init_from"] = str(_source(where.results_dir, where.initialize_from))
     seed = resolved["env_settings"]["seed"]
     if resuming and is_run(folder):
         stored = saved_config(folder)
@@ -72,10 +91,8 @@ def run(arguments: Sequence[str]) -> None:
             stem,
             given.get("checkpoint_settings", {}).get("force", False),
         )
-    elif options.dry_run:
-        console.out(yaml.safe_dump(settings.plain(), sort_keys=False), end="")
     if checking:
-        return
+        return settings
 
     if settings.init_from:
         _require_run(Path(settings.init_from), "--initialize-from")
@@ -83,9 +100,10 @@ def run(arguments: Sequence[str]) -> None:
         _require_run(folder, "--resume")
     if where.inference:
         play_until_stopped(settings, str(folder) if resuming else None)
-        return
-    if not resuming:
-        _make_way(folder, where.force)
+        return settings
+    aside = None if resuming else _make_way(folder, where.force)
+    if aside and settings.init_from == str(folder):  # It starts again from its own weights.
+        settings = settings.model_copy(update={"init_from": str(aside)})
     typed = shell.command(*arguments, program="pipeline-learn")
     # In front, since all that follows --env-args goes to the build.
     again = shell.command(*["--resume"] * (not resuming), *arguments, program="pipeline-learn")
@@ -94,6 +112,7 @@ def run(arguments: Sequence[str]) -> None:
             settings, Identity(where.run_id, settings.experiment, typed), folder, [results], again
         )
     log.info(how_to_open(folder, settings.output_dir, settings.experiment))
+    return settings
 
 
 def _resolved(options: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +155,15 @@ def _folder(results: Path, run_id: str) -> Path:
     parts = PurePosixPath(run_id.replace("\\", "/")).parts
     if not parts or parts[0] == "/" or ".." in parts or parts[0] == "mlartifacts":
         raise PipelineError(f"run_id: '{run_id}' cannot name a folder of its own in {results}.")
-    return results.expanduser().absolute().joinpath(*map(safe_name, parts))
+    return results.expanduser().absolute().joinpath(*(safe_name(part, 248) for part in parts))
+
+
+def _source(results: Path, run_id: str) -> Path:
+    """The run that --initialize-from names: by its id, or by its path from the results."""
+    with contextlib.suppress(PipelineError):
+        if (folder := _folder(results, run_id)).exists():
+            return folder
+    return (results.expanduser() / run_id).absolute()
 
 
 def _require_run(folder: Path, flag: str) -> None:
@@ -150,15 +177,18 @@ def _require_run(folder: Path, flag: str) -> None:
     raise PipelineError(f"{flag}: there is no run in {folder}. Check the run id and --results-dir.")
 
 
-def _make_way(folder: Path, force: bool) -> None:
+def _make_way(folder: Path, force: bool) -> Path | None:
+    """Returns where an earlier run in the folder has gone."""
     if not folder.exists() or not any(path.name != "run.lock" for path in folder.iterdir()):
-        return
+        return None
     if not force:
         raise PipelineError(
             f"{folder} holds an earlier run. Add --resume to go on with it, add --force to start "
             "again, or give another --run-id."
         )
     with holding(folder):  # Refuses one that is still running.
-        aside = folder.with_name(f"{folder.name}.replaced-{time.strftime('%Y-%m-%d_%H-%M-%S')}")
+        now = time.strftime("%Y-%m-%d_%H-%M-%S")
+        aside = folder.with_name(f"{safe_name(folder.name)}.replaced-{now}")
     folder.rename(aside)
     log.info("The earlier run is now in %s.", aside)
+    return aside

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.documents import block_at
 from pipeline.errors import PipelineError, choices
-from pipeline.learn.documents import block_at
 from pipeline.settings import conf_file, merged
 
 log = logging.getLogger(__name__)

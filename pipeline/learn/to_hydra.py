@@ -43,8 +43,10 @@ def write_hydra(settings: RunSettings, folder: Path, stem: str, overwrite: bool)
     for path, text in files.items():
         write_text(path, text)
     key = f"behaviors.{next(iter(behaviors))}" if behaviors else "algo"
-    sweep = [f"preset={name}", f"{key}.learning_rate=1e-4,3e-4"]
-    example = shell.command("--config-dir", folder, "-m", *sweep)
+    # Hydra's grammar has no way to write a key such as 3DBall or My Agent.
+    nameable = re.fullmatch(r"algo|behaviors\.[A-Za-z_][\w-]*", key, re.ASCII)
+    sweep = f"{key}.learning_rate=1e-4,3e-4" if nameable else "seed=0,1"
+    example = shell.command("--config-dir", folder.absolute(), "-m", f"preset={name}", sweep)
     log.info("Wrote %d files. To sweep them:\n%s", len(files), example)
 
 

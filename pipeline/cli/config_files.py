@@ -1,0 +1,38 @@
+"""Hydra's files, read with the same limits and messages as an ML-Agents file."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from pipeline.documents import read_file
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra's source of files, with our reader. A launcher's worker refuses any other name."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        text, document = read_file(Path(self.path, self._normalize_file_name(config_path)))
+        return ConfigResult(
+            config=OmegaConf.create(document),
+            path=f"file://{self.path}",
+            provider=self.provider,
+            header=self._get_header_dict(text),
+        )
+
+
+@contextlib.contextmanager
+def checked_files() -> Iterator[None]:
+    """Only for the block, since the program that calls us may use Hydra too."""
+    Plugins.instance()  # The first call registers Hydra's own sources.
+    sources = SourcesRegistry.instance().types
+    theirs, sources["file"] = sources["file"], FileConfigSource
+    try:
+        yield
+    finally:
+        sources["file"] = theirs
