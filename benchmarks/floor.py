@@ -3,9 +3,7 @@
 python benchmarks/floor.py
 """
 
-import math
 import time
-from unittest.mock import patch
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -13,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from common import settings_of
 from pipeline.envs.protocol import Launch
 from pipeline.envs.workers import make_environment
-from pipeline.nets import products
 from pipeline.training.trainer import Trainer
 
 PPO = "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384"
@@ -33,7 +30,7 @@ def peak_rate() -> float:
     matrix, times = torch.randn(1, 512, 512), []
     for _ in range(30):
         began = time.perf_counter()
-        products.product(matrix, matrix)
+        torch.bmm(matrix, matrix)
         times.append(time.perf_counter() - began)
     return 2 * 512**3 / min(times)
 
@@ -59,8 +56,7 @@ def main() -> None:
         trainer = Trainer(settings, make_environment(settings.env, launch))
         trainer.meet_behaviors()
         seconds, steps = min(one_update(trainer) for _ in range(4))
-        # The counter knows only torch's usual products.
-        with patch.object(products, "LARGE", math.inf), FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter:
             counted = one_update(trainer)[1]
         ours, floor = 1e6 * seconds / steps, 1e6 * counter.get_total_flops() / counted / rate
         print(f"{name:26}{ours:8,.0f}, floor {floor:6,.0f}: {ours / floor:.1f} times", flush=True)

@@ -27,7 +27,6 @@ from pipeline.nets.inputs import Normaliser
 from pipeline.nets.layers import HyperLayer
 from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
-from pipeline.nets.products import product, through
 
 
 @pytest.fixture(autouse=True)
@@ -192,25 +191,6 @@ def test_a_forked_process_gets_a_helper_of_its_own():
     child.start()
     child.join(60)
     assert child.exitcode == 0
-
-
-@pytest.mark.parametrize("networks", [1, 2])
-@pytest.mark.parametrize("turned", [(False, False), (True, False), (False, True)])
-def test_a_large_product_is_right_whichever_way_its_factors_lie(networks, turned):
-    factors = [torch.randn(networks, 96, 200), torch.randn(networks, 200, 300)]
-    lying = [f.mT.contiguous().mT if turn else f for f, turn in zip(factors, turned, strict=True)]
-    assert_close(product(*lying), torch.bmm(*factors), rtol=1e-4, atol=1e-4)
-
-
-def test_a_large_layer_has_torchs_first_and_second_derivatives():
-    layer, x = torch.nn.Linear(96, 128), torch.randn(250, 4, 96, requires_grad=True)
-
-    def derivatives(y):
-        (slope,) = torch.autograd.grad(y.tanh().sum(), x, create_graph=True)
-        penalised = y.square().mean() + slope.square().mean()  # As GAIL's loss is.
-        return y, slope, *torch.autograd.grad(penalised, [x, *layer.parameters()])
-
-    assert_close(derivatives(through(layer, x)), derivatives(layer(x)), rtol=1e-4, atol=1e-5)
 
 
 def test_fused_soft_gradients_match_autograd():

@@ -6,7 +6,7 @@ here are [networks, features, N], which suits both the matrix products and the s
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +19,10 @@ from pipeline.nets.encoders import Body
 from pipeline.nets.layers import IMPOSSIBLE, Twins
 from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
-from pipeline.nets.products import product
 from pipeline.rewards.signal import Metrics
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ONE = torch.ones(())
-_Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(slots=True)
@@ -97,8 +95,8 @@ class _Recurrent:
                 by_cell *= keep[t]
                 by_output[t - 1] += weight.dot(flat[t])
         slope = _gathered(flat, time, run)
-        _write_gradients(self._entry, slope, x, torch.bmm)
-        _write_gradients(self._loop, slope, _gathered(outputs, time, run), torch.bmm)
+        _write_gradients(self._entry, slope, x)
+        _write_gradients(self._loop, slope, _gathered(outputs, time, run))
         return torch.bmm(self._entry.weight.mT, slope)
 
 
@@ -113,8 +111,6 @@ class Network:
         self, hidden: Sequence[_Layer], heads: Sequence[_Layer], memory: _Recurrent | None = None
     ) -> None:
         self._hidden, self._heads, self._memory = hidden, heads, memory
-        # Runs give each minibatch another size, and `product` compiles code for each that it meets.
-        self._product: _Product = torch.bmm if memory else product
         self._inputs: list[Tensor] = []
         self._gates: list[Tensor] = []
 
@@ -142,7 +138,7 @@ class Network:
         x = x.expand(self._heads[0].weight.shape[0], -1, -1)
         self._inputs, self._gates = [x], []
         for layer in self._hidden:
-            x = self._product(layer.weight, x).add_(layer.bias)
+            x = torch.bmm(layer.weight, x).add_(layer.bias)
             self._gates.append(gate := x.sigmoid())
             self._inputs.append(x.mul_(gate))
         if self._memory and past:
@@ -153,7 +149,7 @@ class Network:
         """As `forward` with no LSTM, but it keeps nothing for a `backward`."""
         x = x.expand(self._heads[0].weight.shape[0], -1, -1)
         for layer in self._hidden:
-            x = nn.functional.silu(self._product(layer.weight, x).add_(layer.bias), inplace=True)
+            x = nn.functional.silu(torch.bmm(layer.weight, x).add_(layer.bias), inplace=True)
         return [torch.baddbmm(head.bias, head.weight, x).numpy() for head in self._heads]
 
     def backward(self, slopes: Sequence[Array], to_input: bool = False) -> Tensor:
@@ -161,7 +157,7 @@ class Network:
         slope = torch.empty(())
         for index, (head, given) in enumerate(zip(self._heads, slopes, strict=True)):
             above = torch.from_numpy(np.ascontiguousarray(given, np.float32))
-            _write_gradients(head, above, self._inputs[-1], self._product)
+            _write_gradients(head, above, self._inputs[-1])
             back = head.weight.mT
             slope = slope.baddbmm_(back, above) if index else torch.bmm(back, above)
         if self._memory:
@@ -171,18 +167,18 @@ class Network:
             # Swish is y = z * gate, and its derivative is y + gate * (1 - y). Both are let go at
             # once, so that the next product gets memory that is still in the cache.
             slope.mul_(self._inputs.pop().lerp_(_ONE, self._gates.pop()))
-            _write_gradients(layer, slope, self._inputs[index], self._product)
+            _write_gradients(layer, slope, self._inputs[index])
             if index or to_input:
-                slope = self._product(layer.weight.mT, slope)
+                slope = torch.bmm(layer.weight.mT, slope)
         return slope
 
 
-def _write_gradients(layer: _Layer, slope: Tensor, inputs: Tensor, multiply: _Product) -> None:
+def _write_gradients(layer: _Layer, slope: Tensor, inputs: Tensor) -> None:
     if layer.weight_gradient is not None:
         if inputs.shape[1] < slope.shape[1] // 2:  # A narrow product is fast only one way round.
             layer.weight_gradient.copy_(torch.bmm(inputs, slope.mT).mT)
         else:
-            layer.weight_gradient.copy_(multiply(slope, inputs.mT))
+            layer.weight_gradient.copy_(torch.bmm(slope, inputs.mT))
         torch.sum(slope, 2, keepdim=True, out=layer.bias_gradient)
 
 

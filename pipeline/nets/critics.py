@@ -16,7 +16,6 @@ from pipeline.nets.encoders import Body, Encoder
 from pipeline.nets.layers import HEADS, IMPOSSIBLE, MLP, linear
 from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
-from pipeline.nets.products import through
 
 #: Attention holds every pair's features only while that is at most this many times the tokens'.
 _SMALL = 2.5
@@ -148,7 +147,7 @@ class GroupCritic(Critic):
         encoded = self.encoder(picked(inputs, index))
         seen = self.seeing(encoded).view(seats, count, width)
         mean = (seen * present[..., None]).sum(0) / size
-        mixed = attend(through(self.query, mean)[None], seen, present[:, None])[0]
+        mixed = attend(self.query(mean)[None], seen, present[:, None])[0]
         # Attention averages, so the group's size goes in beside it.
         value = self.mlp(torch.cat([mean, mixed, size.log()], 1))
         value = value.index_select(0, by_row := tensor(moment, device))
@@ -157,7 +156,7 @@ class GroupCritic(Critic):
 
         acted = self.doing(torch.cat([encoded, actions.index_select(0, index)], 1))
         others = present[:, None] * (1 - torch.eye(seats, device=device))[..., None]
-        mixed = attend(through(self.query, seen), acted.view(seats, count, width), others)
+        mixed = attend(self.query(seen), acted.view(seats, count, width), others)
         token = tensor(credit.seat[rows].clip(max=seats - 1) * count + moment, device)
         own, mixed = picked((seen.flatten(0, 1), mixed.flatten(0, 1)), token)
         # The size is negated here, which tells the shared layers that this is a baseline.

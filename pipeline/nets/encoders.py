@@ -10,7 +10,6 @@ from torch.nn import functional
 from pipeline.data.specs import Sensor
 from pipeline.errors import PipelineError, choices
 from pipeline.nets.layers import HEADS, IMPOSSIBLE, MLP, HyperLayer, joined, linear, normed
-from pipeline.nets.products import through
 from pipeline.nets.settings import BodySettings
 from pipeline.settings import locate
 
@@ -69,7 +68,7 @@ class ImageEncoder(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         features = self.convolutions(_as_floats(image)).reshape(-1, self.flat)
-        return functional.leaky_relu(through(self.dense, features))
+        return functional.leaky_relu(self.dense(features))
 
 
 class EntityEncoder(nn.Module):
@@ -97,14 +96,14 @@ class EntityEncoder(nn.Module):
         tokens = normed(functional.silu(tokens), width)
 
         def heads(layer: nn.Linear) -> Tensor:
-            projected = through(layer, tokens).reshape(-1, count, HEADS, width // HEADS)
+            projected = layer(tokens).reshape(-1, count, HEADS, width // HEADS)
             return projected.transpose(1, 2)
 
         scores = heads(self.query) @ heads(self.key).transpose(2, 3) / math.sqrt(width)
         weights = (scores + IMPOSSIBLE * absent.reshape(-1, 1, 1, count)).softmax(3)
         mixed = (weights @ heads(self.value)).transpose(1, 2).reshape(-1, count, width)
         present = (1 - absent).reshape(-1, count, 1)
-        total = (normed(through(self.out, mixed) + tokens, width) * present).sum(1)
+        total = (normed(self.out(mixed) + tokens, width) * present).sum(1)
         return total / (present.sum(1) + 1e-7)
 
 

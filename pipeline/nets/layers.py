@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.nets.products import through
 
 HEADS = 4
 #: Added to a score or a logit to rule it out. It is finite so that ruling out all is harmless.
@@ -38,7 +37,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = functional.silu(through(layer, x))  # type: ignore[arg-type]
+            x = functional.silu(layer(x))
         return x
 
 
