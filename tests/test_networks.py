@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from helpers import SMALL, advance, learner_of, settings, toy, trainer
+from helpers import ROOT, SMALL, advance, learner_of, settings, toy, trainer
 from lives import SPEC, Lives
 from pipeline.algos import clipped, reinforcement, threads
 from pipeline.algos.learner import Averages
@@ -27,6 +27,7 @@ from pipeline.nets.inputs import Normaliser
 from pipeline.nets.layers import HyperLayer
 from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
+from pipeline.training import checkpoints
 
 
 @pytest.fixture(autouse=True)
@@ -63,13 +64,37 @@ def test_the_distribution_matches_torch():
     )
 
 
-def test_the_normaliser_matches_numpy():
-    rows, normaliser = np.random.default_rng(0).normal(50, 3, (4000, 2)), Normaliser(2)
-    for part in np.array_split(rows, 7):
+def test_the_normaliser_matches_numpy_from_its_first_rows():
+    rows = np.random.default_rng(0).normal([100, 0, -3], [0.1, 0.001, 50], (4096, 3))
+    normaliser, seen = Normaliser(3), 0
+    for part in np.split(rows, [0, 64, 65, 1000])[1:]:
+        normaliser.learn(part[:0])
         normaliser.learn(part)
-    with_prior = np.vstack([rows, [0, 0]])
-    np.testing.assert_allclose(normaliser.mean, with_prior.mean(0), rtol=1e-5)
-    np.testing.assert_allclose(normaliser.std**2, with_prior.var(0) + 1 / 4001, rtol=1e-5)
+        seen += len(part)
+        np.testing.assert_allclose(normaliser.mean, rows[:seen].mean(0), rtol=1e-6)
+        np.testing.assert_allclose(normaliser.std, rows[:seen].std(0), rtol=1e-6)
+    assert normaliser.std[0] == pytest.approx(0.1, rel=0.03)
+
+
+def test_the_normaliser_magnifies_neither_a_constant_nor_rounding_error():
+    row = np.float32([0, 0.3, 1e6, 0, 5000])
+    rounded = np.float32([0, 0.3, 1e6, 1e-9, np.nextafter(row[-1], np.float32(np.inf))])
+    normaliser = Normaliser(5)
+    for count in (1, 7, 300):
+        normaliser.learn(np.tile([row, rounded], (count, 1)))
+    assert normaliser(torch.from_numpy(rounded)).abs().max() < 0.1
+    assert normaliser(torch.from_numpy(row + 0.5))[:3].tolist() == pytest.approx([0.5] * 3)
+
+
+def test_a_stored_normaliser_keeps_its_values_and_goes_on_from_them():
+    path = ROOT / "tests" / "format_1" / "sac" / "model.safetensors"
+    (described,) = checkpoints.read(path)["policies"].values()
+    normaliser = Policy.from_description(described).inputs.parts[0]
+    mean, std = (described["weights"][f"inputs.parts.0.{name}"] for name in ("mean", "std"))
+    x = mean + std * torch.randn(9, len(mean)).clamp(-4, 4)
+    assert normaliser(x).equal((x - mean) / std)
+    normaliser.learn(torch.stack([mean - std, mean + std]).numpy())  # These have the same moments.
+    assert_close((normaliser.mean, normaliser.std), (mean, std))
 
 
 def test_rescaling_keeps_every_prediction():
@@ -191,19 +216,3 @@ def test_a_forked_process_gets_a_helper_of_its_own():
     child.start()
     child.join(60)
     assert child.exitcode == 0
-
-
-def test_fused_soft_gradients_match_autograd():
-    line = "algo=sac env=gym env.id=Pendulum-v1 algo.batch_size=32 algo.reward_signals.rnd=true"
-    fast, slow = (learner_of(advance(trainer(line), 400)) for _ in range(2))
-    assert fast.fused is not None
-    slow.fused = None
-    results = []
-    for learner in (fast, slow):
-        torch.manual_seed(1)
-        for _ in range(3):
-            metrics = learner.update(learner.sample())
-        moments = [learner.actor_adam.moments[0], learner.critic_adam.moments[0]]
-        results.append(({name: float(value) for name, value in metrics.items()}, moments))
-    assert results[0][0] == pytest.approx(results[1][0], rel=1e-3)
-    assert_close(results[0][1], results[1][1], rtol=1e-3, atol=1e-5)

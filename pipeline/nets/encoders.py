@@ -96,7 +96,7 @@ class EntityEncoder(nn.Module):
         tokens = normed(functional.silu(tokens), width)
 
         def heads(layer: nn.Linear) -> Tensor:
-            projected = layer(tokens).reshape(-1, count, HEADS, width // HEADS)
+            projected: Tensor = layer(tokens).reshape(-1, count, HEADS, width // HEADS)
             return projected.transpose(1, 2)
 
         scores = heads(self.query) @ heads(self.key).transpose(2, 3) / math.sqrt(width)

@@ -9,9 +9,16 @@ from torch import Tensor, nn
 from pipeline.data.arrays import Array
 from pipeline.data.specs import ActionSpec, Sensor
 
+#: The least deviation, in itself and as a share of the mean. Below it, variation is taken for
+#: rounding error, which must not be magnified to the size of a signal.
+_LEAST_STD, _LEAST_RELATIVE_STD = 1e-4, 1e-6
+
 
 class Normaliser(nn.Module):
-    """clip((x - mean) / std, -5, 5). The statistics start at mean 0, variance 1 and count 1."""
+    """clip((x - mean) / std, -5, 5), with the mean and deviation of all the rows seen so far.
+
+    A feature that has never varied has no scale to learn, so its `std` is 1.
+    """
 
     mean: Tensor
     std: Tensor
@@ -22,20 +29,25 @@ class Normaliser(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("std", torch.ones(size))
         # Count, mean and sum of squared deviations, in doubles: a run adds millions of rows.
-        self.register_buffer("totals", torch.tensor([[1.0], [0.0], [1.0]]).double().repeat(1, size))
+        self.register_buffer("totals", torch.zeros(3, size, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) / self.std).clamp(-5.0, 5.0)
 
     def learn(self, rows: Array) -> None:
+        """Merge these rows' moments into the totals (Chan et al. 1979)."""
+        if not len(rows):
+            return
         x = torch.from_numpy(rows).to(self.totals)
         count, mean, squares = self.totals
-        before = x - mean
+        centre = x.mean(0)
+        shift, share = centre - mean, len(x) / (count + len(x))
+        squares += (x - centre).square().sum(0) + shift.square() * count * share
+        mean += shift * share
         count += len(x)
-        mean += before.sum(0) / count
-        squares += (before * (x - mean)).sum(0)
+        least = (mean.abs() * _LEAST_RELATIVE_STD).clamp(min=_LEAST_STD)
         self.mean.copy_(mean)
-        self.std.copy_((squares / count).sqrt())
+        self.std.copy_(torch.where(squares > 0, (squares / count).sqrt().maximum(least), 1.0))
 
 
 class OneHot(nn.Module):

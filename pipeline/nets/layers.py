@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
 HEADS = 4
 #: Added to a score or a logit to rule it out. It is finite so that ruling out all is harmless.
 IMPOSSIBLE = -1e8
