@@ -154,7 +154,7 @@ def test_replay_gives_the_true_next_observation_and_n_step_sums(n_step):
         while steps < n_step and table["next"][row] >= 0:
             row = table["next"][row]
             total, steps = total + 0.99**steps * table["reward"][row], steps + 1
-        assert (reward[index, 0], discount[index, 0]) == pytest.approx((total, 0.99**steps))
+        assert (reward[index, 0], discount[-1, index, 0]) == pytest.approx((total, 0.99**steps))
         np.testing.assert_array_equal(sample.later.inputs[0][index], table.obs[0][row])
 
 

@@ -185,15 +185,14 @@ def test_a_run_that_reached_its_target_stays_finished():
 
 def test_no_burst_of_updates_follows_a_resume_without_replay():
     folder = train(SAC + toy("Aim") + "max_steps=800 algo.save_replay_buffer=false").folder
-    stage(f"resume={folder} max_steps=960 algo.steps_per_update=16")
+    stage(f"resume={folder} max_steps=1120 algo.steps_per_update=16")
     first, second = (
         checkpoints.read(path)["trainer"]["behaviors"]["Toy"]["learner"]
         for path in checkpoints.listed(folder).values()
     )
-    assert (
-        first["table"] is None
-        and 0 < second["actor_adam"]["steps"] - first["actor_adam"]["steps"] <= 10
-    )
+    # Of 20 ticks, the first completes no stored transition, and 12 more fall short of 200.
+    assert first["table"] is None
+    assert second["actor_adam"]["steps"] - first["actor_adam"]["steps"] == 7
 
 
 @pytest.mark.parametrize(

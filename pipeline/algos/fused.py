@@ -267,16 +267,29 @@ class SoftActorCritic:
         self._first, self._targets = Network.of_twins(twins, 1), Network.of_twins(targets, 2)
 
     def differentiate_critics(
-        self, now: Tensor, done: Tensor, later: Tensor, reward: Array, discount: Array, alpha: float
+        self,
+        now: Tensor,
+        done: Tensor,
+        ahead: Tensor,
+        reward: Array,
+        discounts: Array,
+        alpha: float,
     ) -> tuple[list[float], list[float]]:
-        """Returns each twin's loss, and each stream's mean value."""
-        unit, entropy, _, _ = _squashed_sample(*self._actor.predict(later))
-        (twins,) = self._targets.predict(torch.cat([later, torch.from_numpy(unit)]))
-        value = np.minimum(twins[0], twins[1]) + alpha * entropy
-        error = self._critics.forward(torch.cat([now, done]))[0] - (reward + discount * value)
+        """Returns each twin's loss, and each stream's mean value.
+
+        `ahead` is [inputs, n * N], and `discounts` is [n, streams, N].
+        """
+        count = now.shape[1]
+        unit, entropy, _, _ = _squashed_sample(*self._actor.predict(ahead))
+        bonus = alpha * entropy.reshape(-1, 1, count)
+        later = torch.cat([ahead[:, -count:], torch.from_numpy(unit[:, -count:])])
+        (twins,) = self._targets.predict(later)
+        value = np.minimum(twins[0], twins[1]) + bonus[-1]
+        target = reward + (discounts * bonus)[:-1].sum(0) + discounts[-1] * value
+        error = self._critics.forward(torch.cat([now, done]))[0] - target
         self._critics.backward([error / value.size])
         losses = (error * error).sum((1, 2)) * (0.5 / value.size)
-        return losses.tolist(), (value.sum(1) / len(entropy)).tolist()
+        return losses.tolist(), (value.sum(1) / count).tolist()
 
     def differentiate_policy(self, now: Tensor, alpha: float) -> tuple[float, Tensor]:
         """Returns the loss and the mean entropy."""

@@ -1,7 +1,8 @@
-"""Drawing minibatches from a replay ring."""
+"""The replay buffer, and drawing minibatches from it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,31 @@ from pipeline.nets.memory import Runs
 from pipeline.nets.policy import Policy
 
 Network = Callable[[Sequence[Tensor], Runs | None, Tensor | None], Tensor]
+_BLOCK_BYTES = 2**23
+
+
+class ReplayBuffer(Table):
+    """A table used as a ring. A resume may give it another size, and it keeps the newest rows."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        columns, cursor = state["columns"], state["cursor"]
+        saved = len(columns["next"])
+        kept = np.arange(saved)  # The saved rows, in the order that they will have here.
+        if saved > self.capacity:
+            kept, cursor = np.roll(kept, -cursor)[-self.capacity :], self.capacity
+        place = np.full(saved + 1, NONE)  # The spare last entry maps NONE to itself.
+        place[kept] = np.arange(len(kept))
+
+        # Observations are nearly all of the bytes, so they come afterwards, a block at a time.
+        small = {name: 0 if name in self.sensors else columns[name][kept] for name in columns}
+        small |= {name: place[small[name]] for name in ("next", "previous")}
+        pending = place[state["pending"]]
+        super().load_state_dict(state | {"columns": small, "pending": pending, "cursor": cursor})
+        block = max(_BLOCK_BYTES // self.row_bytes(self.spec), 1)
+        for start in range(0, saved, block):
+            rows = place[:saved][start : start + block]
+            for name in self.sensors:
+                self[name][rows[rows != NONE]] = columns[name][start : start + block][rows != NONE]
 
 
 @dataclass(slots=True)
@@ -34,8 +60,9 @@ class View:
 @dataclass(slots=True)
 class Replayed:
     path: Array  # [N, n + 1] a row and those after it; the last repeats where a life ends sooner
-    now: View
-    later: View
+    now: View  # N rows: path[:, 0]
+    ahead: View  # n * N rows: path[:, 1], then path[:, 2], and so on
+    later: View  # N rows: path[:, -1], which are also the last of `ahead`
     unit: Tensor | None  # [N, continuous] what was done, in -1..1
     one_hot: Tensor | None  # [N, choices, 1]
 
@@ -43,45 +70,61 @@ class Replayed:
 def replay(
     table: Table, rng: np.random.Generator, policy: Policy, size: int, n_step: int, burn_in: int
 ) -> Replayed:
-    """About `size` transitions, uniformly and with replacement."""
+    """`size` transitions, uniformly and with replacement. The table must hold at least one.
+
+    With memory they come in whole sequences, so there may be a few more.
+    """
     device, spec, length = policy.device, table.spec.actions, policy.settings.sequence_length
-    rows = _with_an_outcome(table, rng, size // length)
+    rows = _sequence_starts(table, rng, size, length)
     if policy.memory is None:
         path = _path(table, rows, n_step)
-        batch = Batch.of(table, np.concatenate([rows, path[:, -1]]), device)
+        batch = Batch.of(table, path.T.ravel(), device)
         inputs, mask = policy.inputs.forward(batch.obs), batch.mask
-        now, later = (
-            View([x[half] for x in inputs], None if mask is None else mask[half])
-            for half in (slice(len(rows)), slice(len(rows), None))
+        now, ahead, later = (
+            View([x[part] for x in inputs], None if mask is None else mask[part])
+            for part in (slice(size), slice(size, None), slice(-size, None))
         )
-        continuous, discrete = batch.continuous[: len(rows)], batch.discrete[: len(rows)]
+        continuous, discrete = batch.continuous[:size], batch.discrete[:size]
     else:
         runs, learnt = _burnt_in(table, rows, length, burn_in, n_step)
         path = _path(table, runs.rows[learnt], n_step)
-        ahead = learnt + (path[:, 1:] != path[:, :-1]).sum(axis=1)
+        onward = learnt + (path[:, 1:] != path[:, :-1]).T.cumsum(axis=0)  # [n, N] places
         batch = Batch.of(table, runs.rows, device)
         inputs = policy.inputs.forward(batch.obs)
         (memory,) = read(table, ["memory"], runs.first, device)
-        now, later = (
+        now, ahead, later = (
             View(inputs, None if batch.mask is None else batch.mask[places], runs, memory, places)
-            for places in (tensor(learnt, device), tensor(ahead, device))
+            for places in (tensor(each, device) for each in (learnt, onward.ravel(), onward[-1]))
         )
         continuous, discrete = picked((batch.continuous, batch.discrete), tensor(learnt, device))
     return Replayed(
         path,
         now,
+        ahead,
         later,
         policy.actions.unit(continuous) if spec.continuous else None,
         policy.actions.one_hot(discrete.float())[:, :, None] if spec.branches else None,
     )
 
 
-def _with_an_outcome(table: Table, rng: np.random.Generator, count: int) -> Array:
-    following, rows = table["next"], np.empty(0, np.int64)
-    while len(rows) < count:
-        drawn = rng.integers(len(table), size=2 * count)
-        rows = np.concatenate([rows, drawn[following[drawn] != NONE]])
-    return rows[:count]
+def _sequence_starts(table: Table, rng: np.random.Generator, size: int, length: int) -> Array:
+    """The first rows of enough sequences to hold `size` transitions.
+
+    An episode is cut into sequences every `length` steps. Each transition is in exactly one, so
+    drawing sequences uniformly, the short ones too, draws transitions uniformly.
+    """
+    following, age, rows = table["next"], table["age"], np.empty(0, np.int64)
+    while len(rows) < size:
+        drawn = rng.integers(len(table), size=2 * size * length)
+        drawn = drawn[following[drawn] != NONE]
+        if length > 1:  # Where the ring has overwritten a sequence's start, it starts later.
+            drawn = drawn[(age[drawn] % length == 0) | (table["previous"][drawn] == NONE)]
+        rows = np.concatenate([rows, drawn])[:size]
+    if length == 1:
+        return rows
+    steps_left = (follow(following, rows, length + 1) != NONE).sum(axis=1) - 1
+    transitions = np.minimum(steps_left, length - age[rows] % length)
+    return rows[: transitions.cumsum().searchsorted(size) + 1]
 
 
 def _path(table: Table, rows: Array, n_step: int) -> Array:
@@ -95,7 +138,7 @@ def _path(table: Table, rows: Array, n_step: int) -> Array:
 def _burnt_in(
     table: Table, rows: Array, length: int, burn_in: int, n_step: int
 ) -> tuple[Runs, Array]:
-    """The runs of `length` that hold `rows`, each with what comes just before and after it.
+    """The sequences that start at `rows`, each with what comes just before and after it.
 
     Also returns the places, among the runs' rows, of the transitions to learn from.
     """

@@ -14,12 +14,11 @@ from torch.nn import functional
 from pipeline.algos import fused
 from pipeline.algos.learner import Averages, Context, check_fits_in_memory
 from pipeline.algos.reinforcement import ReinforcementLearner
-from pipeline.algos.replay import Replayed, View, replay
+from pipeline.algos.replay import ReplayBuffer, Replayed, View, replay
 from pipeline.algos.settings import ReinforcementSettings
-from pipeline.data.arrays import Array
+from pipeline.data.arrays import NONE, Array
 from pipeline.data.ledger import Entry
 from pipeline.data.step import TERMINATED, Step
-from pipeline.data.table import Table
 from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import tensor
@@ -32,6 +31,8 @@ from pipeline.rewards.signal import Metrics
 from pipeline.settings import Count, Natural, Positive, Share
 
 _NORMALISE_EVERY = 64
+#: A branch aims at this share of the most entropy that its legal choices allow.
+_ENTROPY_SHARE = 0.2
 
 
 class SACSettings(ReinforcementSettings):
@@ -82,6 +83,10 @@ class Fresh:
     chances: Tensor | None  # [N, choices, 1]
     entropy: Tensor  # [N, temperatures]: the continuous part's, then each branch's
 
+    def last(self, count: int) -> "Fresh":
+        unit, chances = (None if x is None else x[-count:] for x in (self.unit, self.chances))
+        return Fresh(unit, chances, self.entropy[-count:])
+
     def expected(self, q: Tensor) -> Tensor:
         """[twins, N, streams], summed over the branches."""
         return q[:, :, 0] if self.chances is None else (q * self.chances).sum(2)
@@ -91,6 +96,7 @@ class SAC(ReinforcementLearner):
     saved = (
         *ReinforcementLearner.saved,
         *("critics", "targets", "temperature", "actor_adam", "critic_adam", "owed", "unnoticed"),
+        "stored",
     )
 
     def __init__(self, settings: SACSettings, context: Context) -> None:
@@ -98,7 +104,7 @@ class SAC(ReinforcementLearner):
         self.settings, actions = settings, context.spec.actions
         memory = settings.network.memory_size
         check_fits_in_memory(context.spec, settings.buffer_size, memory=memory)
-        self.table = Table(context.spec, settings.buffer_size, memory=memory)
+        self.table = ReplayBuffer(context.spec, settings.buffer_size, memory=memory)
         self.critics = QCritics(self.policy, len(self.signals)).to(self.device)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self._averaged = (
@@ -106,10 +112,10 @@ class SAC(ReinforcementLearner):
             [p.detach() for p in self.critics.parameters()],
         )
 
-        wanted = [-float(actions.continuous)] * bool(actions.continuous)
-        wanted += [0.2 * math.log(size) for size in actions.branches]
-        self.wanted_entropy = torch.tensor(wanted, device=self.device)
-        self.log_alpha = nn.Parameter(self.wanted_entropy * 0 + math.log(settings.init_entcoef))
+        targets = [-float(actions.continuous)] * bool(actions.continuous)
+        targets += [_ENTROPY_SHARE * math.log(size) for size in actions.branches]
+        self._unmasked_target = torch.tensor(targets, device=self.device)
+        self.log_alpha = nn.Parameter(self._unmasked_target * 0 + math.log(settings.init_entcoef))
         self.temperature = nn.ParameterDict({"log_alpha": self.log_alpha})
         self.branches = max(len(actions.branches), 1)
         # A value averages over the branches, so their entropies are averaged too.
@@ -122,6 +128,7 @@ class SAC(ReinforcementLearner):
         self.critic_adam = Adam(self.critics.parameters(), settings.max_grad_norm)
         self.owed = np.zeros(2)  # updates of the networks, and of the reward signals
         self.unnoticed = 0
+        self.stored = 0  # transitions that have gone into this replay buffer
         self.fused = None
         if self.policy.is_plain and not (actions.branches or memory):
             adams = (self.actor_adam, self.critic_adam)
@@ -142,9 +149,12 @@ class SAC(ReinforcementLearner):
             )
         completed = super().observe(step, entry)
         self.unnoticed += len(step)
-        # Counted as they fall due, so that nothing is owed for a warm-up or from before a resume.
-        if self.steps >= settings.buffer_init_steps and len(self.table) >= settings.batch_size:
-            self.owed = self.owed + completed * self._rates
+        # Fewer than `completed` where the buffer lacks the earlier row, as after a resume.
+        stored = int(np.count_nonzero(self.table["previous"][self.table.latest(len(step))] != NONE))
+        self.stored += stored
+        # Counted as they fall due, so that nothing is owed for a warm-up or for an empty buffer.
+        if self.stored >= settings.buffer_init_steps and len(self.table) >= settings.batch_size:
+            self.owed = self.owed + stored * self._rates
         return completed
 
     def learn(self) -> dict[str, float]:
@@ -182,26 +192,26 @@ class SAC(ReinforcementLearner):
 
     def update(self, sample: Replayed) -> Metrics:
         rate, alpha = self.learning_rate, self.log_alpha.detach().exp()
-        reward, discount, metrics = self.rewards_ahead(sample)
+        reward, discounts, metrics = self.rewards_ahead(sample)
         errors: Tensor | list[float]
         values: Tensor | list[float]
         loss: Tensor | float
         if self.fused is None:
-            errors, values = self.critic_loss(sample, reward, discount, alpha)
+            errors, values = self.critic_loss(sample, reward, discounts, alpha)
             self.critic_adam.minimise(errors.sum(), rate)
             loss, entropies = self.policy_loss(sample, alpha)
             self.actor_adam.differentiate(loss, list(self.policy.parameters()))
             errors, loss = errors.detach(), loss.detach()
         else:
             assert sample.unit is not None
-            now, later = (torch.cat(list(view.inputs), 1).T for view in (sample.now, sample.later))
+            now, ahead = (torch.cat(list(view.inputs), 1).T for view in (sample.now, sample.ahead))
             errors, values = self.fused.differentiate_critics(
-                now, sample.unit.T, later, reward.numpy().T, discount.T, float(alpha)
+                now, sample.unit.T, ahead, reward.numpy().T, discounts.swapaxes(1, 2), float(alpha)
             )
             self.critic_adam.step(rate)
             loss, entropies = self.fused.differentiate_policy(now, float(alpha))
         # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
-        surplus = (entropies - self.wanted_entropy) * self.shares
+        surplus = (entropies - self.target_entropy(sample.now.mask)) * self.shares
         self.actor_adam.gradient_of(self.log_alpha).copy_(surplus)
         self.actor_adam.step(rate)
         torch._foreach_lerp_(*self._averaged, self.settings.tau)
@@ -213,15 +223,20 @@ class SAC(ReinforcementLearner):
         return metrics
 
     def critic_loss(
-        self, sample: Replayed, reward: Tensor, discount: Array, alpha: Tensor
+        self, sample: Replayed, reward: Tensor, discounts: Array, alpha: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each twin's error against the soft Bellman target, and each stream's mean value."""
+        """Each twin's error against the soft Bellman target, and each stream's mean value.
+
+        The target is the n-step reward, the entropy bonus of every state on the way, and the
+        smaller twin's value of the last one.
+        """
         with torch.no_grad():
-            later = self.fresh(sample.later)
+            ahead, discount = self.fresh(sample.ahead), tensor(discounts, self.device)
+            bonus = (ahead.entropy @ (alpha * self.shares)).view(len(discount), -1, 1)  # [n, N, 1]
+            later = ahead.last(len(reward))
             q = self.targets.forward(sample.later(self.targets.state), later.unit)
-            value = later.expected(q).amin(0) / self.branches
-            value += (later.entropy @ (alpha * self.shares))[:, None]
-            target = reward + tensor(discount, self.device) * value
+            value = later.expected(q).amin(0) / self.branches + bonus[-1]
+            target = reward + (discount * bonus)[:-1].sum(0) + discount[-1] * value
         q = self.critics.forward(sample.now(self.critics.state), sample.unit)
         taken = (
             q[:, :, 0] if sample.one_hot is None else (q * sample.one_hot).sum(2) / self.branches
@@ -237,6 +252,16 @@ class SAC(ReinforcementLearner):
         worth = now.expected(self.critics.forward(state, now.unit, both=False)).mean()
         return -worth - entropy @ alpha, entropy.detach()
 
+    def target_entropy(self, mask: Tensor | None) -> Tensor:
+        """[temperatures] averaged over the rows. A row with one legal choice can have none."""
+        target = self._unmasked_target
+        if mask is None:
+            return target
+        branches = self.policy.spec.actions.branches
+        legal = torch.stack([part.sum(1) for part in mask.split(list(branches), 1)], 1)
+        most = legal.clamp(min=1).log().mean(0)
+        return torch.cat([target[: -len(branches)], _ENTROPY_SHARE * most])
+
     def temperatures(self) -> Metrics:
         alpha, spec = self.log_alpha.detach().exp(), self.policy.spec.actions
         metrics: Metrics = {"Policy/Continuous Entropy Coeff": alpha[0]} if spec.continuous else {}
@@ -245,7 +270,11 @@ class SAC(ReinforcementLearner):
         return metrics
 
     def rewards_ahead(self, sample: Replayed) -> tuple[Tensor, Array, Metrics]:
-        """[N, streams] twice: the discounted n-step reward, and the discount on what follows."""
+        """The discounted n-step reward [N, streams], and the discounts [n, N, streams].
+
+        There is a discount for each state of `sample.ahead`. It is 0 for one that only pads a
+        short path, whose final state always stands last.
+        """
         path = sample.path
         moved = path[:, 1:] != path[:, :-1]  # [N, n]
         rows = np.where(moved, path[:, :-1], path[:, :1])  # Past a life's end, any row will do.
@@ -255,7 +284,9 @@ class SAC(ReinforcementLearner):
         # A time limit ends the recording, not the task, so its last value counts.
         over = (self.table["status"][path[:, -1], None] == TERMINATED) & self.episodic
         discount = self.gammas ** moved.sum(axis=1, keepdims=True, dtype=np.float32) * ~over
-        return (rewards * weights).sum(1), discount, self.reward_metrics(rewards[:, 0])
+        between = (powers * moved[:, :, None]).swapaxes(0, 1)[1:]
+        discounts = np.concatenate([between, discount[None]])
+        return (rewards * weights).sum(1), discounts, self.reward_metrics(rewards[:, 0])
 
     def fresh(self, view: View) -> Fresh:
         choice = Distribution(self.policy.spec.actions, view(self.policy.forward), view.mask)
@@ -278,3 +309,9 @@ class SAC(ReinforcementLearner):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         return state if self.settings.save_replay_buffer else state | {"table": None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Without its replay buffer, the learner warms up again."""
+        # A checkpoint that does not count what was stored had stored every step.
+        stored = 0 if state["table"] is None else state.get("stored", state["steps"])
+        super().load_state_dict(state | {"stored": stored})

@@ -1,0 +1,250 @@
+"""SAC against answers that can be worked out by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+from torch.testing import assert_close
+
+from helpers import advance, learner_of, toy, trainer
+from lives import SPEC, Lives
+from pipeline.algos.replay import ReplayBuffer
+from pipeline.data.arrays import NONE
+from pipeline.data.step import TERMINATED
+from pipeline.training import checkpoints
+
+SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
+MEMORY = " algo.network.memory={memory_size:8,sequence_length:4} "
+GAMMA, LN2 = 0.9, math.log(2)
+
+
+def task(name, copies=16):
+    """One of the tasks in `sac_toys.py`."""
+    return toy(name, copies).replace("toys.", "sac_toys.")
+
+
+def filled(line, steps=320):
+    """A learner that has played but not learnt, with a temperature of 1."""
+    line += f" algo.buffer_init_steps=1e6 algo.init_entcoef=1 algo.reward_signals.extrinsic.gamma={GAMMA}"
+    return learner_of(advance(trainer(SAC + line), steps))
+
+
+@torch.no_grad()
+def fix(layer, outputs):
+    """Make a linear layer give these outputs for every input."""
+    layer.weight.zero_()
+    layer.bias[:] = torch.tensor(outputs)
+
+
+@torch.no_grad()
+def fix_q(critics, first, second):
+    critics.twins.weights[-1].zero_()
+    critics.twins.biases[-1][:, :, 0] = torch.tensor([first, second])
+
+
+def update(learner, sample=None):
+    return {name: float(x) for name, x in learner.update(sample or learner.sample()).items()}
+
+
+@pytest.mark.parametrize("memory", ["", MEMORY])
+@pytest.mark.parametrize("n_step", [1, 3, 7])
+def test_the_worth_of_entropy_does_not_depend_on_n_step(n_step, memory):
+    """With no reward and a fair coin for ever, Q is gamma * ln(2) / (1 - gamma), or 6.24."""
+    learner, q = filled(f"{task('Unpaid')} algo.n_step={n_step} {memory}"), GAMMA * LN2 / 0.1
+    fix(learner.policy.logits, [0.0, 0.0])
+    for critics in (learner.critics, learner.targets):
+        fix_q(critics, [q, q], [q, q])
+    metrics = update(learner)
+    assert metrics["Losses/Q1 Loss"] == pytest.approx(0, abs=1e-9)
+    assert metrics["Policy/Extrinsic Value"] == pytest.approx(q + LN2)
+
+
+@pytest.mark.parametrize("memory", ["", MEMORY])
+@pytest.mark.parametrize("name", ["Narrowing", "NarrowingToAnEnd"])
+def test_the_target_matches_one_transition_at_a_time(name, memory):
+    learner = filled(f"{task(name)} {memory} algo.learning_rate=1e-9")
+    table, sample, alpha = learner.table, learner.sample(), 0.5
+    learner.log_alpha.data[:] = math.log(alpha)
+    table["reward"][:] = np.random.default_rng(0).normal(size=len(table))
+    fix(learner.policy.logits, [0.0, 0.0, 0.0])
+    q, ahead = np.array([[1.0, 2, 3], [0, -1, 4]]), np.array([[1.0, 2, 9], [3, 2, 1]])
+    fix_q(learner.critics, *q.tolist())
+    fix_q(learner.targets, *ahead.tolist())
+    errors = []
+    for row in sample.path[:, 0]:
+        taken, target, steps = q[:, table["discrete"][row, 0]], 0.0, 0
+        while steps < 3 and table["next"][row] != NONE:
+            row = table["next"][row]
+            target, steps = target + GAMMA**steps * table["reward"][row], steps + 1
+            discount = GAMMA**steps * (table["status"][row] != TERMINATED)
+            target += discount * alpha * math.log(table["mask"][row].sum())
+        errors.append(taken - target - discount * ahead[:, table["mask"][row]].mean(1).min())
+    metrics = update(learner, sample)
+    losses = [metrics["Losses/Q1 Loss"], metrics["Losses/Q2 Loss"]]
+    assert losses == pytest.approx(0.5 * np.square(errors).mean(0), rel=1e-5)
+    masks = table["mask"][sample.path[:, 0]]
+    worth = np.mean([q[0, mask].mean() + alpha * math.log(mask.sum()) for mask in masks])
+    assert metrics["Losses/Policy Loss"] == pytest.approx(-worth, rel=1e-5)
+
+
+def test_a_hybrid_value_averages_the_branches():
+    learner = filled(toy("Hybrid"))
+    learner.table["mask"][:] = [True, True, True, True, False]  # Branches of two and of three.
+    learner.log_alpha.data[:] = torch.tensor([1e-9, 2, 4]).log()
+    fix(learner.policy.logits, [0.0] * 5)
+    fix_q(learner.targets, [1.0, 3, 4, 8, 100], [50.0] * 5)
+    fix_q(learner.critics, [1.0, 1, 5, 5, 100], [0.0] * 5)
+    sample = learner.sample()
+    reward = learner.table["reward"][sample.path[:, 1]]
+    metrics = update(learner, sample)
+    assert metrics["Policy/Extrinsic Value"] == pytest.approx((2 + 2 * LN2 + 6 + 4 * LN2) / 2)
+    assert metrics["Losses/Q1 Loss"] == pytest.approx(0.5 * np.square(3 - reward).mean())
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_squashed_gaussians_entropy_and_what_it_is_worth(fused):
+    learner = filled(task("UnpaidDial") + "algo.batch_size=2000")
+    assert learner.fused is not None
+    learner.fused = learner.fused if fused else None
+    fix(learner.policy.mean, [1.0])
+    fix(learner.policy.spread, [-1.0])
+    squashed = TransformedDistribution(Normal(1.0, math.exp(-1)), TanhTransform())
+    shares = (torch.arange(10_000) + 0.5) / 10_000
+    entropy = -float(squashed.log_prob(squashed.icdf(shares)).mean())
+    q = GAMMA * entropy / (1 - GAMMA)
+    fix_q(learner.critics, [q], [q])
+    fix_q(learner.targets, [q + 5], [q])
+    metrics = update(learner)
+    assert metrics["Policy/Entropy"] == pytest.approx(entropy, abs=0.05)
+    assert metrics["Policy/Extrinsic Value"] == pytest.approx(q + entropy, abs=0.05)
+    # The error is noise about 0, so the head's bias has almost no gradient.
+    bias = learner.critics.twins.biases[-1]
+    first_moment = learner.critic_adam.moments[0, -bias.numel() :]
+    assert (first_moment / 0.1).tolist() == pytest.approx([0, 0], abs=0.1)
+
+
+def test_the_entropy_target_follows_each_rows_legal_choices():
+    learner = filled(toy("Hybrid"))
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 0, 1, 1, 0], [0, 1, 0, 0, 1]]).bool()
+    assert learner.target_entropy(mask).tolist() == pytest.approx(
+        [-1, 0.2 * LN2 / 3, 0.2 * math.log(3 * 2) / 3]
+    )
+    assert learner.target_entropy(None).tolist() == pytest.approx(
+        [-1, 0.2 * LN2, 0.2 * math.log(3)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "head", "outputs", "direction"),
+    [
+        (task("Unpaid"), "logits", [0.0, 0.0], -1),
+        (task("Unpaid"), "logits", [9.0, 0.0], 1),
+        (task("MostlyForced"), "logits", [0.0, 0.0, 0.0], -1),
+        (task("MostlyForced"), "logits", [9.0, 0.0, 0.0], 1),
+        (task("UnpaidDial"), "spread", [-1.0], -1),
+        (task("UnpaidDial"), "spread", [-4.0], 1),
+    ],
+    ids=["fair", "sure", "fair when free", "sure when free", "wide", "narrow"],
+)
+def test_the_temperature_rises_only_while_entropy_is_too_low(line, head, outputs, direction):
+    learner = filled(line + "algo.batch_size=256")
+    fix(getattr(learner.policy, head), outputs)
+    update(learner)
+    # Adam's first step is as long as the learning rate.
+    assert learner.log_alpha.item() == pytest.approx(direction * 1e-3, rel=1e-3)
+
+
+def test_the_target_critics_move_by_tau():
+    learner = filled(toy("Aim") + "algo.tau=0.25")
+    for parameter in learner.targets.parameters():
+        parameter.fill_(1.0)
+    update(learner)
+    wanted = [0.75 + 0.25 * parameter.detach() for parameter in learner.critics.parameters()]
+    assert_close(list(learner.targets.parameters()), wanted)
+
+
+@pytest.mark.parametrize("memory", ["", "algo.network.memory={memory_size:2,sequence_length:16}"])
+@pytest.mark.parametrize("ring", [2000, 50])
+def test_every_transition_is_equally_likely(memory, ring):
+    """Episodes of 17 steps leave a sequence of one, and the small ring has lost a first step."""
+    learner = filled(
+        f"{task('Seventeen', 1)} {memory} algo.buffer_size={ring} algo.batch_size=48", 68
+    )
+    drawn = [learner.sample().path[:, 0] for _ in range(500)]
+    assert all(48 <= len(rows) < 48 + 16 for rows in drawn)
+    counts = np.bincount(np.concatenate(drawn), minlength=len(learner.table))
+    counts = counts / counts.sum() * len(transitions := learner.table.transitions())
+    assert counts[transitions] == pytest.approx(1, abs=0.2)
+    assert np.count_nonzero(counts) == len(transitions)
+
+
+def resumed(line, change, tmp_path):
+    checkpoints.write(tmp_path / "saved", advance(trainer(line), 640).checkpoint())
+    made = trainer(line + change)
+    made.restore(checkpoints.read(tmp_path / "saved"), same_game=True)
+    return made, learner_of(made)
+
+
+@pytest.mark.parametrize(("saves", "updates"), [(True, [1] * 12), (False, [0] * 10 + [1] * 2)])
+def test_a_resume_warms_up_again_only_without_its_replay(saves, updates, tmp_path):
+    line = f"{SAC} {task('Seventeen')} algo.batch_size=16 algo.steps_per_update=16 "
+    line += f"algo.buffer_init_steps=160 algo.save_replay_buffer={saves} "
+    made, learner = resumed(line, "", tmp_path)
+    counts = [learner.critic_adam.steps]
+    for _ in updates:
+        made.tick()
+        counts.append(learner.critic_adam.steps)
+    assert np.diff(counts).tolist() == updates
+
+
+def test_no_update_is_drawn_from_a_replay_with_no_transition(tmp_path):
+    line = f"{SAC} {task('Seventeen')} algo.batch_size=16 algo.steps_per_update=16 "
+    made, learner = resumed(
+        line + "algo.buffer_init_steps=0 algo.save_replay_buffer=false", "", tmp_path
+    )
+    learner.sample = lambda: pytest.fail("It would look for a transition for ever.")
+    made.tick()
+    assert (len(learner.table), len(learner.table.transitions())) == (16, 0)
+
+
+@pytest.mark.parametrize("ring", [40, 77, 100, 300])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_ring_of_another_size_keeps_the_newest_rows_and_their_links(seed, ring):
+    lives, before, after = Lives(seed, ticks=70), ReplayBuffer(SPEC, 100), ReplayBuffer(SPEC, ring)
+    for tick in lives.feed(before):
+        if tick >= 35 and not len(after):
+            ticks = sorted(report.tick for report in lives.rows(before))
+            after.load_state_dict(before.state_dict())
+            assert sorted(report.tick for report in lives.rows(after)) == ticks[-ring:]
+            before.add, before.decide = after.add, after.decide  # The lives go on in the new ring.
+        reports = lives.rows(after)
+        row_of = {report.number: row for row, report in enumerate(reports)}
+        following = [row_of.get(r.next.number, NONE) if r.next else NONE for r in reports]
+        assert after["next"].tolist() == following and len(after) <= ring
+        assert all(
+            after["previous"][row] == following.index(row) for row in set(following) - {NONE}
+        )
+        assert np.count_nonzero(after["previous"] != NONE) == len(set(following) - {NONE})
+    assert len(after)
+
+
+def test_a_resume_can_shrink_the_ring(tmp_path):
+    line = f"{SAC} {task('Seventeen')} algo.buffer_init_steps=1e6 "
+    _, learner = resumed(line, "algo.buffer_size=64", tmp_path)
+    assert learner.table["age"].tolist() == np.repeat([3, 4, 5, 6], 16).tolist()
+
+
+def test_fused_soft_gradients_match_autograd():
+    line = f"{SAC} {task('Dial')} algo.reward_signals.rnd=true algo.buffer_init_steps=350"
+    fast, slow = (learner_of(advance(trainer(line), 400)) for _ in range(2))
+    assert fast.fused is not None
+    slow.fused = None
+    results = []
+    for learner in (fast, slow):
+        torch.manual_seed(1)
+        metrics = [update(learner) for _ in range(3)][-1]
+        results.append((metrics, [learner.actor_adam.moments[0], learner.critic_adam.moments[0]]))
+    assert results[0][0] == pytest.approx(results[1][0], rel=1e-3)
+    assert_close(results[0][1], results[1][1], rtol=1e-3, atol=1e-5)
