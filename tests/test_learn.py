@@ -179,10 +179,12 @@ def test_a_file_of_hydras_has_the_same_limits_and_messages(text, message):
         compose(["curriculum=a"], "mine")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_of_hydras_keeps_its_header_however_it_was_saved(encoding):
+@pytest.mark.parametrize(
+    ("above", "encoding"), [("", "utf-8-sig"), ("", "utf-16"), ("# Mine.\n\n---\n", "utf-8")]
+)
+def test_a_file_of_hydras_keeps_its_header_however_it_was_saved(above, encoding):
     Path("mine/preset").mkdir(parents=True)
-    Path("mine/preset/a.yaml").write_text("# @package _global_\r\nseed: 7\r\n", encoding)
+    Path("mine/preset/a.yaml").write_text(above + "# @package _global_\r\nseed: 7\r\n", encoding)
     assert compose(["preset=a"], "mine").seed == 7
 
 

@@ -1,6 +1,7 @@
 """Hydra's files, read with the same limits and messages as an ML-Agents file."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,11 +19,13 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         text, document = read_file(Path(self.path, self._normalize_file_name(config_path)))
+        # Hydra reads `# @package` only on the first line, so a comment above it would hide it.
+        header = re.match(r"(?:\s*(?:#.*|---)\n)*?\s*(# *@package .*)", text.replace("\r", ""))
         return ConfigResult(
             config=OmegaConf.create(document),
             path=f"file://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text),
+            header=self._get_header_dict(header[1] if header else ""),
         )
 
 
