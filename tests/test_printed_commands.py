@@ -17,7 +17,7 @@ from pipeline.cli.main import run
 from pipeline.cli.overrides import as_typed, compose, normalised
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
-from pipeline.learn import main as learn
+from pipeline.mlagents import main as learn
 from pipeline.settings import CONF
 from pipeline.stages import ui
 from pipeline.tracking import journal

@@ -19,7 +19,7 @@ def apply_changes(values: dict[str, Any], changes: dict[str, Any]) -> None:
             log.warning("preset has no effect here: the run keeps the settings that it had.")
         elif place[0] in RunSettings.model_fields and not _chosen_again(values, key, value):
             followers = list(_followers(values, place))
-            # A run of pipeline.learn may have behaviours, and no `algo` for them to share.
+            # A run of pipeline-learn may have behaviours, and no `algo` for them to share.
             shared = place[0] != "algo" or values["algo"] is not None
             for each in [place] * shared + followers:
                 _put(values, each, copy.deepcopy(value))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from subprocess import PIPE
@@ -17,7 +18,7 @@ from pipeline.cli.command import Command
 from pipeline.cli.overrides import compose, normalised, plain
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
-from pipeline.learn.main import run
+from pipeline.mlagents.main import run
 
 FILE = """\
 behaviors:
@@ -364,3 +365,8 @@ def test_inference_plays_until_interrupted_and_changes_nothing():
     finally:
         process.kill()
     assert before == {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}
+
+
+def test_a_script_that_the_first_release_installed_still_starts():
+    script = "from pipeline.learn.main import main; main()"
+    assert b"--run-id" in subprocess.check_output([sys.executable, "-c", script, "--help"])

@@ -16,9 +16,9 @@ from pipeline import shell
 from pipeline.documents import block_at, read_document
 from pipeline.errors import PipelineError
 from pipeline.files import safe_name
-from pipeline.learn import flags
-from pipeline.learn.legacy import modernised
-from pipeline.learn.resolving import resolve
+from pipeline.mlagents import flags
+from pipeline.mlagents.legacy import modernised
+from pipeline.mlagents.resolving import resolve
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import merged
 from pipeline.tracking.console import exit_code, show_log
@@ -56,10 +56,10 @@ def _run(
     resolved = _resolved(options, given)
 
     # Only now, since they import torch, which a mistake in a flag should not wait for.
-    from pipeline.learn.converting import Checkpointing, convert
-    from pipeline.learn.inference import play_until_stopped
-    from pipeline.learn.layout import ResultsFolder
-    from pipeline.learn.to_hydra import write_hydra
+    from pipeline.mlagents.converting import Checkpointing, convert
+    from pipeline.mlagents.inference import play_until_stopped
+    from pipeline.mlagents.layout import ResultsFolder
+    from pipeline.mlagents.to_hydra import write_hydra
     from pipeline.stages.train import train
     from pipeline.stages.ui import how_to_open
 
