@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import TERMINATED
 from toys import Endless, vector_spec
 
@@ -17,6 +18,13 @@ class UnpaidDial(Unpaid):
 
 class Seventeen(Unpaid):
     length = 17
+
+
+class Camera(Unpaid):
+    spec = BehaviorSpec((Sensor("eye", (3, 84, 84), "image", "uint8"),), ActionSpec(0, (2,)))
+
+    def observe(self):
+        return [self.rng.integers(256, size=(self.count, 3, 84, 84), dtype=np.uint8)]
 
 
 class Dial(Endless):

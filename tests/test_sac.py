@@ -1,8 +1,10 @@
 """SAC against answers that can be worked out by hand."""
 
 import math
+import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
@@ -13,6 +15,7 @@ from lives import SPEC, Lives
 from pipeline.algos.replay import ReplayBuffer
 from pipeline.data.arrays import NONE
 from pipeline.data.step import TERMINATED
+from pipeline.errors import PipelineError
 from pipeline.training import checkpoints
 
 SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
@@ -234,6 +237,38 @@ def test_a_resume_can_shrink_the_ring(tmp_path):
     line = f"{SAC} {task('Seventeen')} algo.buffer_init_steps=1e6 "
     _, learner = resumed(line, "algo.buffer_size=64", tmp_path)
     assert learner.table["age"].tolist() == np.repeat([3, 4, 5, 6], 16).tolist()
+
+
+def test_a_replay_of_images_is_saved_and_read_back_without_a_second_copy(tmp_path):
+    line = f"{SAC} {task('Camera', 256)} algo.buffer_init_steps=1e6 algo.buffer_size=8000 "
+    line += "algo.network.vis_encode_type=fully_connected"
+    before, after, path = advance(trainer(line), 6400), trainer(line), tmp_path / "saved"
+    images = learner_of(before).table.obs[0]
+    tracemalloc.start()
+    try:
+        checkpoints.write(path, before.checkpoint())
+        checkpoint = checkpoints.read(path)
+        after.restore(checkpoint, same_game=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.2 * images.nbytes
+    assert np.array_equal(learner_of(after).table.obs[0], images)
+    mapped = [each.path for each in psutil.Process().memory_maps()] if psutil.LINUX else []
+    assert str(path) not in mapped  # Or Windows could not delete it.
+
+
+def test_observations_that_stay_on_disk_are_checked_all_the_same(tmp_path):
+    path, rows = tmp_path / "saved", np.arange(12, dtype=np.uint8).reshape(4, 3)
+    checkpoints.write(path, {"table": {"columns": {"obs_0": rows}}})
+    stored = checkpoints.read(path)["table"]["columns"]["obs_0"]
+    assert np.array_equal(stored, rows) and np.array_equal(stored[3:9], rows[3:])
+    checkpoints.write(path, {"table": {"columns": {"obs_0": rows + 1}}})
+    with pytest.raises(PipelineError, match="changed while it was being read"):
+        stored[:2]
+    path.write_bytes(path.read_bytes()[:-1] + b"\0")
+    with pytest.raises(checkpoints.DamagedError, match="checksum"):
+        checkpoints.read(path)
 
 
 def test_fused_soft_gradients_match_autograd():

@@ -2,8 +2,11 @@
 
 import json
 import logging
+import math
 import re
 import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +25,46 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 FOLDER, BEST = "checkpoints", "best.safetensors"
 Checkpoint = dict[str, Any]
+#: In the name of an array that can be as large as memory: a table's observations.
+_LEFT_ON_DISK = "/columns/obs_"
+_BLOCK_VALUES = 2**22
 
 
 class DamagedError(PipelineError):
     """A checkpoint is cut short or changed."""
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array that stays in its checkpoint until rows of it are asked for.
+
+    The file is open only during a read. So the pages that were read do not add up, and Windows,
+    which cannot replace or delete a mapped file, can still prune it.
+    """
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    checksum: str  # the file's, which tells whether another has taken its place
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(len(self))
+        try:
+            with safe_open(self.path, "numpy") as file:
+                if file.metadata()["crc32"] != self.checksum:
+                    raise ValueError("it was written again")
+                return np.asarray(file.get_slice(self.key)[start:stop])
+        except (SafetensorError, OSError, ValueError) as error:
+            raise PipelineError(
+                f"{self.path} changed while it was being read ({error}). If another process is "
+                "training this run, wait for it to end. Then try again."
+            ) from None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
@@ -43,6 +82,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read(path: Path) -> Checkpoint:
+    """All of the file is checked, but a table's observations come as `StoredArray`s."""
     if path.suffix in (".pt", ".pth", ".ckpt"):
         raise PipelineError(
             f"{path} is a pickled checkpoint, such as ML-Agents writes. Those are never opened, "
@@ -56,7 +96,13 @@ def read(path: Path) -> Checkpoint:
                     f"{path} has format {header['format']}, and this release reads up to {FORMAT}. "
                     "Upgrade pipeline."
                 )
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            arrays: dict[str, Array | StoredArray] = {}
+            for key in file.keys():  # noqa: SIM118
+                shape = tuple(file.get_slice(key).get_shape())
+                if _LEFT_ON_DISK in key and all(shape):
+                    arrays[key] = StoredArray(path.absolute(), key, shape, header["crc32"])
+                else:
+                    arrays[key] = file.get_tensor(key)
         if header["crc32"] != _checksum(header["tree"], arrays):
             raise ValueError("its checksum is wrong")
         return dict(_join(json.loads(header["tree"]), arrays))
@@ -97,16 +143,25 @@ def prune(folder: Path, newest: int, keep: int) -> None:
         leftover.unlink()
 
 
-def _checksum(tree: str, arrays: dict[str, Array]) -> str:
+def _checksum(tree: str, arrays: Mapping[str, Array | StoredArray]) -> str:
     crc = zlib.crc32(tree.encode())
     for key in sorted(arrays):
-        crc = zlib.crc32(arrays[key].reshape(-1).view(np.uint8).data, crc)
+        for block in _blocks(arrays[key]):
+            crc = zlib.crc32(block.reshape(-1).view(np.uint8).data, crc)
     return str(crc)
+
+
+def _blocks(array: Array | StoredArray) -> Iterator[Array]:
+    if isinstance(array, StoredArray):
+        rows = max(_BLOCK_VALUES // math.prod(array.shape[1:]), 1)
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        yield array
 
 
 def _split(value: Any, arrays: dict[str, Array], path: str) -> Any:
     """`value` as JSON, with each array moved to `arrays`. Every dict becomes a list of pairs."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, torch.Tensor | np.ndarray | StoredArray):
         kind, key = "tensor" if isinstance(value, torch.Tensor) else "array", f"{len(arrays)}{path}"
         if isinstance(value, torch.Tensor):
             if not value.isfinite().all():
@@ -123,7 +178,7 @@ def _split(value: Any, arrays: dict[str, Array], path: str) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _join(value: Any, arrays: dict[str, Array]) -> Any:
+def _join(value: Any, arrays: Mapping[str, Array | StoredArray]) -> Any:
     match value:
         case {"array": key}:
             return arrays[key]
