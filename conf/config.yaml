@@ -16,6 +16,7 @@ stage: train
 
 seed: 0
 max_steps: 500000 # for each behaviour; a step is one decision of one agent
+max_ticks: null # a budget in environment steps, summed over the copies, in place of max_steps
 summary_freq: 10000 # steps between two points of a curve
 
 # RUN is a run's folder or its MLflow id. All but resume also take RUN@best, RUN@STEP or a file.

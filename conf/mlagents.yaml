@@ -16,6 +16,7 @@ run:
     float_image_order: auto
     max_message_mb: 256
     side_channels: []
+    endless_groups: null
   engine_settings:
     width: 84
     height: 84

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from pipeline.tracking.store import ENVIRONMENT
 
@@ -20,6 +20,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=40,
+    phases=[Phase.generate],  # Shrinking a seed takes minutes and tells nothing.
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -1,4 +1,5 @@
-"""Generated lives: deaths, spawns, same-tick respawns and uneven decision rates.
+"""Generated lives, as Unity sends them: uneven decision rates, deaths between decisions, spawns,
+same-tick respawns, and agents that join a group late or change groups.
 
 Each report's observation is its number in `reports`, so a test can tell which row is which.
 """
@@ -15,7 +16,7 @@ from toys import vector_spec
 SPEC, SEATS = vector_spec(1, branches=(3,)), 4
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Report:
     number: int
     tick: int
@@ -27,50 +28,64 @@ class Report:
     status: int
     reward: float
     group_reward: float
+    previous: "Report | None" = None
     next: "Report | None" = None
+    gain: float = 0.0  # what the tracker made of the copies of the group's reward
 
 
 class Lives:
-    def __init__(self, seed, ticks=30, groups=3):
+    def __init__(self, seed, ticks=30, groups=3, moves=None):
         self.rng, self.reports, self.ticks = np.random.default_rng(seed), [], []
-        self.latest, self.owed, self.episode_of, self.paid = {}, {}, {}, []
-        self.pace = self.rng.choice([1.0, 0.6])
+        self.groups, self.latest, self.unreported, self.episode_of = groups, {}, {}, {}
+        self.paid = []  # by episode, the group's reward so far after each tick
+        self.pace = self.rng.choice([1.0, 0.6, 0.3])
+        self.moves = self.rng.choice([0, 0.15]) if moves is None else moves
         for tick in range(ticks):
             before = len(self.reports)
-            for group in range(groups):
-                self.advance(tick, group)
+            self.advance(tick)
             self.ticks.append(self.reports[before:])
 
-    def advance(self, tick, group):
-        rng, seats = self.rng, range(group * SEATS, (group + 1) * SEATS)
-        living = [slot for slot in seats if slot in self.latest]
-        prize = float(rng.normal()) * (rng.random() < 0.4) * bool(living)
-        if living:
-            self.paid[self.episode_of[group]] += prize
-        everyone = rng.choice([ACTIVE, TERMINATED, TRUNCATED], p=[0.86, 0.07, 0.07])
-        for slot in living:
-            self.owed[slot] += prize
-            if everyone or rng.random() < self.pace:
+    def members(self, group):
+        return [slot for slot, report in self.latest.items() if report.group == group]
+
+    def advance(self, tick):
+        rng, due = self.rng, {}
+        for group in range(self.groups):
+            prize = float(rng.normal()) * (rng.random() < 0.4)
+            everyone = rng.choice([ACTIVE, TERMINATED, TRUNCATED], p=[0.86, 0.07, 0.07])
+            if living := self.members(group):
+                paid = self.paid[self.episode_of[group]]
+                paid[tick] = paid[tick - 1] + prize
+            for slot in living:
+                self.unreported[slot] += prize
                 status = everyone or rng.choice(
                     [ACTIVE, TERMINATED, TRUNCATED], p=[0.85, 0.1, 0.05]
                 )
-                self.report(tick, slot, group, int(status))
-        if not any(slot in self.latest for slot in seats):
+                if status or rng.random() < self.pace:
+                    moved = rng.random() < self.moves
+                    due[slot] = int(rng.integers(self.groups)) if moved else group, int(status)
+        for group in {group for group, _ in due.values()}:
+            self.open(tick, group)
+        for slot in sorted(due):
+            self.report(tick, slot, *due[slot])
+        for slot in range(self.groups * SEATS):
+            if slot not in self.latest and rng.random() < 0.15:
+                self.open(tick, slot // SEATS)
+                self.unreported[slot] = 0.0
+                self.report(tick, slot, slot // SEATS, ACTIVE)
+
+    def open(self, tick, group):
+        if not self.members(group):
             self.episode_of[group] = len(self.paid)
-            self.paid.append(0.0)
-        for slot in seats:
-            if slot not in self.latest and rng.random() < 0.3:
-                self.owed[slot] = 0.0
-                self.report(tick, slot, group, ACTIVE)
+            self.paid.append({tick: 0.0})
 
     def report(self, tick, slot, group, status):
         before, number = self.latest.pop(slot, None), len(self.reports)
         life, age = (before.life, before.age + 1) if before else (number, 0)
-        rewards = float(self.rng.normal()), self.owed[slot]
-        report = Report(
-            number, tick, slot, group, life, self.episode_of[group], age, status, *rewards
-        )
-        self.owed[slot] = 0.0
+        rewards = float(self.rng.normal()), self.unreported[slot]
+        episode = self.episode_of[group]
+        report = Report(number, tick, slot, group, life, episode, age, status, *rewards, before)
+        self.unreported[slot] = 0.0
         self.reports.append(report)
         if before:
             before.next = report
@@ -83,19 +98,24 @@ class Lives:
             given = {name: [getattr(report, name) for report in reports] for name in fields}
             yield Step.of(obs=[np.array([[r.number] for r in reports], np.float32)], **given)
 
-    def feed(self, table, ledger=None):
+    def feed(self, table, pooled=False):
         """Store the lives, yielding each tick's number once it is in."""
-        ledger = ledger or Ledger()
+        ledger = Ledger(endless=False)
         for step in self.steps():
-            table.add(step, ledger.record(step))
+            entry = ledger.record(step)
+            for number, gain in zip(step.obs[0][:, 0], entry.group_gain, strict=True):
+                self.reports[int(number)].gain = float(gain)
+            if pooled:
+                step.group_reward = entry.group_gain
+            table.add(step, entry)
             asking = step.deciding
             choices = asking.obs[0].astype(np.int64) % 3
             table.decide(asking.slot, Actions(np.zeros((len(asking), 0)), choices))
             yield self.reports[int(step.obs[0][0, 0])].tick
 
-    def table(self):
+    def table(self, pooled=False):
         table = Table(SPEC)
-        list(self.feed(table))
+        list(self.feed(table, pooled))
         return table
 
     def rows(self, table):

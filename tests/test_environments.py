@@ -65,6 +65,22 @@ def test_every_autoreset_mode_stores_the_same_transitions(mode):
     assert sorted(each for each in stored if each[0] < 6) == sorted(3 * wanted)
 
 
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_final_observation_keeps_its_own_mask(mode):
+    class Masked(third_party.Counting):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"action_mask": np.array([1, 0])}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": np.array([0, 1])}
+
+    vector = gymnasium.vector.SyncVectorEnv([Masked] * 3, autoreset_mode=mode)
+    spaces = Spaces(vector.single_observation_space, vector.single_action_space)
+    table = collect(GymVector(vector, spaces, "Counting", 0), 20)["Counting"]
+    assert np.count_nonzero(table["status"]) > 3
+    assert (table["mask"] == np.eye(2, dtype=bool)[table["age"].clip(max=1)]).all()
+
+
 def test_the_native_vector_form_is_used_unless_parameters_vary():
     assert isinstance(environment(GYM + "CartPole-v1"), GymVector)
     assert not isinstance(environment(GYM + "CartPole-v1 curriculum=cartpole"), GymVector)

@@ -52,6 +52,11 @@ def test_only_a_group_critic_credits_a_sacrifice(algo, seed):
     assert score < 0.1 if algo == "ppo" else score > 0.85
 
 
+@pytest.mark.parametrize("task", ["SacrificeBetweenDecisions", "SacrificeByLatecomers"])
+def test_a_sacrifice_is_credited_with_the_timing_that_unity_has(task):
+    assert recent_score(f"{toy(task)} {LEARNERS['coma']} max_steps=4000") > 0.85
+
+
 @pytest.mark.parametrize("algo", ["ppo", "coma", "sac", "shared"])
 def test_memory_recalls_a_cue(algo):
     learner = LEARNERS.get(algo, LEARNERS["ppo"] + "algo.shared_critic=true")

@@ -309,8 +309,8 @@ def test_a_format_1_run_still_resumes(name):
 
 def test_a_later_format_and_a_pickle_are_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT", 2)
+        patch.setattr(checkpoints, "FORMAT", 99)
         checkpoints.write(Path("new.safetensors"), {"steps": torch.ones(1)})
-    for name, message in [("new.safetensors", "has format 2"), ("old.pt", "pickled checkpoint")]:
+    for name, message in [("new.safetensors", "has format 99"), ("old.pt", "pickled checkpoint")]:
         with pytest.raises(PipelineError, match=message):
             pipeline.load_policy(name)

@@ -5,10 +5,16 @@ import pytest
 from PIL import Image
 
 from helpers import SMALL, advance, learner_of, stage, toy, train, trainer, values
+from pipeline.data.ledger import Ledger
+from pipeline.data.step import TERMINATED, TRUNCATED
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.nets.players import RandomPlayer
 from pipeline.stages.tournament import fit_ratings
 from pipeline.training.opponents import LEARNER
+from pipeline.training.play import Venue
+from pipeline.training.sides import Sides
+from test_data import blank
 
 PLAY = SMALL + "algo.self_play={save_steps:200,swap_steps:100,team_change:400,window:3} "
 
@@ -132,3 +138,58 @@ def test_a_tournament_ranks_checkpoints_and_other_players():
     ]
     assert all(each["low"] < each["rating"] < each["high"] for each in ratings.values())
     assert Image.open(f"{folder}/tournament.png").width > 300
+
+
+@pytest.mark.parametrize("grouped", [True, False])
+@pytest.mark.parametrize("scorer", [0, 1])
+def test_a_result_comes_from_the_whole_side(scorer, grouped):
+    game = f"{toy('Doubles', 4)} env.kwargs.scorer={scorer} env.kwargs.grouped={grouped}"
+    made = trainer(f"{game} {PLAY} algo.self_play.anchors=[] algo.buffer_size=1e4")
+    tally = made.behaviors["Toy"].tally
+    advance(made, 390)
+    assert tally.report()["Self-play/Win Rate"] == 1
+    advance(made, 420)
+    tally.report()
+    before = roster_of(made).elo
+    advance(made, 600)  # Now the other team learns, and its rewards of 0 are losses.
+    assert tally.report()["Self-play/Win Rate"] == 0 and roster_of(made).elo < before - 10
+
+    def anyone(_, spec):
+        return RandomPlayer(spec, 0)
+
+    scores = Venue(made.settings.env, {}, 100).contest(anyone, anyone, 0, 16)
+    assert scores["Toy"].result == [1.0] * 8 + [0.0] * 8
+
+
+def test_a_side_is_judged_by_members_that_ended_earlier_if_the_last_tell_nothing():
+    ledger, sides = Ledger(), Sides()
+    more = {"arena": 0, "team": [0, 0, 1]}
+    steps = [
+        blank([0, 1, 2], **more),
+        blank([0], arena=0, status=TERMINATED, reward=1),
+        blank([1, 2], arena=0, team=[0, 1], status=TRUNCATED),
+    ]
+    results = [sides.record({"Toy": (step, ledger.record(step))}).results for step in steps]
+    assert results == [{}, {}, {0: 1.0, 1: 0.0}]
+
+
+def test_a_win_against_an_equal_moves_both_ratings_by_half_of_k():
+    game = f"{toy('Doubles', 1)} env.kwargs.scorer=0 env.kwargs.grouped=true"
+    roster = roster_of(advance(trainer(f"{game} {PLAY} algo.self_play.anchors=[]"), 2))
+    half = roster.settings.elo_k / 2
+    assert roster.elo == 1200 + half
+    assert sorted(each.rating for each in roster.opponents.values()) == [1200 - half, 1200]
+
+
+def test_the_favourite_gains_less_from_a_win():
+    game = f"{toy('Doubles', 1)} env.kwargs.scorer=0 env.kwargs.grouped=true"
+    made = trainer(f"{game} {PLAY} algo.self_play.anchors=[]")
+    made.tick()
+    roster_of(made).elo = 1600.0
+    roster = roster_of(advance(made, 2))
+    assert roster.elo == pytest.approx(1600 + roster.settings.elo_k / 11)
+
+
+def test_opponents_in_one_group_are_called_out(said):
+    advance(trainer(f"env=pettingzoo env.id=pettingzoo.classic.rps_v2 {SMALL}"), 1500)
+    assert said.text.count("env.groups") == 1

@@ -17,6 +17,7 @@ from helpers import PLAYER, QUIET, SMALL, advance, environment, start, train, tr
 from pipeline.data.step import Actions
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.tracking.journal import curves
 from pipeline.training import checkpoints
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux build")
@@ -54,11 +55,39 @@ def test_groups_sensors_and_teams(scene):
         assert 0 <= values(result, "Environment/Group Cumulative Reward")[0] < 1
 
 
+def test_agents_that_are_registered_after_their_first_decision_form_their_group():
+    made = trainer(unity("latecomers", "--areas", 4, algo="coma"))
+    with closing(made.env):
+        behavior = advance(made, 600).behaviors["Rescue"]
+    metrics = behavior.tally.report()
+    assert behavior.ledger.groups["size"].max() == 3 and metrics["Environment/Episodes"] < 15
+
+
+def test_a_group_whose_members_end_one_at_a_time_has_lessons_a_score_and_a_best_model(said):
+    criteria = "completion_criteria:{measure:reward,threshold:-1,min_lesson_length:5}"
+    lessons = f"[{{name:a,parameters:{{goal_radius:0.6}},{criteria}}},{{name:b,parameters:{{}}}}]"
+    result = train(
+        unity("rolling", "--areas", 4)
+        + f"curriculum.lessons.l={lessons} max_steps=3000 env.separate_evaluation=true evaluation.final_episodes=3"
+    )
+    assert said.text.count("env.endless_groups") == 1 and -4 < result.eval_return < 4
+    assert values(result, "Environment/Lesson Number/l")[-1] == 1
+    assert (result.folder / "best" / "Reach.onnx").exists()
+
+
+def test_teams_have_the_ids_that_unity_gave_them():
+    with closing(environment(unity("seventh", "--areas", 1))) as env:
+        env.set_parameters({})
+        assert env.reset().steps["Reach"].team.tolist() == [7]
+
+
 def test_a_behaviour_can_appear_late_and_its_name_stays_in_the_folder(said):
-    result = train(unity("late") + "max_steps=600 summary_freq=500 behaviors.Rech.beta=0")
+    result = train(unity("late") + "max_steps=600 summary_freq=100 behaviors.Rech.beta=0")
     assert len(list(result.folder.glob("*.onnx"))) == 2 and not list(
         result.folder.parent.glob("*.onnx")
     )
+    steps = [step for step, _ in curves(result.folder)["Environment/Episode Length"]]
+    assert steps[0] == 100 and steps[-1] >= 500  # One curve, from before the second came.
     assert "no behaviour 'Rech' has appeared. Did you mean 'Reach'" in said.text
 
 

@@ -217,3 +217,21 @@ def test_builds_are_found_on_every_system(platform, program):
         == find_build(program.split("/")[0], platform)
         == Path(program).absolute()
     )
+
+
+def test_an_agent_can_change_groups_at_any_report_and_a_number_means_one_group_in_a_step():
+    def record(agent, group, done=False):
+        return {"id": agent, "group": group, "done": done, "observations": [floats([0.0])]}
+
+    messages = [
+        [record(1, 0), record(2, 0), record(3, 8)],
+        [record(1, 5), record(2, 5), record(3, 0, done=True)],
+        [record(1, 5), record(2, 0)],
+    ]
+    roll, groups = Roll(), []
+    agents = AgentList(BRAIN, listed(*messages[0]), ("1.5.0", "3.0.0"), "auto")
+    for message in messages:
+        step = agents.step(listed(*message), 0, roll)
+        roll.free_empty_groups()
+        groups.append(step.group[step.slot.argsort()].tolist())
+    assert groups == [[0, 1, 2], [3, 3, 2], [3, 0]]

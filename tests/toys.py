@@ -244,6 +244,7 @@ class Faulty(Graded):
             case "preempt":
                 signal.raise_signal(signal.SIGUSR2)
             case "hang":
+                Path("hanging").touch()
                 time.sleep(600)
             case "raise":
                 raise RuntimeError("the game broke")
@@ -274,6 +275,30 @@ class Sacrifice(Solo):
         steps = [self.report(self.slots[~self.secret], 0, TERMINATED)]
         steps.append(self.report(self.slots, 1, TERMINATED, group_reward=self.secret))
         return Tick({"Toy": Step.join([*steps, self.reset().steps["Toy"]])}, self.count)
+
+
+class SacrificeBetweenDecisions(Sacrifice):
+    """As with a DecisionPeriod in Unity: the death comes in a tick of its own."""
+
+    held = None
+
+    def step(self, actions):
+        if self.held is not None:
+            step, self.held = self.held, None
+            return Tick({"Toy": step}, 0)
+        tick = super().step(actions)
+        if self.clock == 1 and (step := tick.steps["Toy"]).ended:
+            tick.steps["Toy"], self.held = step[: step.ended], step.deciding
+        return tick
+
+
+class SacrificeByLatecomers(Sacrifice):
+    """The two are put in their group only after their first decision."""
+
+    def report(self, *arguments, **more):
+        step = super().report(*arguments, **more)
+        step.group = step.group if self.clock else self.count + step.slot
+        return step
 
 
 class Tide(Solo):
@@ -333,6 +358,23 @@ class Duel(Solo):
 
 class Uneven(Duel):
     names = ("Striker?team=0", "Keeper")
+
+
+class Doubles(Solo):
+    """Two against two, in teams 0 and 4. Team 0 always wins, and only its `scorer` is paid."""
+
+    def report(self, status=ACTIVE):
+        slots = np.arange(4 * self.count)
+        reward = (slots % 4 == self.kwargs["scorer"]) * (status != ACTIVE)
+        group = slots // 2 if self.kwargs["grouped"] else slots
+        more = {"group": group, "arena": slots // 4, "team": 4 * (slots // 2 % 2)}
+        return Step.of(slots, [np.ones((len(slots), 1), np.float32)], reward, status, **more)
+
+    def reset(self):
+        return Tick({"Toy": self.report()}, 0)
+
+    def step(self, actions):
+        return Tick({"Toy": Step.join([self.report(TERMINATED), self.report()])}, self.count)
 
 
 def echo(obs, mask):

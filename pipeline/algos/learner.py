@@ -28,6 +28,7 @@ class Context(Surroundings):
     max_steps: int
     demos: str | None
     load_player: Callable[[str], Player]  # from a run, an ONNX file or a function's name
+    tick_progress: Callable[[], float] = lambda: 0.0  # the share of `max_ticks` that is used
 
 
 class Learner(Stateful):
@@ -40,6 +41,7 @@ class Learner(Stateful):
 
     def __init__(self, settings: AlgoSettings, context: Context, squash: Squash = "clip") -> None:
         self.device, self.max_steps = context.device, context.max_steps
+        self._tick_progress = context.tick_progress
         self._rate = (settings.learning_rate_schedule, settings.learning_rate)
         self.rng = np.random.default_rng(context.seed)
         self.policy = Policy(context.spec, settings.network, squash).to(self.device)
@@ -51,11 +53,11 @@ class Learner(Stateful):
 
     @property
     def finished(self) -> bool:
-        return self.steps >= self.max_steps
+        return self.steps >= self.max_steps or self._tick_progress() >= 1
 
     @property
     def progress(self) -> float:
-        return min(self.steps / self.max_steps, 1.0)
+        return min(max(self.steps / self.max_steps, self._tick_progress()), 1.0)
 
     @property
     def learning_rate(self) -> float:

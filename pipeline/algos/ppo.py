@@ -1,6 +1,7 @@
 """The on-policy learner. PPO, MAPPO and COMA differ only in their critic."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Literal, Self
 
@@ -81,6 +82,8 @@ class PPO(ReinforcementLearner):
         return {"policy": self.policy, "critic": self.critic}
 
     def observe(self, step: Step, entry: Entry) -> int:
+        if self.settings.critic != "agent":  # Pooling the members' copies would count it again.
+            step = replace(step, group_reward=entry.group_gain)
         completed = super().observe(step, entry)
         self.collected += completed
         return completed
@@ -129,7 +132,7 @@ class PPO(ReinforcementLearner):
         known = np.flatnonzero(table["next"] != NONE)
         own, shared = np.zeros((2, len(table), len(self.signals)), np.float32)
         own[known], shared[known] = (part.cpu().numpy() for part in self.rewards(known))
-        credited = credit.pooled(own) + shared
+        credited = credit.pooled(own, shared)
         rows, returns = table.transitions(), self.returns(credit, credited, estimates[:, 0])
         if settings.normalize_values and not head.updates:
             # Start at the level that agrees with the rewards. Left to the weights, an error that

@@ -70,7 +70,8 @@ def score(
         place = folder if len(seeds) == 1 else folder / f"seed-{seed}"
         summary = read_json(place / SUMMARY)
         finished = summary.get("status") == "FINISHED"
-        if finished and saved_config(place)["max_steps"] >= command.settings.max_steps:
+        key = command.settings.budget_key
+        if finished and (saved_config(place).get(key) or 0) >= getattr(command.settings, key):
             log.info("%s has finished already.", place)
         else:
             name = identity.name if len(seeds) == 1 else f"{identity.name[:230]} seed={seed}"

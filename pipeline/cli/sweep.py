@@ -26,9 +26,10 @@ from pipeline.cli.overrides import as_typed, compose, key_of, literal, parsed, p
 from pipeline.cli.search import confirm, ready_space
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
+from pipeline.interrupts import SweepInterrupts
 from pipeline.settings import CONF
 from pipeline.stages.ui import how_to_open
-from pipeline.tracking.folder import SUMMARY, new_folder, saved_config
+from pipeline.tracking.folder import LOG, SUMMARY, new_folder, saved_config
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, Run, open_run
 
@@ -115,7 +116,8 @@ def start(
         for variable, value in zip(VARIABLES, told, strict=True):
             own.append(f"++hydra.job.env_set.{variable}={literal(value)}")
         try:
-            _launch(own, config_dir)
+            with SweepInterrupts(folder, LOG):
+                _launch(own, config_dir)
         except KeyboardInterrupt:
             how = f"start again: {typed}" if searching else f"go on: {shell.command(resume=folder)}"
             raise StoppedError(f"Stopped. To {how}") from None

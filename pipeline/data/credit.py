@@ -1,94 +1,130 @@
-"""Whose rewards count for an agent, and where its future goes on when it ends."""
+"""Credit assignment: whose rewards count for an agent, and whose future follows its decision."""
 
 from typing import Protocol
 
 import numpy as np
 
 from pipeline.data.arrays import NONE, Array
+from pipeline.data.returns import discounted_sum
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.data.table import Table
 
 
 class Credit(Protocol):
-    """A reading of a table's R rows."""
+    """A table's R rows as chains of states, along which returns are computed."""
 
     moment: Array  # [R] rows that share a moment share a value
+    next: Array  # [R] the row that holds the following state's value, or NONE
+    linked: Array  # [R] True where the following state has a return of its own
     over: Array  # [R] True where nothing more can be earned
-    onward: Array  # [R] the row whose return is this row's future, or NONE
 
-    def pooled(self, reward: Array) -> Array:
-        """[R, ...] what each row's transition is credited with, given what each earned itself."""
+    def pooled(self, own: Array, shared: Array) -> Array:
+        """[R, ...] the reward on the way to `next`, from what each row's own transition earned."""
 
 
 class Alone:
-    """Each agent answers for its own rewards, until it ends."""
+    """Each agent is credited with its own rewards and its copy of the group's, until it ends."""
 
     def __init__(self, table: Table) -> None:
-        self.moment = np.arange(len(table))
+        self.moment, self.next = np.arange(len(table)), table["next"]
+        self.linked = (self.next != NONE) & (self.next[self.next] != NONE)
         self.over = table["status"] == TERMINATED
-        self.onward = self.moment
 
-    def pooled(self, reward: Array) -> Array:
-        return reward
+    def pooled(self, own: Array, shared: Array | float = 0.0) -> Array:
+        return own + shared
 
 
 class Together:
-    """Each agent answers for its whole group's rewards, until the group ends.
+    """Each agent is credited with its whole group's rewards, until the group ends.
 
-    A moment is one group at one tick. `members` [moments, largest group] holds the latest row of
-    each agent that is alive then, padded with NONE. A group's last moment, when none is alive,
-    holds the final observations to bootstrap from.
+    A moment is one group at one tick on which a member reports. The group's clock counts the
+    moments at which a member decides, and all who decide then share one return. The other moments
+    only add their rewards. docs/algorithms.md gives the full definition.
+
+    `members` [moments, largest group] holds the latest row of each agent that is alive then, padded
+    with NONE. A group's last moment holds the final observations to bootstrap from.
     """
 
     def __init__(self, table: Table) -> None:
-        self._next = following = table["next"]
-        status, rows = table["status"], np.arange(len(table))
+        following, episode, deciding = table["next"], table["episode"], table["status"] == ACTIVE
         tick = table["tick"] - table["tick"].min()
-        episode_key = (table["episode"] - table["episode"].min()) * (tick.max() + 2)
-        keys, self.moment = np.unique(episode_key + tick, return_inverse=True)
-        self._moments = len(keys)
+        stride = tick.max() + 2
+        base = (episode - episode.min()) * stride
+        # What a transition earns arrives in the group that it began in, even if the agent has left.
+        self._earners = earners = np.flatnonzero(following != NONE)
+        movers = earners[episode[earners] != episode[following[earners]]]
+        keys, moment = np.unique(
+            np.append(base + tick, base[movers] + tick[following[movers]]), return_inverse=True
+        )
+        self.moment, left_at = moment[: len(table)], moment[len(table) :]
+        self._count = len(keys)
 
         # A decision's row stands for its agent at every moment until that agent reports again.
+        unknown = np.where(table["spent"], tick + 1, stride - 1)
+        until = np.searchsorted(keys, base + np.where(following == NONE, unknown, tick[following]))
+        self._arrival = until[earners]
+        alive = self._find_members(table, until)
+
+        # A group's moments are consecutive. One that all have left goes on in the last one's next.
+        self._goes_on = np.append(keys[1:] // stride == keys[:-1] // stride, False)
+        self._after = np.where(self._goes_on, np.arange(1, len(keys) + 1), NONE)
+        emptied = ~(alive | self._any(self.moment))[left_at]
+        self._after[left_at[emptied]] = self.moment[following[movers[emptied]]]
+        decides = self._any(self.moment[deciding])
+        self._passing = (~decides & (self._after != NONE))[self._after] & (self._after != NONE)
+        target, passing = self._after, self._passing
+        while passing.any():
+            target, passing = np.where(passing, target[target], target), passing & passing[target]
+
+        # A critic with memory values a moment once for each row. The oldest agent's is used.
+        holder = self.members[:, 0].copy()
+        order = np.lexsort((table["age"], _PREFERENCE[table["status"]]))
+        holder[self.moment[order]] = order
+        target = np.where(deciding, target[self.moment], NONE)
+        self.next = np.where(target == NONE, NONE, holder[target])
+        self.linked = (target != NONE) & (self._after[target] != NONE)
+
+    def _find_members(self, table: Table, until: Array) -> Array:
+        """Set `members`, `seat` and `over`. Returns [moments] whether any member is alive."""
+        status, rows = table["status"], np.arange(len(table))
         deciding = rows[status == ACTIVE]
-        until = np.where(following == NONE, tick.max() + 1, tick[following])[deciding]
-        spans = np.searchsorted(keys, episode_key[deciding] + until) - self.moment[deciding]
+        spans = (until - self.moment)[deciding]
         member = np.repeat(deciding, spans)
         moment = self.moment[member] + _counts_up(spans)
 
-        goes_on = self._any(moment)[self.moment]
+        alive = self._any(moment)
         cut_short = self._any(self.moment[status == TRUNCATED])[self.moment]
-        final = rows[~goes_on & ((status == TRUNCATED) | ~cut_short)]
+        final = rows[~alive[self.moment] & ((status == TRUNCATED) | ~cut_short)]
         member, moment = np.append(member, final), np.append(moment, self.moment[final])
-        self.over = ~goes_on & ~cut_short
+        self.over = ~alive[self.moment] & ~cut_short
 
-        sizes = np.bincount(moment, minlength=len(keys))
+        sizes = np.bincount(moment, minlength=self._count)
         order = np.argsort(moment, kind="stable")
         member, moment, seat = member[order], moment[order], _counts_up(sizes)
-        self.members = np.full((len(keys), sizes.max()), NONE)
+        self.members = np.full((self._count, sizes.max()), NONE)
         self.members[moment, seat] = member
         at_home = moment == self.moment[member]
         self.seat = np.zeros_like(rows)  # [R] a deciding row's column in its own moment
         self.seat[member[at_home]] = seat[at_home]
+        return alive
 
-        # An agent that leaves inherits the future of a groupmate that decides at that moment.
-        heir = np.full(len(keys), NONE)
-        carrying_on = rows[following != NONE]
-        heir[self.moment[carrying_on]] = carrying_on
-        self.onward = np.where(status == ACTIVE, rows, heir[self.moment])
-
-    def pooled(self, reward: Array) -> Array:
-        rows = np.flatnonzero(self._next != NONE)
-        arrival = self.moment[self._next[rows]]
-        arrived = np.zeros((self._moments, *reward.shape[1:]))
-        np.add.at(arrived, arrival, reward[rows])
-        # Moments are sorted by episode and then by tick, so a difference stays in one episode.
-        so_far = arrived.cumsum(axis=0)
-        pooled = np.zeros_like(reward)
-        pooled[rows] = so_far[arrival] - so_far[self.moment[rows]]
-        return pooled
+    def pooled(self, own: Array, shared: Array) -> Array:
+        """Own rewards add up. `shared` is the group's gain, repeated by all who report it."""
+        column = (-1, *[1] * (own.ndim - 1))
+        copies = np.bincount(self._arrival)[self._arrival].reshape(column)
+        arrived = np.zeros((self._count, *own.shape[1:]))
+        np.add.at(arrived, self._arrival, own[self._earners] + shared[self._earners] / copies)
+        gained = arrived[self._after] * self._goes_on.reshape(column)
+        total = discounted_sum(gained, self._passing.reshape(column), self._after)
+        return np.asarray(total[self.moment], own.dtype)
 
     def _any(self, moments: Array) -> Array:
-        return np.bincount(moments, minlength=self._moments) > 0
+        return np.bincount(moments, minlength=self._count) > 0
+
+
+#: By status, how well a row stands for its moment: a decision best, and then a time limit.
+_PREFERENCE = np.empty(3, np.int8)
+_PREFERENCE[[TERMINATED, TRUNCATED, ACTIVE]] = 0, 1, 2
 
 
 def _counts_up(lengths: Array) -> Array:

@@ -1,10 +1,14 @@
 """Lambda-returns along a table's links."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array
-from pipeline.data.credit import Credit
+from pipeline.data.arrays import Array
 from pipeline.data.table import Table
+
+if TYPE_CHECKING:
+    from pipeline.data.credit import Credit
 
 
 def discounted_sum(term: Array, decay: Array, next_row: Array) -> Array:
@@ -21,7 +25,7 @@ def discounted_sum(term: Array, decay: Array, next_row: Array) -> Array:
 
 def lambda_returns(
     table: Table,
-    credit: Credit,
+    credit: "Credit",
     reward: Array,
     value: Array,
     *,
@@ -36,13 +40,11 @@ def lambda_returns(
     Wherever G' is unknown (a time limit, the end of the rollout, a reset, or every `horizon`
     steps), V' stands in for it. A stream that is not `episodic` bootstraps even at a termination.
     """
-    arrival = table["next"]
-    onward = credit.onward[arrival]
-    continues = (arrival != NONE) & (onward != NONE) & (arrival[onward] != NONE)
+    following, continues = credit.next, credit.linked
     if horizon:
-        continues &= table["age"][arrival] % horizon != 0
+        continues = continues & (table["age"][following] % horizon != 0)
     trace = np.float32(lambd) * continues
-    discount = np.float32(gamma) * ~(credit.over[arrival] & episodic)
+    discount = np.float32(gamma) * ~(credit.over[following] & episodic)
     return discounted_sum(
-        reward + discount * (1 - trace) * value[arrival], discount * trace, onward
+        reward + discount * (1 - trace) * value[following], discount * trace, following
     )

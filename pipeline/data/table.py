@@ -11,6 +11,9 @@ from pipeline.data.ledger import Entry
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, Actions, Step
 
+#: Rows that were learnt from stay at most this many ticks for a groupmate that has not reported.
+CONTEXT = 128
+
 
 class Table:
     """One row is one observation, with the action taken there. A transition is (i, next[i]).
@@ -79,8 +82,8 @@ class Table:
         for name, values in zip(self.sensors, step.obs, strict=True):
             columns[name][place] = values
         columns["mask"][place] = True if step.mask is None else step.mask
-        if step.ended and step.mask is not None:  # A final observation's mask may be stale.
-            columns["mask"][place.start : place.start + step.ended] = True
+        if step.ended and step.mask is not None:
+            self._allow_something(slice(place.start, place.start + step.ended))
         columns["previous"][place] = previous
         columns["reward"][place] = step.reward
         columns["group_reward"][place] = step.group_reward
@@ -119,6 +122,13 @@ class Table:
         }
         for name, column in values.items():
             columns[name][place] = column
+        self._allow_something(place)
+
+    def _allow_something(self, rows: slice) -> None:
+        """A final observation may mask a whole branch, and yet be bootstrapped from."""
+        for span in self.spec.actions.spans:
+            mask = self._columns["mask"][rows, span]
+            mask[~mask.any(axis=1)] = True
 
     def decide(self, slot: Array, actions: Actions, **extra: Array) -> None:
         """Store what these agents do at their latest rows."""
@@ -145,7 +155,8 @@ class Table:
         waiting_since = np.full(len(episodes), self._tick)
         np.minimum.at(waiting_since, episode[pending], tick[pending])
         until = np.where(following == NONE, tick, tick[following])
-        keep = (until > waiting_since[episode]) & ~self["spent"]
+        keep = (until > waiting_since[episode]) & (~self["spent"] | (until >= self._tick - CONTEXT))
+        keep[following[keep & (following != NONE)]] = True  # Its agent may have changed groups.
         keep[pending] = True
         self["spent"][following != NONE] = True
 

@@ -166,11 +166,20 @@ class GymVector:
             ended = step[: step.ended]
             if self._mode == AutoresetMode.SAME_STEP:
                 ended.obs = tuple(self._spaces.stack(info["final_obs"][ended.slot]))
+                ended.mask = self._final_masks(info, ended.slot)
             else:
                 observation, info = self._vector.reset(options={"reset_mask": status != ACTIVE})
             step = Step.join([ended, self._step(observation, info, reward * (status == ACTIVE))])
         self._asking = step.slot[step.ended :]
         return Tick({self._behavior: step}, ticks)
+
+    def _final_masks(self, info: Any, slots: Array) -> Array | None:
+        """Where the copies reset in the same step, the usual masks are the new episodes'."""
+        final = info.get("final_info", {})
+        masks = [mask_in(info["final_obs"][slot], {}) for slot in slots]
+        if masks[0] is None and (batched := mask_in(None, final)) is not None:
+            masks = list((np.hstack(batched) if isinstance(batched, tuple) else batched)[slots])
+        return None if masks[0] is None else self._spaces.masks(masks)
 
     def _step(
         self, observation: Any, info: Any, reward: Any = 0.0, status: Array | int = ACTIVE

@@ -91,6 +91,7 @@ class EnvSettings(Component):
     kwargs: dict[str, Any]
     difficulty: dict[str, Span]
     restarts: Restarts
+    endless_groups: bool | None = None  # A default, since users' own YAML files need not name it.
 
 
 AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]

@@ -10,12 +10,12 @@ from pipeline.algos.threads import choose_threads
 from pipeline.data.specs import BehaviorSpec
 from pipeline.envs.protocol import Launch
 from pipeline.envs.workers import make_environment
+from pipeline.interrupts import Interrupts
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
 from pipeline.training.curriculum import Curriculum
 from pipeline.training.play import Match
 from pipeline.training.settings import RunSettings
-from pipeline.training.signals import deferred_signals
 from pipeline.training.sources import load_player
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
         return Actor(Policy(spec, algo.network, "clip"), settings.seed, deterministic)
 
     env = make_environment(settings.env, Launch(settings.seed))
-    with deferred_signals(lambda: False), contextlib.closing(env):
+    with Interrupts(), contextlib.closing(env):
         env.set_parameters(Curriculum(settings.curriculum, 0).target())
         match, due = Match(env, 2**62, cast), time.monotonic() + _PERIOD
         for _ in match.ticks():

@@ -4,6 +4,7 @@ import itertools
 import logging
 from pathlib import Path
 
+from pipeline.errors import StoppedError
 from pipeline.files import safe_name
 from pipeline.nets.export import export
 from pipeline.nets.policy import Policy
@@ -21,7 +22,6 @@ _GIF_EPISODES, _GIF_FRAMES = 6, 200
 
 def publish(session: Session) -> None:
     run, trainer, settings = session.run, session.trainer, session.settings
-    publish_models(run, best=False)  # First, so that a fault in evaluation cannot cost the model.
     summary: dict[str, object] = {}
     if episodes := settings.evaluation.final_episodes:
         evaluation = session.evaluate(episodes, "final evaluation")
@@ -96,6 +96,8 @@ def film(
                     return False
                 frames.append(pictures.small(frame))
             pictures.save_gif(frames, path, getattr(env, "frames_per_second", 20))
+    except StoppedError:
+        raise
     except Exception as error:  # Rendering has needs of its own, and the run is complete without.
         log.warning("No GIF, since the environment cannot render here: %s", error)
         return False

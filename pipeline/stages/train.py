@@ -13,6 +13,7 @@ from pipeline.envs.protocol import Environment, Launch
 from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.interrupts import Interrupts
 from pipeline.stages.results import publish, publish_models
 from pipeline.tracking.folder import SUMMARY, new_folder
 from pipeline.tracking.run import Identity, flattened, holding, open_run
@@ -61,24 +62,32 @@ def train(
             if is_new:
                 folder.rmdir()
             raise
-        with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
+        with (
+            Interrupts() as interrupts,
+            interrupts.deferred(),  # So that nothing cuts short the saving and the final status.
+            open_run(folder, identity, config, settings.output_dir, settings.tracking) as run,
+        ):
             log.info("Run folder: %s", folder)
-            session = Session(trainer, run, listeners)
+            session = Session(trainer, run, interrupts, listeners)
             if checkpoint:
                 session.restore(checkpoint)
-                checkpoint = None  # It can hold a whole replay buffer.
+            published = False
             try:
-                session.train()
+                with interrupts.at_once():
+                    session.train()
+                stack.close()
+                publish_models(run, best=False)  # First, so that evaluation cannot cost the model.
+                published = True
+                with interrupts.at_once():
+                    publish(session)
             except BaseException:
                 stack.close()
                 if checkpoints.listed(folder):
                     with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
-                        publish_models(run)
+                        publish_models(run, final=not published)
                     how = how_to_resume or shell.command(resume=folder)
                     log.info("To go on from the last checkpoint: %s", how)
                 raise
-            stack.close()
-            publish(session)
     return read_json(folder / SUMMARY) | {"folder": str(folder)}
 
 

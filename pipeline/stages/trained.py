@@ -45,7 +45,10 @@ def evaluate_run(
     contested = any(
         getattr(settings.algo_for(b), "self_play", None) for b in checkpoint["policies"]
     )
-    evaluation = evaluate(venue_of(settings, folder), ours, seed, episodes, contested)
+    venue = venue_of(settings, folder)
+    if checkpoint.get("endless_groups"):
+        venue = venue.with_endless_groups()
+    evaluation = evaluate(venue, ours, seed, episodes, contested)
     log.info("Score at step %s: %s", f"{checkpoint['steps']:,}", evaluation)
     result = {"steps": checkpoint["steps"], "eval_return": evaluation.score}
     write_json(folder / "evaluation.json", result | {"evaluation": evaluation.metrics()})
@@ -69,7 +72,9 @@ def record(venue: Venue, players: Casting, seed: int, episodes: int, folder: Pat
                 writers[name] = stack.enter_context(DemoWriter(path, name, env.specs[name]))
             writers[name].add(step, actions, scored)
 
-        scores = Match(env, episodes, players, watcher=watch).play(venue.max_ticks)
+        scores = Match(env, episodes, players, None, venue.settings.endless_groups, watch).play(
+            venue.max_ticks
+        )
     for name, writer in writers.items():
         returns = scores[name].score
         mean = sum(returns) / max(len(returns), 1)

@@ -11,6 +11,7 @@ from pathlib import Path
 from pipeline import processes, shell
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.interrupts import Interrupts
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.folder import CURSOR, mark_if_dead, run_folders
 from pipeline.tracking.store import (
@@ -21,7 +22,6 @@ from pipeline.tracking.store import (
     store_file,
     store_uri,
 )
-from pipeline.training.signals import deferred_signals
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def serve(output_dir: Path, experiment: str, port: int) -> None:
         f"--port={port}",
     ]
     logs = output_dir / "ui.log"
-    with deferred_signals(lambda: False), logs.open("wb") as output:
+    with Interrupts(), logs.open("wb") as output:
         server = processes.start(
             command,
             env=ENVIRONMENT | os.environ | variables,

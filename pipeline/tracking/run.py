@@ -163,6 +163,7 @@ def _uploading(folder: Path, output_dir: Path, patience: float) -> Iterator[None
         uploader = processes.start_module(
             "pipeline.tracking.uploader",
             *(str(folder), str(output_dir)),
+            outlives=True,  # To record that a run was killed.
             # Not an argument, since a URI can hold a password.
             variables={"MLFLOW_TRACKING_URI": store_uri(output_dir)},
             stdin=subprocess.PIPE,

@@ -1,5 +1,6 @@
 """One behaviour in training: its agents, who plays each, and what they earn."""
 
+import logging
 from collections import Counter, deque
 
 import numpy as np
@@ -9,23 +10,55 @@ from pipeline.data.arrays import Array
 from pipeline.data.ledger import Entry, Episodes, Ledger
 from pipeline.data.step import Actions, Step
 from pipeline.state import Stateful
+from pipeline.training.curriculum import UNCOUNTED
 from pipeline.training.opponents import LEARNER, Roster
 from pipeline.training.tally import Tally
 
+log = logging.getLogger(__name__)
+_ENOUGH_EPISODES = 32
+
 
 class Behavior(Stateful):
-    saved = ("learner", "ledger", "tally", "roster", "recent", "grouped", "reported")
+    saved = (
+        "learner",
+        "ledger",
+        "tally",
+        "roster",
+        "recent",
+        "recent_stages",
+        "grouped",
+        "reported",
+    )
 
-    def __init__(self, name: str, learner: Learner, summary_freq: int, remembered: int) -> None:
+    def __init__(
+        self, name: str, learner: Learner, ledger: Ledger, summary_freq: int, remembered: int
+    ) -> None:
         self.name, self.learner, self.summary_freq = name, learner, summary_freq
         self.spec = learner.policy.spec
-        self.ledger, self.tally = Ledger(), Tally()
+        self.ledger, self.tally = ledger, Tally()
         self.roster: Roster | None = None  # with self-play
         self.recent: deque[float] = deque(maxlen=remembered)  # the latest episodes' scores
+        self.recent_stages: deque[int] = deque(maxlen=remembered)  # and their curriculum tags
         self.grouped = False
         self.updated = False  # since the run started or resumed
         self.reported = 0  # the step of the latest report
         self._learning = True  # whether the learner saw this tick's reports
+        self._cancelled = 0  # episodes in a row whose members' rewards added up to nothing
+
+    def record(self, step: Step, tag: int | Array) -> Entry:
+        endless = self.ledger.endless
+        entry = self.ledger.record(step, tag)
+        if self.ledger.endless and not endless:
+            self.recent.clear()
+            self.recent_stages.clear()
+            log.warning(
+                "The groups of '%s' do not end: their members end one at a time. From now on, an "
+                "episode is one life for each member.%s If the groups do end later, set "
+                "env.endless_groups=false.",
+                self.name,
+                " Self-play cannot rate a game that never ends." * bool(self.roster),
+            )
+        return entry
 
     def observe(self, step: Step, entry: Entry, players: Array | None) -> Episodes | None:
         """Hand the learner its agents' reports. Returns the episodes of theirs that ended."""
@@ -54,7 +87,10 @@ class Behavior(Stateful):
         tally.add("Environment/Episode Length", length)
         if not episodes:
             return None
-        self.recent.extend(episodes.score.tolist())
+        self._check_for_opponents(episodes, earned)
+        counted = episodes.tag != UNCOUNTED  # Not those that revisit an easier lesson.
+        self.recent.extend(episodes.score[counted].tolist())
+        self.recent_stages.extend(episodes.tag[counted].tolist())
         self.grouped = self.grouped or bool(
             np.count_nonzero(episodes.members > 1) or np.count_nonzero(episodes.group_reward)
         )
@@ -63,6 +99,21 @@ class Behavior(Stateful):
         if self.grouped:
             tally.add("Environment/Group Cumulative Reward", episodes.group_reward, "spread")
         return episodes
+
+    def _check_for_opponents(self, episodes: Episodes, earned: Array) -> None:
+        if self._cancelled >= _ENOUGH_EPISODES:
+            return
+        if np.count_nonzero((np.abs(episodes.score) > 1e-6) | (episodes.members == 1)):
+            self._cancelled = _ENOUGH_EPISODES
+        elif np.count_nonzero(earned):
+            self._cancelled += len(episodes)
+            if self._cancelled >= _ENOUGH_EPISODES:
+                log.warning(
+                    "The rewards within each group of '%s' cancel out, so its score is always 0 "
+                    "and a group critic has nothing to learn. Its members seem to be opponents. "
+                    "Give each side its own group with env.groups, and consider algo.self_play.",
+                    self.name,
+                )
 
     def learn(self) -> None:
         if self._learning:

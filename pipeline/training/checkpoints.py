@@ -18,11 +18,12 @@ from safetensors.numpy import save_file
 from pipeline.data.arrays import Array
 from pipeline.errors import NotFiniteError, PipelineError
 from pipeline.files import replacing
+from pipeline.training import migrations
 
 log = logging.getLogger(__name__)
 
-#: Every later release must open every earlier format. Migrations belong in `read`.
-FORMAT = 1
+#: Every later release must open every earlier format. See `migrations`.
+FORMAT = 2
 FOLDER, BEST = "checkpoints", "best.safetensors"
 Checkpoint = dict[str, Any]
 #: In the name of an array that can be as large as memory: a table's observations.
@@ -105,7 +106,8 @@ def read(path: Path) -> Checkpoint:
                     arrays[key] = file.get_tensor(key)
         if header["crc32"] != _checksum(header["tree"], arrays):
             raise ValueError("its checksum is wrong")
-        return dict(_join(json.loads(header["tree"]), arrays))
+        checkpoint = dict(_join(json.loads(header["tree"]), arrays))
+        return migrations.from_format_1(checkpoint) if header["format"] == "1" else checkpoint
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise DamagedError(f"{path} is damaged, or not a checkpoint ({error}).") from None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.arrays import Array, every, grown, needed
+from pipeline.data.arrays import Array, grown, needed
 from pipeline.data.ledger import Entry, Episodes
 from pipeline.data.step import Step
 from pipeline.envs.parameters import Parameters
@@ -77,8 +77,7 @@ class Curriculum(Stateful):
 
     def begin(self, step: Step, entry: Entry, tag: int | Array) -> None:
         """Note the episodes that begin in this step."""
-        if self.courses and not every(entry.age):
-            new = entry.founders
+        if self.courses and len(new := np.concatenate([entry.founders, entry.renewed])):
             self.arena_tags = grown(self.arena_tags, needed(step.arena), UNCOUNTED)
             self.arena_tags[step.arena[new]] = tag[new] if isinstance(tag, np.ndarray) else tag
             if any(course.level for course in self.courses.values()):

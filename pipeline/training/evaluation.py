@@ -10,13 +10,14 @@ from pipeline.errors import PipelineError
 from pipeline.nets.players import Actor, Player, RandomPlayer
 from pipeline.nets.policy import Policy
 from pipeline.training.play import Casting, Scores, Venue
-from pipeline.training.self_play import RESULTS
+from pipeline.training.sides import RESULTS
 
 
 @dataclass(frozen=True)
 class Evaluation:
     scores: dict[str, Scores]  # by behaviour; none is empty
     contested: bool = False
+    stage: int = 0  # of scores from training, the earliest stage of the curriculum among them
 
     @property
     def score(self) -> float | None:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from pipeline.algos.settings import SelfPlaySettings
-from pipeline.data.arrays import Array
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
 
@@ -51,7 +50,7 @@ class Roster:
     def _frozen(self) -> Actor:
         return Actor(copy.deepcopy(self._policy), int(self.rng.integers(2**63)))
 
-    def refresh(self, steps: int, playing: Callable[[], Array]) -> None:
+    def refresh(self, steps: int, playing: Callable[[], set[int]]) -> None:
         """Take the copies that have fallen due. `playing` gives the opponents in mid-game."""
         settings, before, self.steps = self.settings, self.steps, steps
         saving = steps // settings.save_steps > before // settings.save_steps
@@ -61,7 +60,7 @@ class Roster:
         if swapping:
             self.latest = self._add(None)
         if saving or swapping:
-            kept = {self.latest, *self.snapshots, *self.guests, *self.anchors, *playing().tolist()}
+            kept = {self.latest, *self.snapshots, *self.guests, *self.anchors, *playing()}
             self.opponents = {n: opponent for n, opponent in self.opponents.items() if n in kept}
 
     def draw(self) -> int:

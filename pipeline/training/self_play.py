@@ -3,30 +3,15 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-
-from pipeline.data.arrays import NONE, Array, every, grown, needed
-from pipeline.data.ledger import Entry
-from pipeline.data.step import Step
-from pipeline.errors import PipelineError
+from pipeline.data.arrays import NONE, Array, grown, needed
 from pipeline.state import Stateful
 from pipeline.training.behavior import Behavior
 from pipeline.training.opponents import LEARNER, Roster
+from pipeline.training.sides import RESULTS, TEAMS, Reports, Sides
 
 log = logging.getLogger(__name__)
-#: A side is one team in one arena, numbered arena * TEAMS + team.
-TEAMS = 32
-RESULTS = {1.0: "Wins", 0.5: "Draws", 0.0: "Losses"}
-_NOBODY = np.zeros(0, np.int64)
-
-
-def results_of(step: Step, rows: Array | slice) -> Array:
-    """1, 0.5 or 0 for these ended agents: as stated, or else by the sign of their last reward."""
-    by_sign = (np.sign(step.reward[rows] + step.group_reward[rows]) + 1) / 2
-    if step.outcome is None:
-        return np.asarray(by_sign)
-    return np.where(np.isnan(step.outcome[rows]), by_sign, step.outcome[rows])
 
 
 @dataclass(slots=True)
@@ -42,16 +27,16 @@ class Game:
 class League(Stateful):
     """An arena gets its learning team and its opponents when a game begins, and keeps them."""
 
-    saved = ("team", "changed_at", "members", "living", "learning", "players", "sides")
+    saved = ("team", "changed_at", "members", "sides", "learning", "assigned", "players")
 
     def __init__(self, behaviors: Mapping[str, Behavior]) -> None:
         self._behaviors = behaviors
         self.team = self.changed_at = 0
         self.members: dict[int, list[str]] = {}  # each team's behaviours
-        self.living = np.zeros(0, np.int64)  # [sides] agents
-        self.learning = np.zeros(0, np.int64)  # [arenas] the team that learns there
-        self.players: dict[str, Array] = {}  # by behaviour, [sides]
-        self.sides: dict[str, Array] = {}  # by behaviour, [slots]
+        self.sides = Sides()
+        self.learning: dict[int, int] = {}  # by arena, the team that learns there
+        self.assigned: dict[int, dict[str, int]] = {}  # by side, the player of each behaviour
+        self.players: dict[str, Array] = {}  # by behaviour, [slots]
         self._warned = False
 
     def _roster(self, name: str) -> Roster:
@@ -59,81 +44,66 @@ class League(Stateful):
         assert roster is not None
         return roster
 
-    def cast(
-        self, reports: Mapping[str, tuple[Step, Entry]]
-    ) -> tuple[dict[str, Array], list[Game]]:
+    def cast(self, reports: Reports) -> tuple[dict[str, Array], list[Game]]:
         """Who plays each reporting agent, by behaviour, and the games that have just ended."""
         reports = {name: both for name, both in reports.items() if self._behaviors[name].roster}
         if not reports:
             return {}, []
-        sides = {name: self._sides_of(name, step) for name, (step, _) in reports.items()}
-        players = {name: self.players[name][side] for name, side in sides.items()}
-        games = self._finish(reports, sides)
+        changes, players = self.sides.record(reports), {}
+        for move in changes.moved:
+            self._move(*move)
+        for name, (step, _) in reports.items():
+            self.players[name] = grown(self.players.get(name, step.slot[:0]), needed(step.slot))
+            players[name] = self.players[name][step.slot]
+        games = self._finish(changes.results)
+        for side in (*changes.emptied, *changes.results):
+            self.assigned.pop(side, None)
         self._refresh()
-        for name, (step, entry) in reports.items():
-            if not every(entry.age):
-                (new,) = (entry.age == 0).nonzero()
-                self._seat(name, step.slot[new], joining := sides[name][new])
-                players[name][new] = self.players[name][joining]
+        if changes.joined:
+            self._join(changes.joined)
+            for name, (step, _) in reports.items():
+                players[name][step.ended :] = self.players[name][step.slot[step.ended :]]
         return players, games
 
     def abandon(self, name: str, slots: Array | None) -> None:
-        if name in self.sides:
-            sides = self.sides[name]
-            lost = sides if slots is None else sides[slots[slots < len(sides)]]
-            self._vacate(lost[lost != NONE])
-            sides[slice(None) if slots is None else slots[slots < len(sides)]] = NONE
+        for side in self.sides.abandon(name, slots):
+            self.assigned.pop(side, None)
 
-    def _vacate(self, sides: Array) -> None:
-        self.living[sides] = 0
-        for players in self.players.values():
-            players[sides[sides < len(players)]] = NONE
+    def _in_play(self, arena: int) -> bool:
+        return any(arena * TEAMS + team in self.assigned for team in self.members)
 
-    def _sides_of(self, name: str, step: Step) -> Array:
-        if np.count_nonzero(step.team // TEAMS):
-            raise PipelineError(f"Self-play takes teams 0 to {TEAMS - 1}. Put agents in groups.")
-        self.learning = grown(self.learning, needed(step.arena))
-        self.living = grown(self.living, len(self.learning) * TEAMS)
-        self.players[name] = grown(self.players.get(name, _NOBODY), len(self.living), NONE)
-        self.sides[name] = grown(self.sides.get(name, _NOBODY), needed(step.slot), NONE)
-        return np.asarray(step.arena * TEAMS + step.team)
-
-    def _seat(self, name: str, slots: Array, sides: Array) -> None:
-        self.sides[name][slots] = sides
-        for team in sorted(set((sides % TEAMS).tolist())):
+    def _join(self, newcomers: list[tuple[str, int, int]]) -> None:
+        for team, name in sorted({(side % TEAMS, name) for name, _, side in newcomers}):
             if name not in self.members.setdefault(team, []):
                 self.members[team].append(name)
         if self.team not in self.members:
             self.team = min(self.members)
-        living, players = self.living, self.players[name]
-        for side in sides.tolist():
+        for name, slot, side in newcomers:
             arena, team = divmod(side, TEAMS)
-            if not any(living[arena * TEAMS + each] for each in self.members):
+            if not self._in_play(arena):
                 self.learning[arena] = self.team
-            living[side] += 1
-            if players[side] == NONE:
+            if name not in (assigned := self.assigned.setdefault(side, {})):
                 learns = team == self.learning[arena]
-                players[side] = LEARNER if learns else self._roster(name).draw()
+                assigned[name] = LEARNER if learns else self._roster(name).draw()
+            self.players[name][slot] = assigned[name]
 
-    def _finish(
-        self, reports: Mapping[str, tuple[Step, Entry]], sides: Mapping[str, Array]
-    ) -> list[Game]:
-        results: dict[int, float] = {}
-        for name, (step, _) in reports.items():
-            if step.ended:
-                rows = slice(step.ended)
-                ended = sides[name][rows]
-                np.subtract.at(self.living, ended, 1)
-                self.sides[name][step.slot[rows]] = NONE
-                results |= zip(ended.tolist(), results_of(step, rows).tolist(), strict=True)
-        over = {side: result for side, result in results.items() if self.living[side] == 0}
+    def _move(self, name: str, slot: int, left: int, side: int) -> None:
+        """An opponent takes its new side's policy, but no agent begins or stops learning."""
+        if not self._in_play(side // TEAMS):
+            self.learning[side // TEAMS] = self.learning[left // TEAMS]
+        before = int(self.players[name][slot])
+        after = self.assigned.setdefault(side, {}).setdefault(name, before)
+        if LEARNER not in (before, after):
+            self.players[name][slot] = after
+
+    def _finish(self, over: Mapping[int, float]) -> list[Game]:
         if over and len(self.members) == 1 and not self._warned:
             self._warned = True
             log.warning("Self-play has met only one team, so there is nobody to play against.")
         games = []
         for side, result in over.items():
             arena = side // TEAMS
-            ours = arena * TEAMS + int(self.learning[arena])
+            ours = arena * TEAMS + self.learning[arena]
             if side == ours:
                 continue
             if over.get(ours) == result != 0.5 and not self._warned:
@@ -145,14 +115,11 @@ class League(Stateful):
                 )
             # Unity does not say who played whom. There the opponent's result alone is known.
             games += self._rate(side, ours % TEAMS, over.get(ours, 1 - result))
-        if over:
-            self._vacate(np.array(list(over)))
         return games
 
     def _rate(self, side: int, team: int, result: float) -> list[Game]:
         ours = {name: self._roster(name) for name in self.members.get(team, ())}
-        numbers = {name: int(p[side]) for name, p in self.players.items() if side < len(p)}
-        numbers = {name: number for name, number in numbers.items() if number > LEARNER}
+        numbers = {name: n for name, n in self.assigned.get(side, {}).items() if n != LEARNER}
         theirs = [self._roster(name).opponents[number] for name, number in numbers.items()]
         if not ours or not theirs:
             return []
@@ -177,12 +144,19 @@ class League(Stateful):
             self._behaviors[name].tally.add("Self-play/Win Rate", result == 1)
         return [Game(name, side // TEAMS, result, roster.elo) for name, roster in ours.items()]
 
+    def _playing(self, name: str) -> set[int]:
+        """The opponents that are in mid-game."""
+        on_sides = {assigned[name] for assigned in self.assigned.values() if name in assigned}
+        known = self.sides.side[name]
+        slots = (known[: len(self.players[name])] != NONE).nonzero()[0]
+        return on_sides.union(self.players[name][slots].tolist())
+
     def _refresh(self) -> None:
         """Take snapshots, and pass the turn to learn to the next team, when it is time to."""
         total = 0
-        for name, players in self.players.items():
+        for name in self.players:
             total += (steps := self._behaviors[name].learner.steps)
-            self._roster(name).refresh(steps, lambda players=players: players[players > LEARNER])  # type: ignore[misc]
+            self._roster(name).refresh(steps, partial(self._playing, name))
         if self.team not in self.members:
             return
         settings = self._roster(self.members[self.team][0]).settings

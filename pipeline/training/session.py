@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from pipeline.errors import PipelineError, choices
+from pipeline.errors import NotFiniteError, PipelineError, StoppedError, choices
+from pipeline.interrupts import Interrupts
 from pipeline.state import Stateful
 from pipeline.tracking.console import Standing, progress
 from pipeline.tracking.lookup import LATEST
@@ -15,10 +16,10 @@ from pipeline.training import checkpoints
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.evaluation import Evaluation, casting, evaluate
 from pipeline.training.play import Scores, Venue
-from pipeline.training.signals import deferred_signals
 from pipeline.training.trainer import Trainer, derived_seed
 
 log = logging.getLogger(__name__)
+_SCORE = "Evaluation/Return"
 
 
 class Listener(Protocol):
@@ -30,10 +31,13 @@ class Listener(Protocol):
 
 
 class Session(Stateful):
-    saved = ("train_seconds", "best", "best_stage")
+    saved = ("train_seconds", "best", "best_stage", "first_behavior")
 
-    def __init__(self, trainer: Trainer, run: Run, listeners: Sequence[Listener] = ()) -> None:
+    def __init__(
+        self, trainer: Trainer, run: Run, interrupts: Interrupts, listeners: Sequence[Listener] = ()
+    ) -> None:
         self.trainer, self.run, self._listeners = trainer, run, listeners
+        self._interrupts = interrupts
         self.settings = settings = trainer.settings
         self.venue = None
         if settings.env is not None and settings.env.separate_evaluation:
@@ -43,8 +47,9 @@ class Session(Stateful):
         self.best: float | None = None
         self.best_stage = 0
         self.reached_target = False
+        self.first_behavior: str | None = None  # one that reported while it was the only one
         self._shown: dict[str, str] = {}
-        self._saved_at = time.monotonic()
+        self._saved_at, self._clock = time.monotonic(), 0.0
         self._reported = self._opened = (0, 0.0)  # steps and seconds
         self._called_out = False
 
@@ -56,34 +61,57 @@ class Session(Stateful):
         self._reported = self._opened = (self.trainer.steps, self.train_seconds)
         log.info("Resuming from step %s.", f"{self.trainer.steps:,}")
         if self.trainer.finished:
-            log.info("It has finished training. A larger max_steps makes it go on.")
+            log.info(
+                "It has finished training. A larger %s makes it go on.", self.settings.budget_key
+            )
             self._called_out = True  # The game will not be asked for its behaviours.
 
     def train(self) -> None:
         """Run to the end. However it ends, what was learnt is saved if it is sound."""
-        trainer, first = self.trainer, self.trainer.steps
-        with deferred_signals(lambda: trainer.steps > first) as handle_signals:
-            try:
-                with progress(self._standing) as show:
+        trainer, interrupts, first = self.trainer, self._interrupts, self.trainer.steps
+        self._recall_best()
+        try:
+            with progress(self._standing) as show:
+                while not (trainer.finished or self.reached_target or trainer.steps > first):
+                    self._tick()  # With nothing to lose yet, a signal does not wait.
+                    show()
+                with interrupts.deferred(lambda: trainer.whole):
                     while not (trainer.finished or self.reached_target):
                         self._tick()
                         show()
-                        handle_signals(self.save)
-            except BaseException:
-                if trainer.whole and trainer.steps > first:
-                    with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
-                        self.save()
-                raise
-            self._report(final=True)
-            self.save()
+                        interrupts.handle(self.save)
+                    self._report(final=True)
+                    self.save()
+        except BaseException as error:
+            # In mid-tick, a NaN may be in the weights, and a forced stop may have broken anything.
+            sound = trainer.whole or not isinstance(error, NotFiniteError | StoppedError)
+            if sound and trainer.steps > first:
+                with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
+                    self.save()
+            raise
         if not first:
             self._call_out_untrained_behaviors()
 
+    def _recall_best(self) -> None:
+        """The best model's own file is what counts, since it can be newer than any checkpoint."""
+        try:
+            best = checkpoints.read(self.run.folder / checkpoints.FOLDER / checkpoints.BEST)
+        except checkpoints.DamagedError:
+            self.best, self.best_stage = None, 0
+        else:
+            self.best, self.best_stage = best["score"], best.get("stage", self.best_stage)
+
+    def _count_time(self) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        if self.trainer.steps:  # Waiting for a game to connect is not training.
+            self.train_seconds += self._clock - before
+
     def _tick(self) -> None:
-        trainer, settings, began = self.trainer, self.settings, time.perf_counter()
+        trainer, settings, self._clock = self.trainer, self.settings, time.perf_counter()
         before, stage, opening = trainer.steps, trainer.curriculum.stage, not trainer.ticks
         trainer.tick()
         steps = trainer.steps
+        self._count_time()
 
         def due(period: int) -> bool:
             return bool(period) and steps // period > before // period
@@ -100,12 +128,19 @@ class Session(Stateful):
             overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
             if (overdue or due(settings.checkpoint_interval)) and not trainer.finished:
                 self.save()
-        if steps:  # Waiting for a game to connect is not training.
-            self.train_seconds += time.perf_counter() - began
+        self._count_time()
 
     def log(self, behavior: str | None, values: dict[str, float], step: int) -> None:
-        prefix = f"{behavior}/" if behavior and len(self.trainer.behaviors) > 1 else ""
-        self.run.metrics({prefix + key: value for key, value in values.items()}, step)
+        """With several behaviours, names begin with the behaviour's. No curve changes its name."""
+        several = len(self.trainer.behaviors) > 1
+        if behavior and not several:
+            self.first_behavior = behavior
+
+        def name(key: str) -> str:
+            kept = behavior == self.first_behavior and key != _SCORE  # That is now the run's mean.
+            return f"{behavior}/{key}" if behavior and several and not kept else key
+
+        self.run.metrics({name(key): value for key, value in values.items()}, step)
         for listener in self._listeners:
             listener.on_metrics(behavior, values, step)
 
@@ -128,7 +163,7 @@ class Session(Stateful):
         values = trainer.tally.report() | trainer.curriculum.metrics()
         values |= {f"Time/{phase} Seconds": spent for phase, spent in trainer.seconds.items()}
         values |= {"Time/Train Seconds": self.train_seconds, "Environment/Ticks": trainer.ticks}
-        if self.train_seconds > seconds:
+        if trainer.steps > steps and self.train_seconds > seconds:
             values["Time/Steps per Second"] = (trainer.steps - steps) / (
                 self.train_seconds - seconds
             )
@@ -164,11 +199,14 @@ class Session(Stateful):
         behaviors = self.trainer.behaviors
         if self.venue is None:
             recent = {name: list(b.recent)[-episodes:] for name, b in behaviors.items()}
-            return Evaluation({name: Scores(scores) for name, scores in recent.items() if scores})
+            scores = {name: Scores(scores) for name, scores in recent.items() if scores}
+            stages = [min(list(behaviors[name].recent_stages)[-episodes:]) for name in scores]
+            return Evaluation(scores, stage=min(stages, default=0))
         seed = derived_seed(self.settings.seed, purpose)
         policies = {name: behavior.learner.policy for name, behavior in behaviors.items()}
         ours = casting(policies, seed, self.settings.evaluation.deterministic)
-        return evaluate(self.venue, ours, seed, episodes, len(self.trainer.league.members) > 1)
+        venue = self.venue.with_endless_groups() if self.trainer.endless_groups else self.venue
+        return evaluate(venue, ours, seed, episodes, len(self.trainer.league.members) > 1)
 
     def _check_progress(self, step: int) -> None:
         began, target = time.perf_counter(), self.settings.evaluation.target
@@ -187,16 +225,20 @@ class Session(Stateful):
         if (score := evaluation.score) is None:
             return
         if len(self.trainer.behaviors) > 1:
-            self.log(None, {"Evaluation/Return": score}, step)
+            self.log(None, {_SCORE: score}, step)
         self._shown["evaluation"] = f"evaluation {score:.4g}"
-        # Scores from training belong to their lesson, and an easier one's must not stand.
-        stage = 0 if self.venue else self.trainer.curriculum.stage
-        if self.best is None or score >= self.best or stage != self.best_stage:
+        # A score from training belongs to its lesson, and a harder lesson's ranks higher.
+        stage = evaluation.stage if self.venue is None else self.best_stage
+        if self.best is None or (stage, score) >= (self.best_stage, self.best):
             self.best, self.best_stage = score, stage
             path = self.run.folder / checkpoints.FOLDER / checkpoints.BEST
-            checkpoints.write(path, self.trainer.policies() | {"score": score})
+            checkpoints.write(path, self.trainer.policies() | {"score": score, "stage": stage})
 
     def save(self) -> None:
+        with self._interrupts.deferred():
+            self._save()
+
+    def _save(self) -> None:
         trainer, folder = self.trainer, self.run.folder
         path = checkpoints.path_at(folder, trainer.steps)
         settings = self.settings.plain()

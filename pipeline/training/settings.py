@@ -34,6 +34,7 @@ class EvaluationSettings(Settings):
 class RunSettings(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**31)]
     max_steps: Count
+    max_ticks: Count | None = None
     summary_freq: Count
     checkpoint_interval: Count
     checkpoint_minutes: Positive
@@ -91,6 +92,8 @@ class RunSettings(Settings):
             )
         if not self.demos and any(algo.takes_demos for algo in algos):
             raise wrong("demos", "bc needs demos=PATH, or algo.teacher=SOURCE and an env.")
+        if self.demos and self.max_ticks:
+            raise wrong("max_ticks", "offline bc plays no ticks. Use max_steps.")
         if self.env is None and not self.demos:
             raise wrong("env", "choose one, such as env=gym. Only offline bc needs none.")
         return self
@@ -100,6 +103,10 @@ class RunSettings(Settings):
         algos = [self.algo] if self.algo else self.behaviors.values()
         where = getattr(self.env, "id", None) or (self.env.name if self.env else "demos")
         return self.run_name or f"{'+'.join(dict.fromkeys(algo.name for algo in algos))}-{where}"
+
+    @property
+    def budget_key(self) -> str:
+        return "max_ticks" if self.max_ticks else "max_steps"
 
     def algo_for(self, behavior: str) -> AlgoSettings:
         algo = self.behaviors.get(behavior, self.algo)

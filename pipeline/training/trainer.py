@@ -1,6 +1,7 @@
 """The loop's body: step the environment, observe, learn, act."""
 
 import logging
+import sys
 import time
 import zlib
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import torch
 from pipeline.algos.learner import Context, Learner
 from pipeline.algos.threads import choose_threads
 from pipeline.data.arrays import Array
-from pipeline.data.ledger import Entry
+from pipeline.data.ledger import Entry, Ledger
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.protocol import Environment, Tick
@@ -72,15 +73,25 @@ class Trainer(Stateful):
 
     @property
     def budget(self) -> int:
+        """In steps. Under `max_ticks` it is an estimate."""
+        if self.settings.max_ticks:
+            return round(self.steps / (self._tick_progress() or 1)) or self.settings.max_ticks
         return sum(behavior.learner.max_steps for behavior in self.behaviors.values())
 
     @property
     def finished(self) -> bool:
         return bool(self.behaviors) and all(b.learner.finished for b in self.behaviors.values())
 
+    @property
+    def endless_groups(self) -> bool:
+        return any(behavior.ledger.endless for behavior in self.behaviors.values())
+
+    def _tick_progress(self) -> float:
+        return self.ticks / self.settings.max_ticks if self.settings.max_ticks else 0.0
+
     def progress(self, behavior: str | None) -> float:
         if behavior is None:
-            return self.steps / max(self.budget, 1)
+            return self._tick_progress() or self.steps / max(self.budget, 1)
         return self.behaviors[behavior].learner.progress if behavior in self.behaviors else 0.0
 
     def tick(self) -> None:
@@ -130,13 +141,12 @@ class Trainer(Stateful):
 
     def _observe(self, tick: Tick) -> tuple[Reports, dict[str, Array]]:
         curriculum, reports = self.curriculum, {}
-        self.ticks += tick.ticks
         for statistic in tick.statistics:
             self.tally.add(statistic.name, statistic.values, statistic.aggregation)
             curriculum.take_statistic(statistic)
         tags = {name: curriculum.tag(step, tick.behind) for name, step in tick.steps.items()}
         for name, step in tick.steps.items():
-            reports[name] = step, self.behaviors[name].ledger.record(step, tags[name])
+            reports[name] = step, self.behaviors[name].record(step, tags[name])
         players, games = self.league.cast(reports)
         for game in games:
             if curriculum.counts(game.arena):
@@ -147,6 +157,7 @@ class Trainer(Stateful):
             if episodes is not None:
                 curriculum.take_episodes(name, episodes)
             curriculum.begin(step, entry, tags[name])
+        self.ticks += tick.ticks  # Only now, so that learners see the budget's last tick.
         return reports, players
 
     def _follow_curriculum(self) -> bool:
@@ -203,9 +214,15 @@ class Trainer(Stateful):
             return load_player(source, name, spec, settings.output_dir, own_seed, deterministic)
 
         torch.manual_seed(seed)
-        max_steps = algo.max_steps or settings.max_steps
+        max_steps = algo.max_steps or (sys.maxsize if settings.max_ticks else settings.max_steps)
         context = Context(
-            spec, seed, self.device, max_steps, settings.demos, lambda s: load(s, True)
+            spec,
+            seed,
+            self.device,
+            max_steps,
+            settings.demos,
+            lambda s: load(s, True),
+            self._tick_progress,
         )
         learner: Learner = algo.build(context)
         if fresh and (source := algo.init_from or settings.init_from):
@@ -214,7 +231,11 @@ class Trainer(Stateful):
 
         period, evaluation = algo.summary_freq or settings.summary_freq, settings.evaluation
         behavior = Behavior(
-            name, learner, period, max(evaluation.final_episodes, evaluation.episodes)
+            name,
+            learner,
+            Ledger(settings.env.endless_groups if settings.env else None),
+            period,
+            max(evaluation.final_episodes, evaluation.episodes),
         )
         if self_play := getattr(algo, "self_play", None):
             behavior.roster = Roster(self_play, learner.policy, load, derived_seed(seed, "roster"))
@@ -226,7 +247,7 @@ class Trainer(Stateful):
     def policies(self) -> Checkpoint:
         """A checkpoint that can be played, but not resumed."""
         described = {name: b.learner.policy.described() for name, b in self.behaviors.items()}
-        return {"steps": self.steps, "policies": described}
+        return {"steps": self.steps, "policies": described, "endless_groups": self.endless_groups}
 
     def checkpoint(self) -> Checkpoint:
         env: Any = self.env

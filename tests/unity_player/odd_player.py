@@ -1,5 +1,6 @@
 """The player, with scenes and faults that only the tests need. ODD names the fault."""
 
+import dataclasses
 import math
 import os
 import struct
@@ -30,6 +31,11 @@ class Slow(scenes.Reach):
     def step(self, actions):
         time.sleep(0.01)
         return super().step(actions)
+
+
+class Seventh(scenes.Reach):
+    def info(self, **outcome):
+        return dataclasses.replace(super().info(**outcome), behavior="Reach?team=7")
 
 
 class OddPlayer(player.Player):
@@ -74,4 +80,4 @@ class OddPlayer(player.Player):
 
 if __name__ == "__main__":
     player.Player = OddPlayer
-    player.main(scenes.SCENES | {"late": Late, "slow": Slow})
+    player.main(scenes.SCENES | {"late": Late, "slow": Slow, "seventh": Seventh})

@@ -2,6 +2,7 @@
 num_envs: 16 # copies of the game
 num_workers: 0 # processes to share them among; 0 keeps them in the trainer's
 separate_evaluation: true # evaluate on copies of its own; otherwise score the training episodes
+endless_groups: null # true: members end one at a time, and the group never does; null: detect it
 kwargs: {} # for the environment's constructor
 difficulty: {} # what curriculum=auto may vary, as NAME: {easy: 1, target: 9}
 

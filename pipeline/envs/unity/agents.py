@@ -29,19 +29,40 @@ class Roll:
 
     def __init__(self) -> None:
         self.slots, self.groups = Slots(), Slots()
-        self.living: dict[tuple[str, int], tuple[int, int, Any]] = {}
+        # By key and agent id: its slot, its group's number, and Unity's id of that group.
+        self.living: dict[tuple[str, int], tuple[int, int, int]] = {}
+        self._left: list[tuple[str, int, int]] = []
 
-    def enter(self, key: str, agent: int, group_id: int) -> tuple[int, int, Any]:
-        group = (key, group_id, None if group_id else agent)
-        seat = (self.slots.take((key, agent)), self.groups.take(group, member=agent), group)
-        self.living[key, agent] = seat
+    def enter(self, key: str, agent: int, group_id: int) -> tuple[int, int, int]:
+        """An agent can be put in a group, or taken out of one, before any of its reports."""
+        seat = self.living.get((key, agent))
+        if seat is None or seat[2] != group_id:
+            if seat is not None:
+                self._left.append((key, agent, seat[2]))
+            group = self.groups.take(_group_key(key, agent, group_id), member=agent)
+            seat = self.living[key, agent] = (self.slots.take((key, agent)), group, group_id)
         return seat
 
-    def leave(self, key: str, agent: int) -> tuple[int, int, Any]:
-        seat = self.living.pop((key, agent))
+    def leave(self, key: str, agent: int, group_id: int) -> tuple[int, int, int]:
+        """A game may unregister an agent just before it ends. It still ends in its group."""
+        seat = self.enter(key, agent, group_id or self.living[key, agent][2])
+        del self.living[key, agent]
         self.slots.release((key, agent))
-        self.groups.release(seat[2], member=agent)
+        self._left.append((key, agent, seat[2]))
         return seat
+
+    def free_empty_groups(self) -> None:
+        """Only after a whole message, so that no number means two groups within one step."""
+        for key, agent, group_id in set(self._left):
+            seat = self.living.get((key, agent))
+            if seat is None or seat[2] != group_id:
+                self.groups.release(_group_key(key, agent, group_id), member=agent)
+        self._left.clear()
+
+
+def _group_key(key: str, agent: int, group_id: int) -> tuple[str, int, int | None]:
+    """Unity's group 0 is no group."""
+    return key, group_id, None if group_id else agent
 
 
 class AgentList:
@@ -68,13 +89,10 @@ class AgentList:
             for index, agent in enumerate(ids):
                 if done[index] and (key, agent) in roll.living:
                     order.append(index)
-                    seats.append(roll.leave(key, agent))
+                    seats.append(roll.leave(key, agent, group_ids[index]))
                     status.append(TRUNCATED if interrupted[index] else TERMINATED)
         deciding = [index for index, ended in enumerate(done) if not ended]
-        seats += [
-            roll.living.get((key, ids[i])) or roll.enter(key, ids[i], group_ids[i])
-            for i in deciding
-        ]
+        seats += [roll.enter(key, ids[i], group_ids[i]) for i in deciding]
         self.asking = len(deciding)
         if not seats:
             return None

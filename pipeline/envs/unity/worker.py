@@ -13,7 +13,6 @@ from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.pool import Pool, WorkerLostError
 from pipeline.envs.protocol import Environment, Launch, Tick
-from pipeline.envs.slots import Slots
 from pipeline.envs.unity import side_channels
 from pipeline.envs.unity.agents import AgentList, Roll, split_key
 from pipeline.envs.unity.builds import Build, find_build
@@ -80,7 +79,7 @@ class UnityWorker:
         self._brains: dict[str, Any] = {}
         self._lists: dict[str, AgentList] = {}
         self._asking: list[tuple[str, AgentList]] = []
-        self._roll, self._teams = Roll(), Slots()
+        self._roll = Roll()
 
         self._server, self._build = server, None
         if settings.path is None:
@@ -200,7 +199,7 @@ class UnityWorker:
             who = f"{self.name}, behaviour '{name}'"
             try:
                 agents = self._lists.get(key) or self._meet(key, name, data)
-                step = agents.step(data, self._teams.take(team), self._roll)
+                step = agents.step(data, team, self._roll)
             except PipelineError as error:
                 raise PipelineError(f"{who}: {error}") from None
             except (DecodeError, IndexError, ValueError):
@@ -209,6 +208,7 @@ class UnityWorker:
                 steps[name].append(step)
             if agents.asking:
                 self._asking.append((name, agents))
+        self._roll.free_empty_groups()
         tick = Tick({name: Step.join(parts) for name, parts in steps.items()}, 1, checked=True)
         for name, step in tick.steps.items():  # Here, so that the message can name the worker.
             step.check(self.specs[name], f"{self.name}, behaviour '{name}'")
