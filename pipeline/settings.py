@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -32,6 +32,11 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         both_blocks = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
         result[key] = merged(result[key], value) if both_blocks else value
     return result
+
+
+def within(key: str, blocks: Iterable[str]) -> bool:
+    """Whether a dotted key is one of `blocks`, or lies inside one."""
+    return any(f"{key}.".startswith(f"{block}.") for block in blocks)
 
 
 @cache

@@ -150,27 +150,6 @@ def test_under_ray_in_a_namespace_with_only_loopback():
         assert weights(folder / str(seed)).equal(weights(train(f"{line} seed={seed}").folder))
 
 
-def test_a_search_survives_divergence_and_confirms_its_winner_on_fresh_seeds():
-    line = f"-m {TINY} {toy('Echo')} algo=ppo max_steps=1000 hydra/sweeper=optuna hydra.sweeper.sampler.seed=0 repeats=2 confirmations=2 "
-    run((line + "hydra.sweeper.n_trials=8 algo.learning_rate=choice(1e-6,1e-2,1e30)").split())
-    folder = sweep_folder()
-    summary = read_json(folder / "summary.json")
-    assert "FAILED" in statuses(folder) and summary["status"] == "FINISHED"
-    assert "algo.learning_rate=0.01" in summary["best_command"] and summary["eval_return"] > 0.8
-    assert sorted(each.name for each in folder.glob("best/seed-*")) == [
-        "seed-100000",
-        "seed-100001",
-    ]
-
-
-@pytest.mark.parametrize("algo", ["coma", "sac"])
-def test_a_search_has_a_ready_space(algo):
-    line = f"{QUIET} {toy('Echo')} algo={algo} max_steps=64 search=optuna hydra.sweeper.n_trials=2"
-    run([*line.split(), "confirmations=1", "algo.batch_size=32"])
-    best = read_json(sweep_folder() / "summary.json")["best_command"]
-    assert "algo.learning_rate=" in best and best.count("batch_size") == 1
-
-
 def test_a_searchs_winner_is_judged_on_the_fresh_seeds_and_no_other_is_expected_there():
     fresh = replace(trials("a", [1])[0], params={"algo.name": "a", "seed": "9"}, confirmation=True)
     runs = [*trials("a", [9]), *trials("b", [0]), fresh]

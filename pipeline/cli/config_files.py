@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
@@ -33,9 +34,14 @@ class FileConfigSource(file_config_source.FileConfigSource):
 def checked_files() -> Iterator[None]:
     """Only for the block, since the program that calls us may use Hydra too."""
     Plugins.instance()  # The first call registers Hydra's own sources.
-    sources = SourcesRegistry.instance().types
-    theirs, sources["file"] = sources["file"], FileConfigSource
+    sources, groups = SourcesRegistry.instance().types, ConfigStore.instance().repo["hydra"]
+    their_source, their_sweepers = sources["file"], groups["sweeper"]
+    sources["file"] = FileConfigSource
+    # If Hydra's Optuna plugin is installed, its schemas would be applied to our files of its names.
+    groups["sweeper"] = {
+        k: v for k, v in their_sweepers.items() if k not in ("optuna.yaml", "sampler")
+    }
     try:
         yield
     finally:
-        sources["file"] = theirs
+        sources["file"], groups["sweeper"] = their_source, their_sweepers

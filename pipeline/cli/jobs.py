@@ -1,5 +1,6 @@
 """One job of a sweep, wherever a launcher runs it. It does whatever its folder still needs."""
 
+import json
 import logging
 import os
 import statistics
@@ -7,11 +8,16 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import as_typed, command_for, key_of, plain
+from pipeline.cli.overrides import as_typed, command_for, compose, key_of, own_hydra, plain
+from pipeline.cli.pruning import Pruner, TrialPrunedError
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json
 from pipeline.stages.train import train
@@ -21,10 +27,23 @@ from pipeline.tracking.run import Identity
 
 log = logging.getLogger(__name__)
 
-#: What a failed trial scores. Optuna's sweeper stops at a NaN or an infinity.
+#: What a failed job scores. It is finite, since samplers refuse or ignore a NaN.
 FAILED_SCORE = -1e30
 #: How a job learns of its parent run, of the keys that the sweep varies, and of --config-dir.
 VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED", "PIPELINE_CONFIGS")
+#: How a search's trial learns the score that it needs at each step, as JSON.
+THRESHOLDS = "PIPELINE_THRESHOLDS"
+
+
+def launch(jobs: Sequence[Sequence[str]], first_number: int, config_dir: str | None) -> list[float]:
+    """Run jobs, each given as its overrides, with the launcher that they name. Returns scores."""
+    config = compose(jobs[0], config_dir)
+    with own_hydra():
+        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
+        launcher = Plugins.instance().instantiate_launcher(context, job, config)
+        # A launcher adds Hydra's own overrides to each job by itself.
+        tasks = [[each for each in own if each not in config.hydra.overrides.hydra] for own in jobs]
+        return [result.return_value for result in launcher.launch(tasks, first_number)]
 
 
 def label_of(overrides: Sequence[str], varied: Sequence[str]) -> str:
@@ -40,13 +59,20 @@ def job(config: DictConfig) -> float:
     title = f"Job {state.job.num} ({label})"
     if Path(state.runtime.cwd).is_dir():  # Undo hydra.job.chdir: paths are as the user typed them.
         os.chdir(state.runtime.cwd)
+    if "pruned_at" in (summary := read_json(folder / SUMMARY)):
+        return float(summary["best_return"])
+    thresholds = {int(k): v for k, v in json.loads(os.environ.get(THRESHOLDS, "{}")).items()}
     try:
         command = Command.of(plain(config), state.overrides.task)
         log.info("%s", title)
         name, link = label[:250] or command.settings.name, {"uid": uid, "name": parent}
         identity = Identity(name, command.settings.experiment, parent=link)
         seeds = range(command.settings.seed, command.settings.seed + command.stage.repeats)
-        return score(command, identity, folder, seeds, state.overrides.task, config_dir)
+        return score(command, identity, folder, seeds, state.overrides.task, config_dir, thresholds)
+    except TrialPrunedError as stop:
+        log.info("%s", stop)
+        update_summary(folder, status="KILLED", pruned_at=stop.step, best_return=stop.score)
+        return stop.score
     except StoppedError:
         raise KeyboardInterrupt from None  # Hydra would go on to the next job after any other.
     except Exception as error:
@@ -63,8 +89,12 @@ def score(
     seeds: range,
     overrides: Sequence[str],
     config_dir: str | None,
+    thresholds: dict[int, float] | None = None,
 ) -> float:
-    """Train each of the seeds that has not finished, and return their mean score."""
+    """Train each of the seeds that has not finished, and return their mean score.
+
+    The first seed is stopped if it falls below `thresholds`. If it does not, all run to the end.
+    """
     scores = []
     for seed in seeds:
         place = folder if len(seeds) == 1 else folder / f"seed-{seed}"
@@ -78,10 +108,10 @@ def score(
             seeded = [*(o for o in overrides if key_of(o) != "seed"), f"seed={seed}"]
             typed = command_for(seeded, config_dir)
             own = Identity(name, identity.experiment, typed, identity.parent, identity.tags)
-            summary = train(command.settings.model_copy(update={"seed": seed}), own, place)
-        scores.append(FAILED_SCORE if summary["eval_return"] is None else summary["eval_return"])
+            pruners = [Pruner(place, thresholds)] if thresholds and seed == seeds[0] else []
+            summary = train(command.settings.model_copy(update={"seed": seed}), own, place, pruners)
+        scores.append(summary["eval_return"])
+    mean = None if None in scores else statistics.fmean(scores)
     if len(seeds) > 1:
-        write_json(
-            folder / SUMMARY, {"status": "FINISHED", "eval_return": statistics.fmean(scores)}
-        )
-    return statistics.fmean(scores)
+        write_json(folder / SUMMARY, {"status": "FINISHED", "eval_return": mean})
+    return FAILED_SCORE if mean is None else mean

@@ -47,14 +47,15 @@ def run(arguments: Sequence[str]) -> None:
     from pipeline.stages.ui import how_to_open
 
     typed = shell.command(*arguments)
+    if folder := sweep.to_resume(overrides):
+        sweep.resume(folder, overrides, typed)
+        return
     fixed = [
         o for o, p in zip(overrides, parsed(overrides), strict=True) if not p.is_sweep_override()
     ]
     searching = any(key_of(override) in ("search", "hydra.mode") for override in overrides)
     config = compose(fixed if options.multirun or searching else overrides, options.config_dir)
-    if folder := sweep.to_resume(plain(config)):
-        sweep.resume(folder, overrides, typed)
-    elif options.multirun or str(config.hydra.mode).endswith("MULTIRUN"):
+    if options.multirun or str(config.hydra.mode).endswith("MULTIRUN"):
         sweep.start(overrides, options.config_dir, typed)
     else:
         command = Command.of(plain(config), overrides)

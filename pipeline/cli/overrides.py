@@ -112,6 +112,17 @@ def without_sweep_keys(overrides: Sequence[str]) -> list[str]:
     return [override for override in overrides if not _OF_A_SWEEP.fullmatch(key_of(override))]
 
 
+def overridden(overrides: Sequence[str], changes: Sequence[str]) -> list[str]:
+    """`overrides` without the keys that `changes` set, and then `changes`."""
+    changed = set(map(key_of, changes))
+    return [*(override for override in overrides if key_of(override) not in changed), *changes]
+
+
+def can_be_typed(key: str) -> bool:
+    """Hydra's grammar has no way to write a key with a part such as 3DBall or My Agent."""
+    return all(re.fullmatch(r"[A-Za-z_][\w-]*", part, re.ASCII) for part in key.split("."))
+
+
 def literal(text: str) -> str:
     """`text` as a quoted value in Hydra's grammar."""
     return QuotedString(text, Quote.single).with_quotes()
@@ -144,7 +155,7 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConf
         if config_dir
         else []
     )
-    with _own_hydra():
+    with own_hydra():
         try:
             _check_choices(overrides, config_dir)
             return hydra.compose("config", [*overrides, *search], return_hydra_config=True)
@@ -157,7 +168,7 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConf
 
 
 @contextlib.contextmanager
-def _own_hydra() -> Iterator[None]:
+def own_hydra() -> Iterator[None]:
     """A Hydra instance for the block, even inside a program that has its own."""
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()

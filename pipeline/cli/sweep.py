@@ -1,7 +1,7 @@
-"""A multirun: one parent run, a child for each job, and a report at the end.
+"""A sweep or a search: one parent run, a child run for each job, and a report at the end.
 
-Hydra's launchers and sweepers do the scheduling. Each job has a folder of its own, and does
-whatever that folder still needs, so running the same sweep again is how it resumes.
+Hydra's launchers do the scheduling. Each job has a folder of its own, and does whatever that
+folder still needs, so running the same sweep again is how it resumes.
 """
 
 import itertools
@@ -12,26 +12,36 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from pipeline import shell
 from pipeline.cli.command import Command, home_of
 from pipeline.cli.config_files import checked_files
 from pipeline.cli.jobs import VARIABLES, job, label_of
-from pipeline.cli.overrides import as_typed, compose, key_of, literal, parsed, plain
-from pipeline.cli.search import confirm, ready_space
+from pipeline.cli.overrides import (
+    as_typed,
+    compose,
+    key_of,
+    literal,
+    normalised,
+    overridden,
+    parsed,
+    plain,
+)
+from pipeline.cli.search import Search, is_search
+from pipeline.cli.spaces import interval_ends
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
 from pipeline.interrupts import SweepInterrupts
-from pipeline.settings import CONF
+from pipeline.settings import CONF, within
 from pipeline.stages.ui import how_to_open
 from pipeline.tracking.folder import LOG, SUMMARY, new_folder, saved_config
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, Run, open_run
+from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +51,13 @@ def refuse_sweep_keys(command: Command) -> None:
         raise PipelineError("repeats: only a sweep's jobs repeat. Use -m seed=0,1,2.")
 
 
-def to_resume(config: dict[str, Any]) -> Path | None:
+def to_resume(overrides: Sequence[str]) -> Path | None:
     """The folder that `resume` names, if it is a sweep's."""
-    if not config.get("resume"):
+    if "resume" not in map(key_of, overrides):
+        return None
+    # The other overrides may make sense only on top of the sweep's own.
+    config = plain(compose([o for o in overrides if key_of(o) in ("resume", "output_dir")]))
+    if not config["resume"]:
         return None
     folder = find_run(str(config["resume"]), Path(str(config["output_dir"])).absolute())
     return folder if "sweep" in saved_config(folder) else None
@@ -55,11 +69,22 @@ def resume(folder: Path, overrides: Sequence[str], typed: str) -> None:
     changed = {key_of(override) for override in changes}
     if "output_dir" not in changed:
         changes.append(f"++output_dir={literal(str(home_of(folder, folder.parent)))}")
-        changed.add("output_dir")
     for key in changed & set(saved["varied"]):
         raise PipelineError(f"{key}: the sweep runs over this, so a resume cannot change it.")
-    kept = [override for override in saved["overrides"] if key_of(override) not in changed]
-    start([*kept, *changes], saved["config_dir"], typed, folder, saved["uid"])
+    if saved.get("search"):
+        harmless = (*RunSettings.incidental, "hydra", "hydra/launcher", "launcher", "report")
+        for key in changed:
+            if not within(key, harmless):
+                raise PipelineError(
+                    f"{key}: a search cannot change this when it resumes, since its trials would "
+                    "no longer compare. Start a new search."
+                )
+    elif not saved["jobs"]:
+        raise PipelineError(
+            "This search was made by a release that did not store its trials, so it cannot "
+            "resume. Start a new one."
+        )
+    start(overridden(saved["overrides"], changes), saved["config_dir"], typed, folder, saved["uid"])
 
 
 def start(
@@ -69,72 +94,74 @@ def start(
     folder: Path | None = None,
     uid: str | None = None,
 ) -> None:
+    """`typed` is the user's command. A sweep that resumes has a `folder` and a `uid` already."""
     config_dir = config_dir and os.path.abspath(config_dir)
-    overrides = [*overrides, *ready_space(overrides, config_dir)]
-    options = _options(overrides)
-    first = compose([values[0] for values in options], config_dir)
-    searching = "optuna" in (sweeper := first.hydra.sweeper)._target_.lower()
-    jobs = [list(job) for job in itertools.product(*options)]
-    if searching:  # Its trials are not known yet, so each key is checked at its extremes.
-        jobs = [[values[end] for values in options] for end in (0, -1)]
-    commands = [_checked(compose(job, config_dir), job) for job in jobs]
-    settings = commands[0].settings
-    varied = [o.key_or_group for o in parsed(overrides) if o.is_sweep_override()]
-    given = {key_of(override) for override in overrides}
-    varied += [key for key in map(key_of, sweeper.get("params") or {}) if key not in given]
-    if searching and "hydra.sweeper.direction" not in given:
-        overrides.append("hydra.sweeper.direction=maximize")  # The sweeper's default is not.
-    elif searching and "maximize" not in str(sweeper.direction):
-        raise PipelineError("hydra.sweeper.direction: the score is a return, so use maximize.")
-    if searching and folder is not None:
-        raise PipelineError("A search cannot resume: its sweeper keeps its trials in memory.")
+    overrides = _with_sweeper_params(overrides, config_dir)
+    first = compose([values[0] for values in _options(overrides)], config_dir)
+    search = Search(first, overrides, config_dir) if is_search(first) else None
+    if search:  # Its trials are not known yet, so each key is checked at its extremes.
+        overrides = search.overrides
+        jobs = [[values[end] for values in _options(overrides)] for end in (0, -1)]
+    else:
+        jobs = [list(job) for job in itertools.product(*_options(overrides))]
+    command, *_ = [_checked(compose(job, config_dir), job) for job in jobs]
+    settings, kind = command.settings, "search" if search else "sweep"
+    varied = [each.key_or_group for each in parsed(overrides) if each.is_sweep_override()]
 
-    name = (
-        settings.run_name
-        or f"{'search' if searching else 'sweep'} over {', '.join(varied) or 'one job'}"
-    )
+    name = settings.run_name or f"{kind} over {', '.join(varied) or 'one job'}"
     identity = Identity(name[:250], settings.experiment, typed, tags={"stage": "sweep"})
     identity = replace(identity, uid=uid or identity.uid)
-    if "hydra.sweep.dir" in given:
+    if "hydra.sweep.dir" in map(key_of, overrides) and folder is None:
         folder = Path(first.hydra.sweep.dir).absolute()
-    folder = folder or new_folder(settings.output_dir, "search" if searching else "sweep")
-    labels = [] if searching else [label_of(each, varied) for each in jobs]
-    record = {"overrides": list(overrides), "config_dir": config_dir, "varied": varied}
-    record |= {"uid": identity.uid, "jobs": labels}
+    folder = folder or new_folder(settings.output_dir, kind)
+    labels = [] if search else [label_of(each, varied) for each in jobs]
+    record = {
+        "overrides": list(overrides),
+        "config_dir": config_dir,
+        "varied": varied,
+        "uid": identity.uid,
+        "jobs": labels,
+        "search": bool(search),
+    }
     config = {"sweep": record, "output_dir": str(settings.output_dir)}
 
+    # These overrides tie each job to the sweep's folder, store and parent run.
+    placing = [f"++output_dir={literal(str(settings.output_dir))}"]
+    placing.append(f"hydra.sweep.dir={literal(str(folder))}")
+    told = (identity.uid, identity.name, " ".join(varied), config_dir or "")
+    for variable, value in zip(VARIABLES, told, strict=True):
+        placing.append(f"++hydra.job.env_set.{variable}={literal(value)}")
+
     with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
-        log.info("Sweep folder: %s", folder)
-        own = [
-            override
-            for override in overrides
-            if key_of(override) not in ("output_dir", "hydra.sweep.dir")
-        ]
-        own.append(f"++output_dir={literal(str(settings.output_dir))}")
-        own.append(f"hydra.sweep.dir={literal(str(folder))}")
-        told = (identity.uid, identity.name, " ".join(varied), config_dir or "")
-        for variable, value in zip(VARIABLES, told, strict=True):
-            own.append(f"++hydra.job.env_set.{variable}={literal(value)}")
+        log.info("%s folder: %s", kind.capitalize(), folder)
         try:
             with SweepInterrupts(folder, LOG):
-                _launch(own, config_dir)
-        except KeyboardInterrupt:
-            how = f"start again: {typed}" if searching else f"go on: {shell.command(resume=folder)}"
-            raise StoppedError(f"Stopped. To {how}") from None
-        if searching:
-            fixed = [override for override in jobs[0] if key_of(override) not in varied]
-            confirm(run, identity, fixed, config_dir, commands[0].stage.confirmations)
-        _conclude(run, commands[0], 0 if searching else len(jobs))
+                if search:
+                    search.run(run, identity, placing)
+                else:
+                    _run_grid(overridden(overrides, placing), config_dir)
+        except (KeyboardInterrupt, StoppedError):
+            raise StoppedError(f"Stopped. To go on: {shell.command(resume=folder)}") from None
+        _conclude(run, command, len(labels))
     log.info(how_to_open(folder, settings.output_dir, settings.experiment))
+
+
+def _with_sweeper_params(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+    """Turn a config file's `hydra.sweeper.params` into overrides, which the typed ones beat."""
+    config = compose([values[0] for values in _options(overrides)], config_dir)
+    if not (params := config.hydra.sweeper.get("params")):
+        return list(overrides)
+    configured = [normalised(f"{key}={value}") for key, value in params.items()]
+    return [*overridden(configured, overrides), "hydra.sweeper.params=null"]
 
 
 def _options(overrides: Sequence[str]) -> list[list[str]]:
     """The values that each override takes. Of an interval, its ends."""
     options = []
     for text, override in zip(overrides, parsed(overrides), strict=True):
-        key, value = override.get_key_element(), override.value()
+        key = override.get_key_element()
         if override.is_interval_sweep():
-            options.append([f"{key}={value.start}", f"{key}={value.end}"])  # type: ignore[union-attr]
+            options.append([f"{key}={end}" for end in interval_ends(override)])
         elif override.is_sweep_override():
             options.append([f"{key}={item}" for item in override.sweep_string_iterator()])
         else:
@@ -156,14 +183,15 @@ def _checked(config: DictConfig, job: Sequence[str]) -> Command:
             "launcher: Slurm's srun is not on the PATH. Run this on the cluster's login node, or "
             "use launcher=joblib."
         )
-    if getattr(command.settings.env, "base_port", None) and "basic" not in launcher:
+    if OmegaConf.select(config, "env.base_port") and "basic" not in launcher:
         raise PipelineError(
             "env.base_port: parallel jobs would share it. Leave it out for free ports."
         )
     return command
 
 
-def _launch(overrides: list[str], config_dir: str | None) -> None:
+def _run_grid(overrides: list[str], config_dir: str | None) -> None:
+    """Hydra's multirun, which reads its overrides only from `sys.argv`."""
     arguments = sys.argv[:]
     sys.argv[1:] = ["--multirun", *(["--config-dir", config_dir] if config_dir else []), *overrides]
     GlobalHydra.instance().clear()
@@ -177,12 +205,13 @@ def _launch(overrides: list[str], config_dir: str | None) -> None:
 
 
 def _conclude(run: Run, command: Command, expected: int) -> None:
+    """Write the report. A failed job fails a sweep of `expected` jobs, but not a search."""
     from pipeline.stages.report import report_on_sweep  # SciPy is slow to import.
 
     report_on_sweep(run, command.settings, command.stage.report.metric, command.stage.report.target)
     summaries = [read_json(path) for path in run.folder.glob(f"*/{SUMMARY}")]
     run.summarise(steps=sum(summary.get("steps", 0) for summary in summaries))
-    failed = [summary.get("job", "?") for summary in summaries if summary["status"] == "FAILED"]
+    failed = [summary.get("job", "?") for summary in summaries if summary.get("status") == "FAILED"]
     if failed and expected:
         raise PipelineError(
             f"{len(failed)} of {expected} jobs failed: {'; '.join(sorted(failed))}. "

@@ -53,7 +53,8 @@ def run(arguments: Sequence[str]) -> None:
 def _run(
     arguments: Sequence[str], options: argparse.Namespace, given: dict[str, Any]
 ) -> "RunSettings":
-    resolved = _resolved(options, given)
+    document = _read_files(options)
+    resolved = _with_flags(document, options, given)
 
     # Only now, since they import torch, which a mistake in a flag should not wait for.
     from pipeline.mlagents.converting import Checkpointing, convert
@@ -85,12 +86,8 @@ def _run(
     )
     if options.to_hydra:
         stem = options.files[0].stem if options.files else "defaults"
-        write_hydra(
-            settings,
-            options.to_hydra,
-            stem,
-            given.get("checkpoint_settings", {}).get("force", False),
-        )
+        force = given.get("checkpoint_settings", {}).get("force", False)
+        write_hydra(settings, document, resolved, stem, options.to_hydra, force)
     if checking:
         return settings
 
@@ -115,20 +112,25 @@ def _run(
     return settings
 
 
-def _resolved(options: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
+def _read_files(options: argparse.Namespace) -> dict[str, Any]:
+    """All the files as one document in the present format. A sampler beats a curriculum."""
     paths = list(options.files)
-    for path in filter(
-        None, (options.curriculum, options.sampler)
-    ):  # A sampler beats a curriculum.
+    for path in filter(None, (options.curriculum, options.sampler)):
         paths += sorted(path.glob("*.json")) or [path] if path.is_dir() else [path]
     document: dict[str, Any] = {}
     for path in paths:
         part = modernised(path, read_document(path))
         key = "environment_parameters"
         parameters = block_at(key, document.get(key)) | block_at(key, part.get(key))
-        document = merged(document, part) | {key: parameters}
-    resolved = merged(resolve(document), given)
+        document = merged(document, part) | ({key: parameters} if parameters else {})
+    return document
 
+
+def _with_flags(
+    document: dict[str, Any], options: argparse.Namespace, given: dict[str, Any]
+) -> dict[str, Any]:
+    """The document with every default filled in, and the flags on top."""
+    resolved = merged(resolve(document), given)
     if options.debug or resolved["debug"]:
         show_log(logging.DEBUG)
     where, typed = resolved["checkpoint_settings"], given.get("checkpoint_settings", {})

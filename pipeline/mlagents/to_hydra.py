@@ -8,11 +8,15 @@ from typing import Any
 import yaml
 
 from pipeline import shell
+from pipeline.cli.overrides import can_be_typed
+from pipeline.cli.trainer_file import TrainerFile
 from pipeline.errors import PipelineError
 from pipeline.files import write_text
+from pipeline.tracking.run import flattened
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
+Block = dict[str, Any]
 _KEPT = (
     "seed",
     "max_steps",
@@ -24,7 +28,10 @@ _KEPT = (
 )
 
 
-def write_hydra(settings: RunSettings, folder: Path, stem: str, overwrite: bool) -> None:
+def write_hydra(
+    settings: RunSettings, document: Block, resolved: Block, stem: str, folder: Path, force: bool
+) -> None:
+    """`document` is what the user's files say, and `resolved` is that with every default."""
     name, values = "mlagents_" + re.sub(r"\W", "_", stem, flags=re.ASCII), settings.plain()
     algo, behaviors = values["algo"], values["behaviors"]
     if len(behaviors) + bool(algo) == 1:  # Then `algo.learning_rate=...` and `max_steps=...` work.
@@ -38,16 +45,37 @@ def write_hydra(settings: RunSettings, folder: Path, stem: str, overwrite: bool)
     }
     files[folder / "preset" / f"{name}.yaml"] = "# @package _global_\n" + _text(preset)
     for path in files:
-        if path.exists() and not overwrite:
+        if path.exists() and not force:
             raise PipelineError(f"{path} exists. Give another folder, or --force to overwrite it.")
     for path, text in files.items():
         write_text(path, text)
-    key = f"behaviors.{next(iter(behaviors))}" if behaviors else "algo"
-    # Hydra's grammar has no way to write a key such as 3DBall or My Agent.
-    nameable = re.fullmatch(r"algo|behaviors\.[A-Za-z_][\w-]*", key, re.ASCII)
-    sweep = f"{key}.learning_rate=1e-4,3e-4" if nameable else "seed=0,1"
-    example = shell.command("--config-dir", folder.absolute(), "-m", f"preset={name}", sweep)
-    log.info("Wrote %d files. To sweep them:\n%s", len(files), example)
+    _trainer_file(stem, document, resolved, merged_into_algo=not behaviors).save(folder, name)
+
+    learners = [f"behaviors.{behavior}" for behavior in behaviors] or ["algo"]
+    start = ("--config-dir", folder.absolute(), f"preset={name}")
+    sweep = f"{learners[0]}.learning_rate=1e-4,3e-4" if can_be_typed(learners[0]) else "seed=0,1"
+    log.info("Wrote the settings to %s.", folder)
+    if all(map(can_be_typed, learners)):
+        log.info("To search for better ones: %s", shell.command(*start, "search=optuna"))
+    log.info("To sweep them: %s", shell.command(*start, "-m", sweep))
+
+
+def _trainer_file(
+    stem: str, document: Block, resolved: Block, merged_into_algo: bool
+) -> TrainerFile:
+    """The user's file, with the place in it of each of a learner's settings."""
+    trainers = {f"behaviors.{name}": ["behaviors", name] for name in resolved["behaviors"]}
+    if resolved["default_settings"]:
+        trainers["algo"] = ["default_settings"]
+        # A search changes the default alone, so the behaviours must not inherit from it.
+        document = document | {"behaviors": resolved["behaviors"]}
+    places = {}
+    for prefix, path in trainers.items():
+        block = resolved[path[0]] if len(path) == 1 else resolved[path[0]][path[1]]
+        for key in flattened(block):
+            ours = key.removeprefix("hyperparameters.").replace("network_settings", "network")
+            places[f"{'algo' if merged_into_algo else prefix}.{ours}"] = [*path, *key.split(".")]
+    return TrainerFile(f"{stem}.yaml", document, places)
 
 
 def _text(block: dict[str, Any]) -> str:

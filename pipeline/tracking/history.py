@@ -9,7 +9,9 @@ from pipeline.data.arrays import Array
 from pipeline.errors import PipelineError, choices
 from pipeline.tracking.store import connect, store_file, store_uri
 
-SECONDS, _EVALUATION = "Time/Train Seconds", "Evaluation/Return"
+SECONDS, EVALUATION = "Time/Train Seconds", "Evaluation/Return"
+#: The file in a search's folder that lists its trials.
+SEARCH = "search.json"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def read_trials(output_dir: Path, experiment: str, parent: str | None, metric: s
     for run in reversed(runs):
         if "stage" not in run.data.tags:  # A sweep's parent and a tournament have one.
             (steps, values), clock = curve(run.info.run_id, metric), curve(run.info.run_id, SECONDS)
-            final = run.data.metrics.get("eval_return") if metric == _EVALUATION else None
+            final = run.data.metrics.get("eval_return") if metric == EVALUATION else None
             if final is not None and len(values) and final != values[-1]:
                 # A run that stops at its target has two evaluations at one step.
                 steps, values = np.append(steps, steps[-1]), np.append(values, final)

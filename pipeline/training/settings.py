@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -32,6 +32,16 @@ class EvaluationSettings(Settings):
 
 
 class RunSettings(Settings):
+    #: Keys that change neither what is learnt nor its score. A report pools runs that differ there.
+    incidental: ClassVar = (
+        *("run_name", "experiment", "output_dir", "tracking", "device", "threads", "summary_freq"),
+        *("checkpoint_interval", "checkpoint_minutes", "keep_checkpoints", "evaluation.gif"),
+    )
+    #: Keys that say which task is scored. A report does not compare raw scores across tasks.
+    task_keys: ClassVar = (
+        *("env.id", "env.path", "env.name", "env.kwargs", "env.args", "curriculum.parameters"),
+    )
+
     seed: Annotated[int, Field(ge=0, lt=2**31)]
     max_steps: Count
     max_ticks: Count | None = None

@@ -1,0 +1,75 @@
+"""Stopping a search's hopeless trials early, by the median stopping rule (Golovin et al. 2017).
+
+The search works out a threshold for each evaluation from the trials that have finished. A trial
+is given those thresholds when it starts, so its fate does not depend on what runs beside it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from pipeline.errors import StoppedError
+from pipeline.settings import Count, Settings, Share
+from pipeline.tracking.history import EVALUATION
+from pipeline.tracking.journal import curves
+from pipeline.training.trainer import Trainer
+
+Curve = Sequence[tuple[int, float]]
+
+
+class PrunerSettings(Settings):
+    """The block `hydra.sweeper.pruner`."""
+
+    percentile: Annotated[float, Field(gt=0, lt=100)]
+    n_startup_trials: Count
+    warmup: Share
+
+    def thresholds(self, finished: Sequence[Curve]) -> dict[int, float]:
+        """The score that a trial must have reached by each step, given finished runs' curves."""
+        scores = defaultdict(list)
+        for curve in finished:
+            for step, score in curve[:-1]:  # By the last evaluation there is no time to save.
+                if step >= self.warmup * curve[-1][0]:
+                    scores[step].append(score)
+        return {
+            step: float(np.percentile(values, self.percentile))
+            for step, values in scores.items()
+            if len(values) >= self.n_startup_trials
+        }
+
+
+class TrialPrunedError(StoppedError):
+    """Ends a trial as Ctrl-C would, so it is saved and can still be resumed by itself."""
+
+    def __init__(self, step: int, score: float, threshold: float) -> None:
+        super().__init__(
+            f"The search stopped this trial at step {step:,}: its best score was {score:.4g}, "
+            f"where {threshold:.4g} was needed to go on."
+        )
+        self.step, self.score = step, score
+
+
+class Pruner:
+    """Listens to the run in `folder`, and stops it if it falls below a threshold."""
+
+    def __init__(self, folder: Path, thresholds: dict[int, float]) -> None:
+        self._folder, self._thresholds = folder, thresholds
+
+    def on_metrics(self, behavior: str | None, values: dict[str, float], step: int) -> None:
+        if EVALUATION not in values or step not in self._thresholds:
+            return
+        # The journal has the mean over behaviours, and the evaluations from before a resume.
+        scores = dict(evaluations(self._folder))
+        if step in scores and (best := max(scores.values())) < self._thresholds[step]:
+            raise TrialPrunedError(step, best, self._thresholds[step])
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        """A checkpoint says nothing about the score."""
+
+
+def evaluations(folder: Path) -> Curve:
+    return curves(folder).get(EVALUATION, [])
