@@ -33,14 +33,13 @@ def main() -> int:
             RAY_USAGE_STATS_ENABLED="0",
             RAY_TMPDIR=home,
         )
-        os.environ.setdefault(
-            "MLFLOW_TRACKING_URI", f"sqlite:///{Path('outputs/mlflow.db').absolute()}"
-        )
+        # As on other machines, the nodes have none of this shell's MLflow settings.
+        bare = {key: value for key, value in os.environ.items() if not key.startswith("MLFLOW_")}
         node = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
         node.append(f"--object-store-memory={2**27}")
         for role in (["--head", "--port=6379", "--include-dashboard=false"], [f"--address={HEAD}"]):
             log = stack.enter_context(tempfile.NamedTemporaryFile())
-            process = processes.start(node + role, stdout=log, stderr=log)
+            process = processes.start(node + role, env=bare, stdout=log, stderr=log)
             stack.callback(processes.stop, process, 20)
             stack.callback(process.terminate)
             while b"Ray runtime started" not in (text := Path(log.name).read_bytes()):

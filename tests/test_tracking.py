@@ -4,10 +4,8 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import mlflow
@@ -16,28 +14,20 @@ import pytest
 from PIL import Image
 
 from helpers import QUIET, SMALL, command, stage, start, toy, train, wait_until
-from pipeline import processes
 from pipeline.files import read_json, safe_name
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.journal import Journal, curves, safe_key
-from pipeline.tracking.store import connect, store_uri
+from pipeline.tracking.store import store_uri
+from stores import (
+    assert_every_point_arrived_once,
+    client_of,
+    free_port,
+    is_up,
+    mlflow_server,
+    runs_in,
+)
 
 LIVE = " tracking.mode=live "
-
-
-def client_of(output_dir="outputs"):
-    folder = Path(output_dir).absolute()
-    return connect(store_uri(folder), folder)
-
-
-def runs_in(client):
-    return client.search_runs([client.get_experiment_by_name("pipeline").experiment_id])
-
-
-def assert_every_point_arrived_once(client, run_id, folder):
-    for key, points in curves(folder).items():
-        history = sorted((m.step, m.value) for m in client.get_metric_history(run_id, key))
-        assert history == sorted(points) and len({step for step, _ in history}) == len(history)
 
 
 def test_a_run_is_recorded_whole(monkeypatch):
@@ -176,37 +166,6 @@ def test_eight_uploaders_at_once_make_one_store_and_one_experiment():
     assert [run.info.status for run in runs_in(client)] == ["FINISHED"] * 8
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def is_up(port):
-    with contextlib.suppress(OSError):
-        return urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=2).status == 200
-
-
-@contextlib.contextmanager
-def mlflow_server(port):
-    store = Path("server").absolute()
-    client_of(store)
-    arguments = ["server", "--workers=1", "--host=127.0.0.1", f"--port={port}"]
-    arguments += [
-        f"--backend-store-uri={store_uri(store)}",
-        f"--artifacts-destination={store.as_uri()}/files",
-    ]
-    variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = processes.start_module(
-        "mlflow", *arguments, variables=variables, stderr=subprocess.DEVNULL
-    )
-    try:
-        wait_until(lambda: is_up(port))
-        yield server
-    finally:
-        processes.stop(server, 0)
-
-
 def points(folder):
     return len(curves(folder).get("Environment/Return", ()))
 
@@ -282,9 +241,8 @@ def test_the_status_is_true_after_sigterm_sigkill_and_an_exception():
 
 
 @posix_only
-def test_the_ui_opens_on_the_runs_table():
+def test_the_ui_opens_on_the_runs_table_and_ends_with_its_terminal():
     train(f"{toy('Echo')} algo=ppo max_steps=32")
-    stage("stage=sync")
     process = start("stage=ui", f"port={(port := free_port())}")
     try:
         line = next(line for line in process.stdout if line.startswith("Open"))
@@ -292,6 +250,6 @@ def test_the_ui_opens_on_the_runs_table():
         wait_until(lambda: is_up(port))
         assert len(runs_in(mlflow.MlflowClient(f"http://127.0.0.1:{port}"))) == 1
     finally:
-        process.terminate()
+        process.send_signal(signal.SIGHUP)
         process.communicate()
     assert not is_up(port)

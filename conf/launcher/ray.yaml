@@ -9,8 +9,8 @@ hydra:
       init:
         address: ${oc.env:RAY_ADDRESS,auto} # auto finds the cluster that this machine is part of
         object_store_memory: null # Ray refuses any value when it joins a cluster
+        runtime_env: # Workers inherit no variables. This way no password is saved with the sweep.
+          env_vars: ${mlflow_variables:}
       remote:
         num_cpus: 1 # for each job
         num_gpus: 0 # a fraction lets jobs share one
-  job:
-    env_copy: [MLFLOW_TRACKING_URI] # Ray's workers do not inherit it

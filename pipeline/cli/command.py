@@ -13,6 +13,7 @@ from pipeline.cli.overrides import key_of, typed_by_user
 from pipeline.errors import PipelineError, choices
 from pipeline.settings import Count, Settings, wrong
 from pipeline.stages import inspection, trained, ui
+from pipeline.stages.sync import sync
 from pipeline.stages.tournament import entrants_of, tournament
 from pipeline.stages.train import train
 from pipeline.tracking.folder import is_run, new_folder, run_folders, saved_config
@@ -121,7 +122,7 @@ class Command:
                 everything = (
                     [folder, *run_folders(folder)] if folder else run_folders(settings.output_dir)
                 )
-                ui.sync(everything, settings.output_dir)
+                sync(everything, settings.output_dir)
             case "report":
                 from pipeline.stages.report import report  # SciPy is slow to import.
 

@@ -41,9 +41,11 @@ from pipeline.stages.ui import how_to_open
 from pipeline.tracking.folder import LOG, SUMMARY, new_folder, saved_config
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, Run, open_run
+from pipeline.tracking.store import worker_variables
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
+OmegaConf.register_new_resolver("mlflow_variables", worker_variables)  # For launcher=ray.
 
 
 def refuse_sweep_keys(command: Command) -> None:

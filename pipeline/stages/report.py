@@ -15,7 +15,7 @@ from pipeline.errors import PipelineError, choices
 from pipeline.files import read_json, safe_name, write_text
 from pipeline.stages import comparison
 from pipeline.stages.comparison import Estimate, Group, Row
-from pipeline.stages.ui import sync
+from pipeline.stages.sync import sync
 from pipeline.tracking.folder import CURSOR, SUMMARY, run_folders, saved_config
 from pipeline.tracking.history import read_trials
 from pipeline.tracking.pictures import literal, new_figure

@@ -1,7 +1,8 @@
-"""`stage=ui` and `stage=sync`: looking at the store, and bringing it up to date."""
+"""`stage=ui`: serving MLflow's UI for the store, and telling the user how to open it."""
 
 import logging
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from pipeline import processes, shell
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.interrupts import Interrupts
+from pipeline.stages.sync import sync
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.folder import CURSOR, mark_if_dead, run_folders
 from pipeline.tracking.store import (
     ENVIRONMENT,
+    artifact_root,
     connect,
     is_server,
     runs_page,
@@ -33,43 +36,35 @@ def how_to_open(folder: Path, output_dir: Path, experiment: str) -> str:
     if not cursor:
         return f"To send it to MLflow: {shell.command('stage=sync', *where)}"
     if is_server(uri):
-        return f"MLflow: {_without_password(uri)}{runs_page(cursor['experiment_id'])}"
+        return f"MLflow: {_address(uri, runs_page(cursor['experiment_id']))}"
     return f"To see it in MLflow: {shell.command('stage=ui', *where, experiment=experiment)}"
 
 
-def _without_password(uri: str) -> str:
-    scheme, _, rest = uri.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2]}".rstrip("/")
-
-
-def sync(folders: list[Path], output_dir: Path, quietly: bool = False) -> None:
-    uri = store_uri(output_dir)
-    if not folders:
-        raise PipelineError(f"There is no run under {output_dir}. Check output_dir.")
-    for folder in folders:
-        mark_if_dead(folder)
-        try:
-            Delivery(folder, uri, output_dir).catch_up()
-        except Exception as error:  # MLflow passes on the errors of many libraries.
-            raise PipelineError(
-                f"Cannot send {folder} to MLflow: {error}\nNothing is lost. Check "
-                "MLFLOW_TRACKING_URI, and try again."
-            ) from None
-        if not quietly:
-            log.info("%s is MLflow run %s.", folder, read_json(folder / CURSOR).get("run_id"))
+def _address(uri: str, page: str) -> str:
+    """With no password in it. A service such as Databricks has pages of its own."""
+    server = re.sub(r"(?<=://).*@", "", uri).rstrip("/")
+    return server + page if uri.startswith(("http://", "https://")) else server
 
 
 def serve(output_dir: Path, experiment: str, port: int) -> None:
     """Run the MLflow UI on loopback until Ctrl-C."""
     uri = store_uri(output_dir)
-    if (file := store_file(uri)) and not file.exists():
+    file, folders = store_file(uri), run_folders(output_dir)
+    if file and not file.exists() and not folders:
         raise PipelineError(f"There is no store at {file}. Train first, or check output_dir.")
-    if dead := [folder for folder in run_folders(output_dir) if mark_if_dead(folder)]:
-        sync(dead, output_dir)
+    # Runs may have been made offline or copied here. Only `stage=sync` sends those to a server.
+    folders = [
+        folder
+        for folder in folders
+        if mark_if_dead(folder) or (file and Delivery(folder, uri, output_dir).is_behind())
+    ]
+    if folders:
+        log.info("Bringing the store up to date.")
+        sync(folders, output_dir, quietly=True)
     found = connect(uri, output_dir).get_experiment_by_name(experiment)
     page = runs_page(found.experiment_id) if found else ""
     if is_server(uri):
-        log.info("The store has a UI of its own: %s%s", _without_password(uri), page)
+        log.info("The store has a UI of its own: %s", _address(uri, page))
         return
     if _answers(port):
         raise PipelineError(
@@ -85,6 +80,8 @@ def serve(output_dir: Path, experiment: str, port: int) -> None:
         "--workers=1",
         "--host=127.0.0.1",
         f"--port={port}",
+        # So that an experiment that is made in the UI keeps its files where ours do.
+        f"--default-artifact-root={artifact_root(uri, output_dir)}",
     ]
     logs = output_dir / "ui.log"
     with Interrupts(), logs.open("wb") as output:

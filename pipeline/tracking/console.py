@@ -3,10 +3,13 @@
 import contextlib
 import errno
 import logging
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -17,11 +20,47 @@ from rich.text import Text
 from pipeline.errors import PipelineError, StoppedError
 
 log = logging.getLogger(__name__)
-console = Console(highlight=False, markup=False, emoji=False)
-_errors = Console(stderr=True, highlight=False, markup=False, emoji=False)
 _STYLES = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
 _PLAIN_PERIOD = 5.0
 _OF_THE_DISK = (errno.ENOSPC, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
+
+
+class _Output:
+    """A standard stream whose reader may go away, as `head` or a closed terminal does."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._stream, attribute)
+
+    def write(self, text: str) -> int:
+        with self._or_discard():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._or_discard():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _or_discard(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:  # From now on child processes, and the flush at exit, succeed too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
+class _Console(Console):
+    """Rich's own exits the program when a pipe closes."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return _Output(super().file)
+
+
+console = _Console(highlight=False, markup=False, emoji=False)
+_errors = _Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 
 def printable(text: str) -> str:
@@ -31,9 +70,15 @@ def printable(text: str) -> str:
 
 
 class _Handler(logging.Handler):
+    """Warnings and errors go to stderr, so that stdout can be redirected to a file."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix, style = _STYLES.get(record.levelno, ("", ""))
-        stream = _errors if record.levelno >= logging.ERROR else console
+        # On a terminal, only the progress bar's own console can write above the bar.
+        apart = record.levelno >= logging.WARNING and not (
+            console.is_terminal and _errors.is_terminal
+        )
+        stream = _errors if apart else console
         stream.print(printable(prefix + self.format(record)), style=style, soft_wrap=True)
 
 
@@ -48,7 +93,9 @@ def show_log(level: int = logging.INFO) -> None:
 def exit_code(command: Callable[[], None]) -> int:
     """Run a command. A fault that the user can mend gives one message, and no traceback."""
     try:
-        command()
+        # A game's own print() must not fail either.
+        with contextlib.redirect_stdout(sys.stdout and _Output(sys.stdout)):
+            command()
     except (KeyboardInterrupt, StoppedError) as stop:
         log.info("%s", str(stop) or "Stopped.")
         return 130
@@ -60,6 +107,8 @@ def exit_code(command: Callable[[], None]) -> int:
             raise
         log.error("%s. Make room or choose another folder. Checkpoints are whole.", error)
         return 1
+    finally:
+        console.file.flush()
     return 0
 
 

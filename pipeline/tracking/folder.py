@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import PipelineError
 from pipeline.files import read_json, safe_name, write_json, write_text
-from pipeline.tracking.journal import JOURNAL, Journal, read
+from pipeline.tracking.journal import JOURNAL, Journal, checksum, read
 
 log = logging.getLogger(__name__)
 CONFIG, SUMMARY, LOG = "config.yaml", "summary.json", "run.log"
@@ -72,6 +72,14 @@ def _config_copies(folder: Path) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(SafetensorError, ValueError), safe_open(path, "numpy") as file:
             tree = json.loads(file.metadata()["tree"], object_hook=lambda o: dict(o.get("dict", o)))
             yield tree["settings"]
+
+
+def has_news(folder: Path) -> bool:
+    """Whether the journal has changed since it was last sent."""
+    cursor = read_json(folder / CURSOR)
+    offset = cursor.get("offset", 0)
+    now = checksum(folder, offset)
+    return cursor.get("checksum", now) != now or any(read(folder, offset))
 
 
 def run_lock(folder: Path) -> FileLock:

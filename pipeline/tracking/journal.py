@@ -5,7 +5,9 @@ Training only appends to it. Another process carries it to MLflow, now or later.
 
 import json
 import math
+import shutil
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -44,6 +46,15 @@ def read(folder: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
                 continue
 
 
+def checksum(folder: Path, offset: int) -> int | None:
+    """Of the lines just before `offset`. It changes if the journal is cut and grows again."""
+    if not (folder / JOURNAL).exists():
+        return None
+    with (folder / JOURNAL).open("rb") as file:
+        start = file.seek(max(offset - 4096, 0))
+        return zlib.crc32(file.read(offset - start))
+
+
 def curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
     """Every metric's points, as (step, value)."""
     points = defaultdict(list)
@@ -55,6 +66,8 @@ def curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
 
 
 class Journal:
+    """A journal that is open for appending."""
+
     def __init__(self, folder: Path) -> None:
         self.starts: list[Event] = []
         self._reached: dict[str, int] = {}  # each metric's latest step
@@ -64,7 +77,8 @@ class Journal:
                 self.starts.append(event)
             elif event["event"] == "metrics":
                 self._reached |= dict.fromkeys(event["values"], event["step"])
-        self._file = (folder / JOURNAL).open("ab", buffering=0)
+        self.path = folder / JOURNAL
+        self._file = self.path.open("a+b", buffering=0)
         if self._file.tell() > whole:
             self._file.write(b"\n")
 
@@ -81,6 +95,13 @@ class Journal:
         if new:
             self.write("metrics", step=int(step), values=new)
             self._reached |= dict.fromkeys(new, step)
+
+    def recreate(self) -> None:
+        """Write a deleted journal again. The system keeps its contents while it is open."""
+        with self._file as deleted:
+            deleted.seek(0)
+            self._file = self.path.open("a+b", buffering=0)
+            shutil.copyfileobj(deleted, self._file)
 
     def close(self) -> None:
         self._file.close()

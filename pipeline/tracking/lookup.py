@@ -3,13 +3,15 @@
 import contextlib
 import logging
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 from pipeline.errors import PipelineError
 from pipeline.files import read_json, write_json
 from pipeline.tracking.delivery import UID
 from pipeline.tracking.folder import CONFIG, CURSOR, is_run, new_folder, run_folders
-from pipeline.tracking.journal import JOURNAL, Journal
+from pipeline.tracking.journal import Journal, checksum
 from pipeline.tracking.store import connect, store_file, store_uri
 
 log = logging.getLogger(__name__)
@@ -45,13 +47,17 @@ def _download(run_id: str, output_dir: Path) -> Path:
 
     try:
         run = client.get_run(run_id)
-        folder = new_folder(output_dir, run.info.run_name)
-        client.download_artifacts(run_id, "", str(folder))
         history = {key: client.get_metric_history(run_id, key) for key in run.data.metrics}
+        # A folder with only some of the files could be resumed, and lose the best model.
+        with tempfile.TemporaryDirectory() as scratch:
+            client.download_artifacts(run_id, "", scratch)
+            if UID not in run.data.tags or not Path(scratch, CONFIG).exists():
+                raise PipelineError(missing % "it has no config.yaml")
+            folder = new_folder(output_dir, run.info.run_name)
+            for path in Path(scratch).iterdir():
+                shutil.move(path, folder)
     except (MlflowException, OSError) as error:
         raise PipelineError(missing % error) from None
-    if UID not in run.data.tags or not (folder / CONFIG).exists():
-        raise PipelineError(missing % "it has no config.yaml")
     if (latest := folder / LATEST).exists():  # Its true step is inside it. Any later one wins.
         latest.replace(latest.with_name("step-0.safetensors"))
 
@@ -73,8 +79,9 @@ def _download(run_id: str, output_dir: Path) -> Path:
                 journal.write(
                     "metrics", time=point.timestamp, step=point.step, values={key: point.value}
                 )
-    offset = (folder / JOURNAL).stat().st_size
+    offset = journal.path.stat().st_size
     cursor = {"run_id": run_id, "experiment_id": run.info.experiment_id, "offset": offset}
+    cursor |= {"checksum": checksum(folder, offset), "time": 0}
     write_json(folder / CURSOR, cursor)
     log.info("Fetched run %s from MLflow into %s.", run_id, folder)
     return folder

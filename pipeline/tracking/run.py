@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class TrackingSettings(Settings):
+    """The `tracking` block: when the journal is sent, and how long the run waits for that."""
+
     mode: Literal["live", "offline"]
     patience: Positive
 
@@ -60,12 +62,36 @@ def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
 
 
 class Run:
-    def __init__(self, folder: Path, journal: Journal) -> None:
-        self.folder, self._journal = folder, journal
-        self.metrics = journal.metrics
+    """Takes a run's metrics, tags and files. `stack` holds its folder until it ends."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], stack: contextlib.ExitStack) -> None:
+        self.folder, self._config, self._stack = folder, config, stack
+        self._hold_folder()
+        self._open_journal = stack.enter_context(contextlib.closing(Journal(folder)))
+        blank = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
+        self._summary = blank | read_json(folder / SUMMARY)
+
+    def _hold_folder(self) -> None:
+        self._stack.enter_context(holding(self.folder))
+        self._stack.enter_context(_logging_to(self.folder / LOG))
+        write_config(self.folder, self._config)
+
+    @property
+    def journal(self) -> Journal:
+        """Everything is written through this, so it is where a deleted folder is noticed."""
+        if not self._open_journal.path.exists():
+            if not (self.folder / LOG).exists():
+                self._hold_folder()
+            self._open_journal.recreate()
+            update_summary(self.folder, **self._summary)
+            log.warning("%s was deleted. The run goes on in a new folder there.", self.folder)
+        return self._open_journal
+
+    def metrics(self, values: Mapping[str, float], step: int) -> None:
+        self.journal.metrics(values, step)
 
     def tags(self, tags: Mapping[str, Any]) -> None:
-        self._journal.write("tags", tags=dict(tags))
+        self.journal.write("tags", tags=dict(tags))
 
     def describe(self, markdown: str) -> None:
         """The description on the run's page in MLflow. It replaces any earlier one."""
@@ -74,15 +100,15 @@ class Run:
     def artifact(self, path: Path, name: str | None = None) -> None:
         """A file in the run's folder. In MLflow it has the same path, unless `name` gives one."""
         relative = path.relative_to(self.folder).as_posix()
-        self._journal.write("artifact", path=relative, name=name or relative)
+        self.journal.write("artifact", path=relative, name=name or relative)
 
     def model(self, name: str, onnx: Path, weights: Path, step: int) -> None:
         paths = [path.relative_to(self.folder).as_posix() for path in (onnx, weights)]
         name = safe_name(name).replace(".", "_")  # MLflow allows no dot there.
-        self._journal.write("model", name=name, path=paths[0], weights=paths[1], step=step)
+        self.journal.write("model", name=name, path=paths[0], weights=paths[1], step=step)
 
     def summarise(self, **fields: Any) -> None:
-        update_summary(self.folder, **fields)
+        self._summary = update_summary(self.folder, **self._summary | fields)
 
 
 @contextlib.contextmanager
@@ -95,15 +121,10 @@ def open_run(
 ) -> Iterator[Run]:
     """Hold the folder, and give the run its true status however the block ends."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(holding(folder))
-        journal = stack.enter_context(contextlib.closing(Journal(folder)))
-        stack.enter_context(_logging_to(folder / LOG))
-        write_config(folder, config)
-        run = Run(folder, journal)
-        _start(journal, identity, config)
+        run = Run(folder, config, stack)
+        _start(run.journal, identity, config)
         run.artifact(folder / CONFIG)
-        blank = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
-        run.summarise(**blank | read_json(folder / SUMMARY) | {"status": "RUNNING", "error": None})
+        run.summarise(status="RUNNING", error=None)
         if settings.mode == "live":
             stack.enter_context(_uploading(folder, output_dir, settings.patience))
         status, problem = "FINISHED", None
@@ -117,10 +138,10 @@ def open_run(
             with contextlib.suppress(*[OSError] * bool(problem)):  # The disk may be what failed.
                 if problem:
                     run.tags({"error": problem})
+                run.journal.write("end", status=status)
+                run.summarise(status=status, error=problem)
                 run.artifact(folder / LOG)
                 run.artifact(folder / SUMMARY)
-                journal.write("end", status=status)
-                run.summarise(status=status, error=problem)
 
 
 def holding(folder: Path) -> contextlib.AbstractContextManager[Any]:

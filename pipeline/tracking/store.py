@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from pipeline.tracking.relocation import ARTIFACTS, follow_move
+
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 STORE = "mlflow.db"
 _SQLITE = "sqlite:///"
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql", "file:")
+_OF_THE_STORE = ("MLFLOW_", "DATABRICKS_")
 #: MLflow reads these on import. It must call nobody but the store, and never wait long for it.
 ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -36,7 +40,22 @@ def store_file(uri: str) -> Path | None:
 
 
 def is_server(uri: str) -> bool:
-    return uri.startswith(("http://", "https://"))
+    """Whether the store is a service, with a UI and a place for artifacts of its own."""
+    return uri.startswith("databricks") or ("://" in uri and not uri.startswith(_DATABASES))
+
+
+def artifact_root(uri: str, output_dir: Path) -> str | None:
+    """Where a new experiment's files go. A service chooses for itself."""
+    return None if is_server(uri) else (_home(uri, output_dir) / ARTIFACTS).as_uri()
+
+
+def worker_variables() -> dict[str, str]:
+    """What a process on another machine needs to reach the same store."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_STORE)}
+
+
+def _home(uri: str, output_dir: Path) -> Path:
+    return file.parent if (file := store_file(uri)) else output_dir
 
 
 def runs_page(experiment_id: str) -> str:
@@ -46,7 +65,7 @@ def runs_page(experiment_id: str) -> str:
 
 def creation_lock(uri: str, output_dir: Path) -> FileLock:
     """MLflow's creation of a store or an experiment fails when two processes do it at once."""
-    folder = file.parent if (file := store_file(uri)) else output_dir
+    folder = _home(uri, output_dir)
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / "mlflow.lock")
 
@@ -63,7 +82,10 @@ def connect(uri: str, output_dir: Path) -> "MlflowClient":
     with creation_lock(uri, output_dir):
         if (file := store_file(uri)) and not file.exists():
             _create(file)
-        return mlflow.MlflowClient(uri)
+        client = mlflow.MlflowClient(uri)
+        if file:
+            follow_move(file)
+        return client
 
 
 def _create(file: Path) -> None:
@@ -73,6 +95,6 @@ def _create(file: Path) -> None:
     for leftover in file.parent.glob(f"{file.name}.partial*"):
         leftover.unlink()
     partial = file.with_name(f"{file.name}.partial{os.getpid()}")
-    artifacts = (file.parent / "mlartifacts").as_uri()
+    artifacts = (file.parent / ARTIFACTS).as_uri()
     SqlAlchemyStore(f"{_SQLITE}{partial.as_posix()}", artifacts).engine.dispose()
     partial.replace(file)

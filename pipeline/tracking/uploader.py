@@ -4,41 +4,67 @@ Its standard input closes when the run's process ends, however that happens.
 """
 
 import contextlib
+import functools
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
+from pipeline.files import read_json
 from pipeline.processes import collect_garbage_seldom
 from pipeline.tracking.delivery import Delivery
-from pipeline.tracking.folder import mark_if_dead, run_folders
+from pipeline.tracking.folder import CURSOR, has_news, mark_if_dead, run_folders
 
-_PERIOD = 2.0
+_PERIOD, _FILE_RETRY_PERIOD = 2.0, 60.0
 _LAST_TRIES = 3
 
 
 def follow(folder: Path, uri: str, output_dir: Path, ended: threading.Event) -> bool:
     """Deliver until the run has ended. Returns whether all of it arrived."""
-    delivery, tries_left, last_error = None, _LAST_TRIES, ""
+    records_done = threading.Event()
+    delivery = functools.cache(lambda: Delivery(folder, uri, output_dir))
+
+    def send_records() -> None:
+        if ended.is_set():
+            mark_if_dead(folder)
+        if has_news(folder):
+            delivery().send_records()
+            if files.ident is None:
+                files.start()
+
+    def send_files() -> None:
+        _close_dead_runs(uri, output_dir)
+        _repeat(delivery().send_files, records_done, _FILE_RETRY_PERIOD)
+
+    files = threading.Thread(target=send_files, daemon=True)
+    if not _repeat(send_records, ended, _PERIOD):
+        return False
+    records_done.set()
+    if files.is_alive():
+        files.join()
+    return not read_json(folder / CURSOR).get("queue")
+
+
+def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: float) -> bool:
+    """Call `send` regularly, and again after `ended`. Returns whether that last call worked."""
+    tries_left, last_error = _LAST_TRIES, ""
     while tries_left:
         last_round = ended.is_set()
         try:
-            if last_round:
-                mark_if_dead(folder)
-            if delivery is None:
-                delivery = Delivery(folder, uri, output_dir)
-                _close_dead_runs(uri, output_dir)
-            delivery.catch_up()
-            if last_round:
-                return True
+            send()
         except Exception as error:  # Whatever it is, the journal keeps, and it may pass.
             if repr(error) != last_error:
                 traceback.print_exc()
             last_error, tries_left = repr(error), tries_left - last_round
-            time.sleep(_PERIOD / 2)
-        ended.wait(_PERIOD)
+            time.sleep(_PERIOD / 2 * bool(tries_left))
+            ended.wait(retry_period)
+        else:
+            if last_round:
+                return True
+            ended.wait(_PERIOD)
     return False
 
 
@@ -50,10 +76,12 @@ def _close_dead_runs(uri: str, output_dir: Path) -> None:
 
 
 def _main() -> None:
-    ended = threading.Event()
+    # On Windows, loading a DLL waits behind any read of the standard input itself.
+    ended, pipe = threading.Event(), os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        os.read(pipe, 1)
         ended.set()
 
     collect_garbage_seldom()

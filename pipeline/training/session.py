@@ -233,6 +233,7 @@ class Session(Stateful):
             self.best, self.best_stage = score, stage
             path = self.run.folder / checkpoints.FOLDER / checkpoints.BEST
             checkpoints.write(path, self.trainer.policies() | {"score": score, "stage": stage})
+            self.run.artifact(path)  # At once, for a run that is killed and resumed from MLflow.
 
     def save(self) -> None:
         with self._interrupts.deferred():
