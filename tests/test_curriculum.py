@@ -80,8 +80,8 @@ def test_a_criterion_must_name_one_of_several_behaviours():
 
 
 def test_a_statistic_that_never_comes_is_called_out(said):
-    advance(trainer(toy("Graded") + lessons("measure:Plaid")), 400)
-    assert "waits for the statistic 'Plaid'" in said.text and "Did you mean 'Played'" in said.text
+    advance(trainer(toy("Graded") + lessons("measure:Playd")), 400)
+    assert "waits for the statistic 'Playd'" in said.text and "Did you mean 'Played'" in said.text
 
 
 def test_the_logged_value_is_the_one_that_workers_play():

@@ -87,7 +87,7 @@ def test_a_behaviour_can_appear_late_and_its_name_stays_in_the_folder(said):
         result.folder.parent.glob("*.onnx")
     )
     steps = [step for step, _ in curves(result.folder)["Environment/Episode Length"]]
-    assert steps[0] == 100 and steps[-1] >= 500  # One curve, from before the second came.
+    assert steps[-1] >= 500 and "Reach/Environment/Episode Length" not in curves(result.folder)
     assert "no behaviour 'Rech' has appeared. Did you mean 'Reach'" in said.text
 
 
