@@ -65,6 +65,7 @@ port: 5000 # for stage=ui
 report:
   metric: Evaluation/Return # the curve that runs are compared by
   target: null # for steps to a target; by default 90% of the way from the worst score to the best
+  x: steps # what curves are drawn against: steps, ticks or seconds
 
 repeats: 1 # seeds that each job of a sweep or search is scored over
 confirmations: 3 # fresh seeds that a search's winner is scored on again

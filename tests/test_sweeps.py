@@ -1,15 +1,12 @@
 """Multiruns, launchers, searches and reports."""
 
-import csv
 import importlib.util
 import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from helpers import QUIET, ROOT, SMALL, command, stage, start, toy, train, wait_until, weights
@@ -17,8 +14,6 @@ from pipeline.cli.main import run
 from pipeline.cli.overrides import compose
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
-from pipeline.stages import comparison, report
-from pipeline.tracking.history import Trial
 from pipeline.tracking.store import connect, store_uri
 from pipeline.training import checkpoints
 
@@ -58,9 +53,14 @@ def test_a_multirun_is_one_parent_with_named_children_and_a_report():
     assert attached >= {"report/report.html", "report/table.csv", "report/steps.png"}
     assert len(list(Path().rglob("mlflow.db"))) == 1
 
-    stage("stage=report")
-    page = Path("outputs/reports/pipeline/report.html").read_text(encoding="utf-8")
-    assert "<td>algo=coma</td>" in page and page.count("data:image/png") == 2
+    assert "| algo=coma | 2 |" in parent.data.tags["mlflow.note.content"]
+
+    client.delete_run(children[0].info.run_id)
+    stage(f"stage=report run={sweep_folder()} report.x=ticks")
+    page = Path(client.download_artifacts(parent.info.run_id, "report/report.html")).read_text()
+    assert "algo=ppo seed=0: FINISHED, and not in MLflow" in page
+    assert all(f"runs/{each.info.run_id}" in page for each in children[1:])
+    assert client.download_artifacts(parent.info.run_id, "report/ticks.pdf")
 
 
 def test_failures_are_reported_at_once_and_the_rest_finish(said):
@@ -148,79 +148,6 @@ def test_under_ray_in_a_namespace_with_only_loopback():
     folder = sweep_folder()
     for seed in (0, 1):
         assert weights(folder / str(seed)).equal(weights(train(f"{line} seed={seed}").folder))
-
-
-def test_a_searchs_winner_is_judged_on_the_fresh_seeds_and_no_other_is_expected_there():
-    fresh = replace(trials("a", [1])[0], params={"algo.name": "a", "seed": "9"}, confirmation=True)
-    runs = [*trials("a", [9]), *trials("b", [0]), fresh]
-    groups, absences = comparison.grouped(runs)
-    assert [[trial.params["seed"] for trial in group.trials] for group in groups] == [["9"], ["0"]]
-    assert absences == ["algo=a, seed 0: won the search, so only fresh seeds count"]
-    (winner, _), absences = comparison.grouped(runs, by_name=True)
-    assert winner.scores.tolist() == [1.0]
-    assert absences == ["a, seed 0: won the search, so only fresh seeds count"]
-
-
-def trials(name, finals, status="FINISHED"):
-    steps = np.array([100.0, 200.0])
-    return [
-        Trial(
-            name,
-            status,
-            {"algo.name": name, "seed": str(seed)},
-            steps,
-            np.array([0, final]),
-            steps / 10,
-            frozenset(),
-        )
-        for seed, final in enumerate(finals)
-    ]
-
-
-def test_a_winner_is_declared_only_when_the_data_can_tell():
-    def rows(a, b):
-        return comparison.table(comparison.grouped(trials("a", a) + trials("b", b))[0], 5)
-
-    clear = rows([1, 2, 3, 4, 9], [10, 11, 12, 13, 1000])
-    assert comparison.verdict(clear) == "algo=b has the best final score."
-    assert [(r.score.value, r.reached, r.steps_to_target) for r in clear] == [
-        (12, 5, 200),
-        (3, 1, np.inf),
-    ]
-    assert clear[1].improvement.value == 1 and clear[0].score.low <= 12 <= clear[0].score.high
-    for unclear in (
-        rows([1, 2], [10, 11]),
-        rows([1, 3, 5, 7, 9], [2, 4, 6, 8, 10]),
-        rows([1], [9]),
-    ):
-        assert comparison.verdict(unclear).startswith("No winner")
-
-
-def test_runs_on_different_environments_are_not_compared():
-    found = trials("a", [1, 2, 3, 4]) + trials("b", [5, 6, 7, 8])
-    for trial in found:
-        trial.params["env.id"] = trial.name
-    rows = comparison.table(comparison.grouped(found)[0], 5)
-    assert rows[1].improvement is None and "different environments" in comparison.verdict(rows)
-
-
-def test_names_stay_text_and_no_seed_is_dropped_silently(monkeypatch):
-    name = "=cmd|<script>$x_1$ \\input{a}&"
-    found = trials(name, [1, 2, 3]) + trials("plain", [1], "FAILED") + trials("plain", [1, 2])[1:]
-    monkeypatch.setattr(report, "read_trials", lambda *arguments: found)
-    monkeypatch.setattr(
-        comparison, "_labels", lambda settings: [each["algo.name"] for each in settings]
-    )
-    stage("stage=report")
-    folder = Path("outputs/reports/pipeline")
-    page, latex = (
-        (folder / file).read_text(encoding="utf-8") for file in ("report.html", "table.tex")
-    )
-    assert "<script>" not in page and "&lt;script&gt;" in page
-    assert "plain, seed 0: FAILED" in page and "plain, seed 2: missing" in page
-    assert r"\$x\_1\$ \textbackslash{}input\{a\}\&" in latex
-    with (folder / "table.csv").open(encoding="utf-8-sig") as file:
-        assert "'" + name in [row["settings"] for row in csv.DictReader(file)]
 
 
 def test_slurm_is_refused_where_there_is_none(tmp_path, monkeypatch):

@@ -11,8 +11,10 @@ from pydantic import Field, model_validator
 from pipeline.cli.changes import apply_changes
 from pipeline.cli.overrides import key_of, typed_by_user
 from pipeline.errors import PipelineError, choices
+from pipeline.report.writing import ReportSettings
 from pipeline.settings import Count, Settings, wrong
 from pipeline.stages import inspection, trained, ui
+from pipeline.stages.report import report
 from pipeline.stages.sync import sync
 from pipeline.stages.tournament import entrants_of, tournament
 from pipeline.stages.train import train
@@ -35,11 +37,6 @@ _READ_BY = {
     "run": ("evaluate", "export", "record", "tournament", "report", "sync"),
     "players": ("tournament",),
 }
-
-
-class ReportSettings(Settings):
-    metric: str
-    target: float | None
 
 
 class StageSettings(Settings):
@@ -124,9 +121,7 @@ class Command:
                 )
                 sync(everything, settings.output_dir)
             case "report":
-                from pipeline.stages.report import report  # SciPy is slow to import.
-
-                report(settings, folder, stage.report.metric, stage.report.target)
+                report(settings, stage.report, stage.port, folder)
             case "tournament":
                 return self._tournament(identity)
             case _:

@@ -207,6 +207,8 @@ class Search:
         run.tags({f"best.{key_of(key)}": v for key, v in values.items()} | {"best.command": repeat})
         if confirmed == FAILED_SCORE:
             raise PipelineError("The search's winner got no score on its fresh seeds.")
+        result = {"winner": winner.number, "confirmed": confirmed}
+        write_json(run.folder / SEARCH, read_json(run.folder / SEARCH) | result)
         run.metrics({"Search/Best Score": best, "Search/Confirmed Score": confirmed}, trials)
         run.summarise(eval_return=confirmed, search_score=best, best_command=repeat)
         log.info(

@@ -37,6 +37,7 @@ from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
 from pipeline.interrupts import SweepInterrupts
 from pipeline.settings import CONF, within
+from pipeline.stages.report import report_on_sweep
 from pipeline.stages.ui import how_to_open
 from pipeline.tracking.folder import LOG, SUMMARY, new_folder, saved_config
 from pipeline.tracking.lookup import find_run
@@ -208,9 +209,7 @@ def _run_grid(overrides: list[str], config_dir: str | None) -> None:
 
 def _conclude(run: Run, command: Command, expected: int) -> None:
     """Write the report. A failed job fails a sweep of `expected` jobs, but not a search."""
-    from pipeline.stages.report import report_on_sweep  # SciPy is slow to import.
-
-    report_on_sweep(run, command.settings, command.stage.report.metric, command.stage.report.target)
+    report_on_sweep(run, command.settings, command.stage.report, command.stage.port)
     summaries = [read_json(path) for path in run.folder.glob(f"*/{SUMMARY}")]
     run.summarise(steps=sum(summary.get("steps", 0) for summary in summaries))
     failed = [summary.get("job", "?") for summary in summaries if summary.get("status") == "FAILED"]

@@ -12,7 +12,7 @@ from pipeline.errors import PipelineError
 from pipeline.files import write_json
 from pipeline.nets.players import Player
 from pipeline.stages.trained import venue_of
-from pipeline.tracking.pictures import literal, new_figure
+from pipeline.tracking.pictures import new_figure
 from pipeline.tracking.run import Run
 from pipeline.training import checkpoints
 from pipeline.training.play import Casting
@@ -100,16 +100,15 @@ def _cross_table(results: dict[tuple[int, int], Array], size: int) -> tuple[Arra
 
 def _draw(names: list[str], points: Array, games: Array, ratings: Array, path: Path) -> None:
     share = points / np.where(games, games, np.nan)
-    figure, axes = new_figure(4.5 + 0.5 * len(names), 2.2 + 0.45 * len(names))
-    axes.imshow(share, cmap="RdBu", vmin=-0.15, vmax=1.15, aspect="auto")
-    for row, column in np.argwhere(games):
-        axes.text(column, row, f"{share[row, column]:.0%}", ha="center", va="center", size=9)
-    short = [literal(name[-28:]) for name in names]
+    short = [name[-28:] for name in names]
     rated = [
         f"{n}: {r:.0f} ({lo:.0f}-{hi:.0f})" for n, (r, lo, hi) in zip(short, ratings, strict=True)
     ]
-    axes.set_xticks(range(len(names)), short, rotation=35, ha="right")
-    axes.set_yticks(range(len(names)), rated)
-    axes.set_title("Points that each row took from each column", size=11)
-    axes.grid(False)
-    figure.savefig(path)
+    with new_figure(4.5 + 0.5 * len(names), 2.2 + 0.45 * len(names), path) as figure:
+        axes = figure.add_subplot(title="Points that each row took from each column")
+        axes.imshow(share, cmap="RdBu", vmin=-0.15, vmax=1.15, aspect="auto")
+        for row, column in np.argwhere(games):
+            axes.text(column, row, f"{share[row, column]:.0%}", ha="center", va="center", size=9)
+        axes.set_xticks(range(len(names)), short, rotation=35, ha="right")
+        axes.set_yticks(range(len(names)), rated)
+        axes.grid(False)

@@ -1,7 +1,9 @@
 """Reading runs back from MLflow."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -9,65 +11,102 @@ from pipeline.data.arrays import Array
 from pipeline.errors import PipelineError, choices
 from pipeline.tracking.store import connect, store_file, store_uri
 
-SECONDS, EVALUATION = "Time/Train Seconds", "Evaluation/Return"
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+Axis = Literal["steps", "ticks", "seconds"]
+#: What a curve can be drawn against.
+AXES: dict[Axis, str] = {
+    "steps": "Agent steps",
+    "ticks": "Environment steps (ticks)",
+    "seconds": "Seconds of training",
+}
+_CLOCKS: dict[Axis, str] = {"ticks": "Environment/Ticks", "seconds": "Time/Train Seconds"}
+EVALUATION = "Evaluation/Return"
 #: The file in a search's folder that lists its trials.
 SEARCH = "search.json"
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One training run, as a report needs it."""
+@dataclass(frozen=True, eq=False)
+class RunHistory:
+    """One training run, with the curve of the metric that it is compared by."""
 
-    name: str
+    run_id: str
+    url: str
     status: str
-    params: dict[str, str]
-    steps: Array  # [points] of the metric
+    params: dict[str, str]  # one that a resume changed reads "OLD then NEW"
+    x: dict[Axis, Array]  # [points]
     values: Array  # [points]
-    seconds: Array  # [points] of training, when each was logged
-    keys: frozenset[str]  # all its metrics
-    confirmation: bool = False  # of a search's winner, on a seed that no trial was meant to have
+    metrics: frozenset[str] = frozenset()  # the names of all that it logged
+    changed: tuple[str, ...] = ()  # the params that a resume changed
+    confirmation: bool = False  # whether it repeats a search's winner on a fresh seed
+
+    @property
+    def seed(self) -> str:
+        return self.params.get("seed", "")
 
 
-def read_trials(output_dir: Path, experiment: str, parent: str | None, metric: str) -> list[Trial]:
-    """An experiment's training runs, or with `parent` (a run id) only that sweep's."""
+def run_page(experiment_id: str, run_id: str) -> str:
+    return f"#/experiments/{experiment_id}/runs/{run_id}"
+
+
+def read_runs(
+    output_dir: Path, experiment: str, parent: str | None, metric: str, port: int
+) -> list[RunHistory]:
+    """An experiment's training runs, oldest first, or with `parent` (a run id) only that sweep's.
+
+    Their links lead to the tracking server, or else to `stage=ui` on `port`.
+    """
     uri = store_uri(output_dir)
     if (file := store_file(uri)) and not file.exists():
         raise PipelineError(f"There is no store at {file}. Train first, or run stage=sync.")
     client = connect(uri, output_dir)
-    found = client.get_experiment_by_name(experiment)
-    if parent is None and found is None:
+    if parent:
+        number, query = (
+            client.get_run(parent).info.experiment_id,
+            f"tags.`mlflow.parentRunId` = '{parent}'",
+        )
+    elif found := client.get_experiment_by_name(experiment):
+        number, query = found.experiment_id, ""
+    else:
         names = [each.name for each in client.search_experiments()]
         raise PipelineError(f"experiment: there is no '{experiment}'. {choices(experiment, names)}")
-    number = client.get_run(parent).info.experiment_id if parent else found.experiment_id  # type: ignore[union-attr]
-    query = f"tags.`mlflow.parentRunId` = '{parent}'" if parent else ""
     runs = list(page := client.search_runs([number], query))
     while page.token:
         runs += (page := client.search_runs([number], query, page_token=page.token))
+    server = (
+        re.sub(r"(?<=://).*@", "", uri) if uri.startswith("http") else f"http://127.0.0.1:{port}"
+    )
+    # A sweep's parent and a tournament have the tag `stage`.
+    return [_read(client, r, metric, server) for r in reversed(runs) if "stage" not in r.data.tags]
 
-    def curve(run_id: str, key: str) -> Array:
-        points = sorted((p.step, p.value) for p in client.get_metric_history(run_id, key))
+
+def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHistory:
+    info, data = run.info, run.data
+
+    def curve(key: str) -> Array:
+        points = sorted((p.step, p.value) for p in client.get_metric_history(info.run_id, key))
         return np.array(points, float).reshape(-1, 2).T
 
-    trials = []
-    for run in reversed(runs):
-        if "stage" not in run.data.tags:  # A sweep's parent and a tournament have one.
-            (steps, values), clock = curve(run.info.run_id, metric), curve(run.info.run_id, SECONDS)
-            final = run.data.metrics.get("eval_return") if metric == EVALUATION else None
-            if final is not None and len(values) and final != values[-1]:
-                # A run that stops at its target has two evaluations at one step.
-                steps, values = np.append(steps, steps[-1]), np.append(values, final)
-            seconds = np.interp(steps, np.append(0, clock[0]), np.append(0, clock[1]))
-            params = _after_resumes(run.data.params, run.data.tags)
-            keys = frozenset(run.data.metrics)
-            name, status = run.info.run_name, run.info.status
-            confirmation = run.data.tags.get("search") == "confirmation"
-            trials.append(Trial(name, status, params, steps, values, seconds, keys, confirmation))
-    return trials
+    steps, values = curve(metric)
+    final = data.metrics.get("eval_return") if metric == EVALUATION else None
+    if final is not None and len(values) and final != values[-1]:
+        # A run that stops at its target has two evaluations at one step.
+        steps, values = np.append(steps, steps[-1]), np.append(values, final)
+    x: dict[Axis, Array] = {"steps": steps}
+    for axis, key in _CLOCKS.items():
+        x[axis] = np.interp(steps, *np.insert(curve(key), 0, 0, axis=1))
 
-
-def _after_resumes(params: dict[str, str], tags: dict[str, str]) -> dict[str, str]:
-    changes = [
-        [*tag.split(".", 2), value] for tag, value in tags.items() if tag.startswith("resume.")
-    ]
-    ordered = sorted((int(c[1]), c[2], c[3]) for c in changes if len(c) == 4 and c[1].isdecimal())
-    return params | {key: value for _, key, value in ordered if key in params}
+    # MLflow cannot change a param, so a resume logs its changes as tags: resume.NUMBER.KEY.
+    changes = [(re.fullmatch(r"resume\.(\d+)\.(.+)", tag), v) for tag, v in data.tags.items()]
+    params = dict(data.params)
+    for _, key, value in sorted((int(match[1]), match[2], v) for match, v in changes if match):
+        if key in params and params[key].rpartition(" then ")[2] != value:
+            params[key] += f" then {value}"
+    changed = tuple(key for key in params if params[key] != data.params[key])
+    url = f"{server.rstrip('/')}/{run_page(info.experiment_id, info.run_id)}"
+    fresh = data.tags.get("search") == "confirmation"
+    return RunHistory(
+        info.run_id, url, info.status, params, x, values, frozenset(data.metrics), changed, fresh
+    )

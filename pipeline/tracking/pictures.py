@@ -1,8 +1,12 @@
-"""A run's learning curve and its GIF."""
+"""Figures in one style, and a run's learning curve and GIF."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -11,52 +15,80 @@ from pipeline.data.arrays import Array
 from pipeline.tracking.journal import curves
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+log = logging.getLogger(__name__)
 _LESSON = "Environment/Lesson Number/"
 _WIDEST = 400
+_STYLE: dict[Any, Any] = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.titlesize": 11,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # Publishers refuse matplotlib's default, Type 3.
+    "text.parse_math": False,  # A dollar sign in a name is only that.
+}
+#: Matplotlib's own font, then those that have Chinese, Japanese or Korean on common systems.
+_FONTS = (
+    *("DejaVu Sans", "Microsoft YaHei", "Yu Gothic", "Malgun Gothic", "Arial Unicode MS"),
+    *("Hiragino Sans", "Noto Sans CJK JP", "WenQuanYi Micro Hei", "Droid Sans Fallback"),
+)
 
 
-def new_figure(width: float = 7.5, height: float = 4.2) -> tuple["Figure", "Axes"]:
-    """Made without pyplot, so that it needs no display and leaves a notebook's figures alone."""
+@contextlib.contextmanager
+def new_figure(width: float, height: float, *files: Path | IO[bytes]) -> Iterator["Figure"]:
+    """A figure that is saved to `files` when the block ends.
+
+    It is made without pyplot, so that it needs no display and leaves a notebook's figures alone.
+    """
+    from matplotlib import font_manager, rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    return figure, axes
+    fonts = [font for font in _FONTS if font in font_manager.get_font_names()]
+    with (
+        rc_context(_STYLE | {"font.family": fonts}),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        yield (figure := Figure(figsize=(width, height), dpi=160, layout="constrained"))
+        for file in files:
+            figure.savefig(file)
+    if any("missing from font" in str(warning.message) for warning in caught):
+        _ask_for_a_font()
 
 
-def literal(text: str) -> str:
-    """`text` so that matplotlib draws it as it is, and not as mathematics."""
-    return text.replace("$", r"\$")
+@cache
+def _ask_for_a_font() -> None:
+    log.info("A figure shows boxes for letters that no font here has. Install Noto Sans CJK.")
+
+
+def thousands(value: float, _position: float) -> str:
+    """An axis label such as 250k or 1.5M."""
+    size, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
+    return f"{value / size:g}{suffix}"
 
 
 def draw_learning_curve(folder: Path, title: str, path: Path) -> None:
-    from matplotlib.ticker import EngFormatter
-
-    figure, axes = new_figure()
-    for key, points in curves(folder).items():
-        steps, values = np.array(points).T
-        if key.endswith(("Environment/Return", "Evaluation/Return", "Cloning/Held-out Loss")):
-            label = key.replace("Environment/Return", "training").replace("/Return", "").lower()
-            marker = "o" if "Evaluation" in key or len(points) == 1 else None
-            axes.plot(steps, values, label=literal(f" {label}"), marker=marker, markersize=4)
-        elif key.startswith(_LESSON):
-            for index in np.flatnonzero(np.diff(values)) + 1:
-                axes.axvline(steps[index], color="grey", linestyle=":")
-                name = literal(f"{key.removeprefix(_LESSON)}: lesson {values[index]:g} ")
-                where = axes.get_xaxis_transform()
-                axes.text(
-                    steps[index], 0.03, name, rotation=90, ha="right", size=8, transform=where
-                )
-    axes.set(title=literal(title), xlabel="steps", ylabel="mean over episodes")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False)
-    figure.savefig(path)
+    with new_figure(6.4, 3.6, path) as figure:
+        axes = figure.add_subplot(title=title, xlabel="steps", ylabel="mean over episodes")
+        axes.xaxis.set_major_formatter(thousands)
+        for key, points in curves(folder).items():
+            steps, values = np.array(points).T
+            if key.endswith(("Environment/Return", "Evaluation/Return", "Cloning/Held-out Loss")):
+                label = key.replace("Environment/Return", "training").replace("/Return", "").lower()
+                marker = "o" if "Evaluation" in key or len(points) == 1 else None
+                axes.plot(steps, values, label=f" {label}", marker=marker, markersize=4)
+            elif key.startswith(_LESSON):
+                for index in np.flatnonzero(np.diff(values)) + 1:
+                    axes.axvline(steps[index], color="grey", linestyle=":")
+                    name = f"{key.removeprefix(_LESSON)}: lesson {values[index]:g} "
+                    at = axes.get_xaxis_transform()
+                    axes.text(
+                        steps[index], 0.03, name, rotation=90, ha="right", size=8, transform=at
+                    )
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend()
 
 
 def small(frame: Array) -> Image.Image:

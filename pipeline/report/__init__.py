@@ -1,0 +1,1 @@
+"""Comparing finished runs: statistics, tables, figures and a page."""
