@@ -1,6 +1,7 @@
 """Searches: their spaces, stopping trials early, resuming, and the winner."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -72,6 +73,12 @@ def test_a_search_survives_divergence_stops_hopeless_trials_and_confirms_its_win
     assert sorted(run.name for run in folder.glob("best/seed-*")) == ["seed-100000", "seed-100001"]
     results = yaml.safe_load((folder / "optimization_results.yaml").read_text())
     assert results["best_params"] == {"++algo.learning_rate": 0.01}
+
+    run(["stage=report", f"run={folder}"])
+    page = (folder / "report" / "report.html").read_text(encoding="utf-8")
+    assert re.search(r"<h1>Trial \d wins, with algo.learning_rate=0.01\. .* on fresh seeds", page)
+    assert ">1e-06<" in page and "stopped early" in page and "KILLED" not in page
+    assert (folder / "report" / "search.png").exists()
 
 
 @pytest.mark.parametrize("seed", range(5))

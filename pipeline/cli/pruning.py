@@ -1,4 +1,4 @@
-"""Stopping a search's hopeless trials early, by the median stopping rule (Golovin et al. 2017).
+"""Stopping a search's hopeless trials early, by the rule of Optuna's `PercentilePruner`.
 
 The search works out a threshold for each evaluation from the trials that have finished. A trial
 is given those thresholds when it starts, so its fate does not depend on what runs beside it.

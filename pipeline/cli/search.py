@@ -37,7 +37,7 @@ from pipeline.errors import PipelineError
 from pipeline.files import read_json, write_json, write_text
 from pipeline.settings import Component, Count, locate, within
 from pipeline.tracking.folder import SUMMARY, run_folders
-from pipeline.tracking.history import SEARCH
+from pipeline.tracking.history import PRUNED, SEARCH
 from pipeline.tracking.run import Identity, Run, flattened
 from pipeline.training.trainer import derived_seed
 
@@ -91,7 +91,7 @@ class Search:
         """Shorten `evaluation.interval` for the pruner, unless the user has chosen it."""
         if self._settings.pruner and "evaluation.interval" not in map(key_of, self.overrides):
             settings = Command.of(plain(config), self.overrides).settings
-            interval = settings.max_steps // _FEWEST_EVALUATIONS
+            interval = (settings.max_ticks or settings.max_steps) // _FEWEST_EVALUATIONS
             if 0 < interval < settings.evaluation.interval:
                 self.overrides.append(f"++evaluation.interval={interval}")
 
@@ -241,7 +241,7 @@ def _as_overrides(values: dict[str, Any]) -> list[str]:
 
 def _outcome(trial: "FrozenTrial") -> str:
     if trial.state.name == "PRUNED":
-        return "stopped early"
+        return PRUNED
     return "failed" if trial.values[0] == FAILED_SCORE else "finished"
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.data.arrays import Array
 from pipeline.report.comparison import Comparison
 from pipeline.report.statistics import Estimate, performance_profile, stratified_bootstrap
-from pipeline.tracking.history import AXES, Axis
+from pipeline.tracking.history import AXES, PRUNED, Axis
 from pipeline.tracking.pictures import new_figure, thousands
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def draw(panels: Sequence[Panel], *files: Path | IO[bytes]) -> None:
             entries |= zip(labels, handles, strict=True)
         if entries:
             labels = [textwrap.fill(label.strip(), 46 * columns) for label in entries]
-            across = max(46 * columns // (max(map(len, labels)) + 7), 1)
+            across = max(46 * columns // (sum(map(len, labels)) // len(labels) + 7), 1)
             figure.legend(entries.values(), labels, loc="outside lower center", ncols=across)
             lines = sum(label.count("\n") + 1 for label in labels)
             figure.set_figheight(3.0 * rows + 0.22 * math.ceil(lines / across))
@@ -118,14 +118,16 @@ def score_against(key: str, search: dict[str, Any]) -> Panel:
     x, y = np.array(values, float if numeric else str), np.array([t["score"] for t in trials])
 
     def panel(axes: "Axes") -> None:
-        for outcome, marker, colour in (("finished", "o", "C0"), ("stopped early", "x", "grey")):
+        for outcome, marker, colour in (("finished", "o", "C0"), (PRUNED, "x", "grey")):
             if own := [index for index, each in enumerate(trials) if each["outcome"] == outcome]:
                 axes.scatter(x[own], y[own], marker=marker, color=colour, label=outcome)
         won = [trial["number"] == search.get("winner") for trial in trials]
         axes.scatter(x[won], y[won], 200, marker="*", color="C1", label="best")
         axes.set(xlabel=key, ylabel="Score")
-        if key in search["logarithmic"]:
+        if key in search["logarithmic"] or (numeric and 0 < 8 * x.min() <= x.max()):
             axes.set_xscale("log")
             axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+        if all(isinstance(value, int) for value in values) and len(set(values)) <= 6:
+            axes.set_xticks(np.unique(x))
 
     return panel

@@ -61,7 +61,7 @@ def _verdict(comparison: Comparison, group: Group) -> tuple[str, str]:
 
 def trials(search: Sequence[Record]) -> Table:
     """A search's trials, best first."""
-    rows = [["Trial", "Score", "Outcome", *search[0]["values"]]]
+    rows = [["Trial", "Score", "Outcome", *(k.removeprefix("algo.") for k in search[0]["values"])]]
     for trial in sorted(search, key=lambda t: (t["outcome"] != "finished", -(t["score"] or 0))):
         score = "" if trial["score"] is None else f"{trial['score']:.4g}"
         rows.append(

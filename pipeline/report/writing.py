@@ -20,7 +20,7 @@ from pipeline.report.comparison import (
 )
 from pipeline.report.grouping import LabelledRun
 from pipeline.settings import Settings
-from pipeline.tracking.history import AXES, Axis
+from pipeline.tracking.history import AXES, PRUNED, Axis
 
 PAGE = "report.html"
 
@@ -73,14 +73,14 @@ class Report:
         if across:
             self._figures["aggregate"] = panels.aggregate(across, settings.x)
             self.sections.insert(0, self._section(across, self._figures["aggregate"], ()))
-        if trials := search.get("trials"):
-            scatter = [figures.score_against(key, search) for key in trials[0]["values"]]
-            self._figures["search"] = scatter
-            shown_panels = [*scatter, *curves[settings.x]]
-            table, groups = tables.trials(trials), tasks[0].groups
-            self.sections = [Section("Trials", _result_of(search), table, shown_panels, groups)]
         self.headline = self.sections[0].headline
-        if len(tasks) > 1 and not across:
+        if (trials := search.get("trials")) and trials[0]["values"]:
+            scatter = [figures.score_against(key, search) for key in trials[0]["values"]]
+            self._figures["search"], self.headline = scatter, _result_of(search)
+            groups = [group for task in tasks for group in task.groups]
+            table, plots = tables.trials(trials), [*scatter, *curves[settings.x]]
+            self.sections = [Section("Trials", self.headline, table, plots, groups)]
+        elif len(tasks) > 1 and not across:
             self.headline = (
                 "No winner overall: these runs are on different environments, and fewer than two "
                 "of those have runs of every setting."
@@ -88,7 +88,7 @@ class Report:
         self.notes = [(text, "") for text in missing] + [
             (f"{each.label} on {each.task}, seed {each.run.seed}: {each.note}", each.run.url)
             for each in runs
-            if each.note
+            if each.note not in ("", PRUNED)  # The table of trials shows those.
         ]
 
     def _section(

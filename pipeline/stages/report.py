@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline import shell
@@ -13,7 +14,7 @@ from pipeline.report.grouping import Params, label_runs
 from pipeline.report.writing import PAGE, Report, ReportSettings
 from pipeline.stages.sync import sync
 from pipeline.tracking.folder import CURSOR, SUMMARY, run_folders, saved_config
-from pipeline.tracking.history import SEARCH, RunHistory, read_runs, run_page
+from pipeline.tracking.history import PRUNED, SEARCH, RunHistory, read_runs, run_page
 from pipeline.tracking.run import Run
 from pipeline.training.settings import RunSettings
 
@@ -70,7 +71,10 @@ def _write_for_sweep(
             status = read_json(sweep / str(number) / SUMMARY).get("status", "never started")
             missing.append(f"{label}: {status}, and not in MLflow")
     for trial in search.get("trials", ()):
-        swept |= {run: {"trial": str(trial["number"])} for run in runs_of(trial["number"])}
+        own = runs_of(trial["number"])
+        swept |= {run: {"trial": str(trial["number"])} for run in own}
+        if trial["outcome"] == PRUNED:
+            runs = [replace(run, status=PRUNED) if run.run_id in own else run for run in runs]
     made = _report_on(runs, options, swept, missing, search)
     return made, _write(made, sweep / "report", f"{options.metric} in {sweep.name}")
 

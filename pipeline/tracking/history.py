@@ -24,8 +24,8 @@ AXES: dict[Axis, str] = {
 }
 _CLOCKS: dict[Axis, str] = {"ticks": "Environment/Ticks", "seconds": "Time/Train Seconds"}
 EVALUATION = "Evaluation/Return"
-#: The file in a search's folder that lists its trials.
-SEARCH = "search.json"
+#: The file in a search's folder that lists its trials, and the outcome there of a pruned one.
+SEARCH, PRUNED = "search.json", "stopped early"
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,6 @@ params: null # a search space for a config file, as KEY: interval(0, 1)
 # A trial is stopped once its best evaluation is below this percentile of the finished trials'
 # evaluations at the same step. null lets every trial finish.
 pruner:
-  percentile: 50
+  percentile: 25 # 50 is the median stopping rule, which also stops many trials that are close
   n_startup_trials: 4 # none is stopped until this many have finished
   warmup: 0.3 # or before this share of its training
