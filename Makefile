@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: train test lint setup proto
+.PHONY: train test lint setup fingerprint proto
 
 train: $(READY)
 	$(BIN)/python -m pipeline +algo=coma
@@ -17,6 +17,11 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 setup: $(READY)
+
+# After a change to code that a fast path mirrors: turn the fast paths on again, and test them.
+fingerprint: $(READY)
+	$(BIN)/python -m pipeline.fast.switch
+	$(BIN)/python -m pytest tests/fast
 
 proto: $(READY)
 	cd pipeline/envs/unity && ../../../$(BIN)/python -m grpc_tools.protoc -I. --descriptor_set_out=messages.desc messages.proto

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import ACTIVE, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvSettings, Launch, Tick
+from pipeline.envs.protocol import EnvContext, EnvSettings, Tick
 from pipeline.settings import Count
 
 SENSES, CHOICES, EPISODE = 16, 5, 50
@@ -18,10 +18,10 @@ class CrowdSettings(EnvSettings):
 
 
 class Crowd:
-    def __init__(self, settings: CrowdSettings, launch: Launch) -> None:
+    def __init__(self, settings: CrowdSettings, context: EnvContext) -> None:
         senses, actions = (Sensor("noise", (SENSES,)),), ActionSpec(branches=(CHOICES,))
         self.specs = {"Crowd": BehaviorSpec(senses, actions)}
-        self._rng, self._ticks = np.random.default_rng(launch.seed), 0
+        self._rng, self._ticks = np.random.default_rng(context.seed), 0
         self._slots = np.arange(settings.num_envs)
         self._groups = self._slots // settings.members
 

@@ -17,9 +17,9 @@ import psutil
 
 from common import measured, pipeline_command, resident_mb, scratch, trained
 from pipeline.files import read_json
+from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
 from pipeline.tracking.store import connect, store_uri
-from pipeline.training import checkpoints
 
 SHARED = "evaluation.gif=false evaluation={final_episodes:4,episodes:4} summary_freq=500"
 SMALL = "algo.buffer_size=1024 algo.batch_size=256 algo.num_epoch=2 checkpoint_interval=1000"
@@ -72,12 +72,12 @@ def moment_for(kind: str, home: Path, seconds: float, rng: random.Random) -> Cal
 
 
 def kills(count: int) -> None:
-    rng, tally, wanted = random.Random(0), Counter[str](), {}
+    rng, metrics, wanted = random.Random(0), Counter[str](), {}
     with scratch() as home:
         for name, line in RUNS.items():
             run = trained(f"{SHARED} {line} tracking.mode=offline", home / "whole")
             wanted[name] = weights_of(run["folder"]), run["train_seconds"]
-        while (done := tally.total()) < count:
+        while (done := metrics.total()) < count:
             name, place = list(RUNS)[done % len(RUNS)], home / str(rng.random())
             kind = (
                 "in the store's creation"
@@ -95,10 +95,10 @@ def kills(count: int) -> None:
             same = weights_of(folder) == wanted[name][0] and (
                 "store" not in kind or arrived(folder)
             )
-            tally[f"{name}, killed {kind}: {'the same' if same else 'DIFFERENT'}"] += 1
-    for outcome, times in sorted(tally.items()):
+            metrics[f"{name}, killed {kind}: {'the same' if same else 'DIFFERENT'}"] += 1
+    for outcome, times in sorted(metrics.items()):
         print(f"{times:3} x {outcome}")
-    if any("DIFFERENT" in outcome for outcome in tally):
+    if any("DIFFERENT" in outcome for outcome in metrics):
         raise SystemExit(1)
 
 

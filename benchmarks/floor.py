@@ -9,8 +9,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from common import settings_of
-from pipeline.envs.protocol import Launch
+from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
+from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
 
 PPO = "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384"
@@ -35,13 +36,14 @@ def peak_rate() -> float:
     return 2 * 512**3 / min(times)
 
 
-def one_update(trainer: Trainer) -> tuple[float, int]:
+def one_update(rollout: Lockstep) -> tuple[float, int]:
     """Play until the learner updates. Returns that update's seconds and gradient steps."""
+    trainer = rollout.trainer
     (behavior,) = trainer.behaviors.values()
     adam = getattr(behavior.learner, "adam", None) or behavior.learner.critic_adam
     while True:
         seconds, steps = trainer.seconds["Update"], adam.steps
-        trainer.tick()
+        rollout.tick()
         if adam.steps > steps:
             return trainer.seconds["Update"] - seconds, adam.steps - steps
 
@@ -52,12 +54,12 @@ def main() -> None:
     print(f"{rate / 1e9:.0f} GFLOP/s. Microseconds a gradient step, with its share of the rest:")
     for name, line in WORK.items():
         settings = settings_of(f"{line} device=cpu threads=1")
-        launch = Launch(0, settings.curriculum.names)
-        trainer = Trainer(settings, make_environment(settings.env, launch))
-        trainer.meet_behaviors()
-        seconds, steps = min(one_update(trainer) for _ in range(4))
+        context = EnvContext(0, settings.curriculum.names)
+        rollout = Lockstep(Trainer(settings), make_environment(settings.env, context))
+        rollout.add_new_behaviors()
+        seconds, steps = min(one_update(rollout) for _ in range(4))
         with FlopCounterMode(display=False) as counter:
-            counted = one_update(trainer)[1]
+            counted = one_update(rollout)[1]
         ours, floor = 1e6 * seconds / steps, 1e6 * counter.get_total_flops() / counted / rate
         print(f"{name:26}{ours:8,.0f}, floor {floor:6,.0f}: {ours / floor:.1f} times", flush=True)
 

@@ -17,10 +17,11 @@ import gymnasium
 import numpy as np
 
 from common import scratch, settings_of
-from pipeline.envs.protocol import Launch
+from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
+from pipeline.persistence import checkpoints
 from pipeline.stages.results import export_all
-from pipeline.training import checkpoints
+from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
 
 SHAPE = (84, 84, 3)
@@ -50,20 +51,20 @@ def measuring(name: str, training: int) -> Iterator[None]:
     print(f"{name:8}{seconds:6.1f} s, peak {peak / 1e9:.2f} GB ({peak / training - 1:+.1%})")
 
 
-def new_trainer(rows: int) -> Trainer:
+def new_rollout(rows: int) -> Lockstep:
     settings = settings_of(
         f"algo=sac env=gym env.id=Camera-v0 env.num_envs=4 algo.buffer_size={rows} device=cpu"
     )
-    trainer = Trainer(settings, make_environment(settings.env, Launch(0, ())))
-    trainer.meet_behaviors()
-    return trainer
+    rollout = Lockstep(Trainer(settings), make_environment(settings.env, EnvContext(0, ())))
+    rollout.add_new_behaviors()
+    return rollout
 
 
-def fill(trainer: Trainer) -> None:
+def fill(rollout: Lockstep) -> None:
     """Playing to a full ring would take minutes, so a few ticks' rows are repeated."""
     for _ in range(4):
-        trainer.tick()
-    (behavior,) = trainer.behaviors.values()
+        rollout.tick()
+    (behavior,) = rollout.trainer.behaviors.values()
     table = behavior.learner.table
     state = table.state_dict()
     state["columns"] = {
@@ -76,19 +77,19 @@ def fill(trainer: Trainer) -> None:
 def main(gigabytes: float) -> None:
     gymnasium.register("Camera-v0", Camera)
     rows = int(gigabytes * 1e9 / np.prod(SHAPE))
-    fill(trainer := new_trainer(rows))
+    fill(rollout := new_rollout(rows))
     training = peak_bytes()
     print(f"{rows:,} rows. With the ring full, the process has {training / 1e9:.2f} GB.")
     with scratch() as folder:
         with measuring("save", training):
-            checkpoints.write(checkpoints.path_at(folder, 1), trainer.checkpoint())
+            checkpoints.write(checkpoints.path_at(folder, 1), rollout.checkpoint())
         with measuring("export", training):
             export_all(checkpoints.read_latest(folder), folder)
-        del trainer
+        del rollout
         gc.collect()
-        trainer = new_trainer(rows)
+        rollout = new_rollout(rows)
         with measuring("resume", training):
-            trainer.restore(checkpoints.read_latest(folder), same_game=False)
+            rollout.restore(checkpoints.read_latest(folder), same_game=False)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import onnxruntime
 
 from common import OFFLINE, measured, pipeline_command, scratch, settings_of, trained
 from pipeline.nets.players import RandomPlayer
-from pipeline.stages.trained import venue_of
+from pipeline.stages.trained import eval_envs_of
 from pipeline.tracking.journal import curves
 
 GYM = f"{OFFLINE} evaluation.interval=0 env=gym env.id="
@@ -51,8 +51,8 @@ def from_onnx(name: str, seed: int, folder: Path) -> Figures:
 
 
 def random_score(line: str) -> float:
-    venue = venue_of(settings_of(line))
-    scores = venue.play(lambda _, spec: RandomPlayer(spec, 0), 0, 100)
+    eval_envs = eval_envs_of(settings_of(line))
+    scores = eval_envs.play(lambda _, spec: RandomPlayer(spec, 0), 0, 100)
     return float(np.mean([np.mean(each.score) for each in scores.values()]))
 
 

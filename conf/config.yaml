@@ -38,6 +38,8 @@ tracking:
 
 device: auto # cpu, cuda or cuda:N; auto takes a GPU if there is one
 threads: null # for the networks; by default one or two, or for a large network one for each core
+fast_paths: true # false runs only the readable torch code, which is slower
+rollout: lockstep # how playing and learning take turns
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pipeline.algos.threads import restoring_threads
 from pipeline.cli.command import Command
 from pipeline.cli.overrides import GROUPS, command_for, compose, literal, normalised, plain
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
-from pipeline.nets.players import Actor, Script, ScriptedPlayer
+from pipeline.fast.acting import make_actor
+from pipeline.fast.threads import restoring_threads
+from pipeline.nets.players import Script, ScriptedPlayer
 from pipeline.nets.policy import Policy
+from pipeline.persistence.sources import policy_in, read_source
 from pipeline.stages import trained
 from pipeline.tracking.console import show_log
-from pipeline.training.sources import policy_in, read_source
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ def record(
 ) -> list[Path]:
     """Write `.demo` files of `player(obs, mask)` in the environment that the overrides choose."""
     run = _command(overrides, None, settings)[0].settings
-    venue = trained.venue_of(run)
+    eval_envs = trained.eval_envs_of(run)
     return trained.record(
-        venue, lambda _, spec: ScriptedPlayer(player, spec), run.seed, episodes, Path(folder)
+        eval_envs, lambda _, spec: ScriptedPlayer(player, spec), run.seed, episodes, Path(folder)
     )
 
 
@@ -59,7 +60,7 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy, deterministic: bool, seed: int) -> None:
         self.spec = policy.spec
-        self._actor = Actor(policy, seed, deterministic)
+        self._actor = make_actor(policy, seed, deterministic)
 
     def act(
         self,

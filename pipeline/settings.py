@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -23,6 +23,10 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+T = TypeVar("T")
+#: Marks a setting that a checkpoint's contents depend on, so that a resume cannot change it. For
+#: a block, that is whether it is on.
+Fixed = Annotated[T, "fixed"]
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +49,7 @@ def conf_file(name: str) -> dict[str, Any]:
     return dict(yaml.safe_load((CONF / f"{name}.yaml").read_bytes()))
 
 
-def wrong(key: str, problem: str) -> PydanticCustomError:
+def invalid(key: str, problem: str) -> PydanticCustomError:
     """An error for a validator to raise about one of its own keys."""
     return PydanticCustomError("wrong", "{problem}", {"key": key, "problem": problem})
 
@@ -73,7 +77,7 @@ class Settings(BaseModel):
         valid = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given:
             if key not in valid:
-                raise wrong(str(key), f"there is no such setting. {choices(str(key), valid)}")
+                raise invalid(str(key), f"there is no such setting. {choices(str(key), valid)}")
         return merged(conf_file("blocks")[cls.block], given) if cls.block else given
 
     @classmethod
@@ -88,6 +92,28 @@ class Settings(BaseModel):
     def plain(self) -> dict[str, Any]:
         """As JSON or YAML would hold it. `parse` reads it back."""
         return self.model_dump(mode="json", serialize_as_any=True)
+
+    def fixed_changes(self, earlier: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+        """(key, before, now) for each `Fixed` setting that differs from an earlier `plain()`."""
+        plain = self.plain()
+        for name, value in self:
+            field = type(self).model_fields[name]
+            key = field.alias or name
+            yield from _changes(key, value, earlier.get(key), plain[key], "fixed" in field.metadata)
+
+
+def _changes(
+    key: str, value: Any, old: Any, new: Any, fixed: bool
+) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(value, Settings) and old is not None:
+        yield from ((f"{key}.{inner}", a, b) for inner, a, b in value.fixed_changes(old))
+    elif isinstance(value, dict) and old is not None:
+        for name in new | old:
+            yield from _changes(
+                f"{key}.{name}", value.get(name), old.get(name), new.get(name), fixed
+            )
+    elif fixed and old != new:
+        yield key, "on" if isinstance(old, dict) else old, "on" if isinstance(new, dict) else new
 
 
 def _explain(fault: Any, where: str) -> str:
@@ -115,6 +141,17 @@ def locate(target: str) -> Any:
         ) from None
 
 
+def subclass_of(base: type, target: str) -> str:
+    """For a validator: `target`, if it names a subclass of `base`."""
+    try:
+        found = locate(target)
+    except PipelineError as error:
+        raise invalid("", str(error)) from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise invalid("", f"'{target}' should be a subclass of {base.__module__}.{base.__name__}.")
+    return target
+
+
 class Component(Settings):
     """Settings that name, in `_target_`, the class or function that they are for.
 
@@ -122,7 +159,7 @@ class Component(Settings):
     which subclass they are checked against.
     """
 
-    target: str = Field(alias="_target_")
+    target: Fixed[str] = Field(alias="_target_")
 
     def build(self, *arguments: Any) -> Any:
         return locate(self.target)(self, *arguments)
@@ -140,7 +177,7 @@ def as_declared_by_target(base: type[C]) -> Callable[[Any], Any]:
         try:
             target = locate(given["_target_"])
         except PipelineError as error:
-            raise wrong("_target_", str(error)) from None
+            raise invalid("_target_", str(error)) from None
         function = (
             inspect.getattr_static(target, "__init__") if isinstance(target, type) else target
         )

@@ -11,10 +11,11 @@ import torch
 import pipeline
 from pipeline.cli.command import Command
 from pipeline.cli.overrides import compose, normalised, plain
-from pipeline.envs.protocol import Launch
+from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
+from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
-from pipeline.training import checkpoints
+from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -35,16 +36,23 @@ def settings(line=""):
 
 def environment(line, seed=0):
     chosen = settings(line)
-    return make_environment(chosen.env, Launch(seed, chosen.curriculum.names))
+    return make_environment(chosen.env, EnvContext(seed, chosen.curriculum.names))
+
+
+class Training(Trainer):
+    """A trainer and its rollout as one object, with no run around them."""
+
+    def __init__(self, chosen):
+        super().__init__(chosen)
+        self.env = make_environment(chosen.env, EnvContext(chosen.seed, chosen.curriculum.names))
+        rollout = Lockstep(self, self.env)
+        self.tick, self.checkpoint, self.restore = rollout.tick, rollout.checkpoint, rollout.restore
+        self.collector = rollout.collector
+        rollout.add_new_behaviors()
 
 
 def trainer(line):
-    chosen = settings(line)
-    made = Trainer(
-        chosen, make_environment(chosen.env, Launch(chosen.seed, chosen.curriculum.names))
-    )
-    made.meet_behaviors()
-    return made
+    return Training(settings(line))
 
 
 def advance(made, steps=None):

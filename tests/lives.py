@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.data.ledger import Ledger
+from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.data.table import Table
 from toys import vector_spec
@@ -100,9 +100,9 @@ class Lives:
 
     def feed(self, table, pooled=False):
         """Store the lives, yielding each tick's number once it is in."""
-        ledger = Ledger(endless=False)
+        tracker = EpisodeTracker(endless=False)
         for step in self.steps():
-            entry = ledger.record(step)
+            entry = tracker.record(step)
             for number, gain in zip(step.obs[0][:, 0], entry.group_gain, strict=True):
                 self.reports[int(number)].gain = float(gain)
             if pooled:

@@ -75,7 +75,7 @@ def test_a_plus_is_optional_and_coma_is_the_default():
             "algo.reward_signals.gail.demo_path: this setting is required",
         ),
         ("algo.reward_signals.extrinsic=null", "at least one signal"),
-        ("algo.shared_critic=true", "cannot share the actor's body"),
+        ("algo.shared_critic=true", "can share the policy's body"),
         ("algo._target_=my.Algo", "algo._target_: cannot import 'my.Algo'"),
         ("output_dir=a%20b", "output_dir: name a folder with no"),
         ("env=gym", "env.id: name the environment"),

@@ -62,14 +62,14 @@ def test_a_lesson_ends_on_progress_or_on_a_statistic():
 
 
 def test_smoothing_keeps_a_quarter_of_the_past():
-    def course(smoothing):
+    def schedule(smoothing):
         criteria = f"threshold:0.8,min_lesson_length:1,signal_smoothing:{smoothing}"
-        (made,) = trainer(toy("Graded") + lessons(criteria)).curriculum.courses.values()
-        made.take(np.array([0.0]))
-        made.take(np.array([1.0]))
-        return made.smoothed, made.move(None)
+        (made,) = trainer(toy("Graded") + lessons(criteria)).curriculum.schedules.values()
+        made.record(np.array([0.0]))
+        made.record(np.array([1.0]))
+        return made.smoothed, made.advance(None)
 
-    assert (course(True), course(False)) == ((0.75, False), (1.0, True))
+    assert (schedule(True), schedule(False)) == ((0.75, False), (1.0, True))
 
 
 def test_a_criterion_must_name_one_of_several_behaviours():
@@ -101,11 +101,13 @@ def test_parameters_reach_third_party_environments():
     assert {game.env.unwrapped.length for game in made.env._games} == {1.0}
     line = "curriculum.parameters.bonus={sampler_type:uniform,min_value:3,max_value:4}"
     made = trainer(f"env=gym env.id=third_party:Counting-v0 env.statistics=[bonus] {line}")
-    assert advance(made, 600).tally.report()["bonus"] == pytest.approx(3.5, abs=0.1)
+    assert advance(made, 600).metrics.report()["bonus"] == pytest.approx(3.5, abs=0.1)
     assert len({game.env.unwrapped.bonus for game in made.env._games}) == 16
     line = "env=pettingzoo env.id=mpe2.simple_spread_v4 curriculum.parameters.max_cycles=4"
     assert (
-        advance(trainer(line), 400).behaviors["agent"].tally.report()["Environment/Episode Length"]
+        advance(trainer(line), 400)
+        .behaviors["agent"]
+        .metrics.report()["Environment/Episode Length"]
         == 4
     )
 
@@ -122,8 +124,8 @@ def test_samplers():
 def test_a_share_of_episodes_revisits_earlier_lessons_and_does_not_count():
     line = lessons("min_lesson_length:1", "threshold:0,min_lesson_length:1", levels=(1, 9, 3))
     made = trainer(toy("Graded", 4) + "curriculum.revisit=0.25 algo.buffer_size=1e4" + line)
-    advance(made, 60).behaviors["Toy"].tally.report()
-    paid = advance(made, 6000).behaviors["Toy"].tally.report()["Environment/Return"]
+    advance(made, 60).behaviors["Toy"].metrics.report()
+    paid = advance(made, 6000).behaviors["Toy"].metrics.report()["Environment/Return"]
     assert paid == pytest.approx(0.25, abs=0.03)  # Only the earlier lesson pays.
     assert level(made) == 1
 

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 from lives import SPEC, Lives
 from pipeline.data.arrays import NONE
-from pipeline.data.credit import Alone
-from pipeline.data.ledger import Ledger
+from pipeline.data.credit import AgentCredit
+from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.returns import lambda_returns
 from pipeline.data.sequences import chunks
 from pipeline.data.step import TERMINATED, TRUNCATED, Step
@@ -51,7 +51,7 @@ def test_returns_match_gae_one_agent_at_a_time(seed, horizon, episodic):
             later = 0 if cut else advantage.get(after.number, 0)
             advantage[report.number] = delta + discount * LAMBDA * later
     table = lives.table()
-    fast = fast_returns(lives, table, Alone(table), horizon=horizon, episodic=episodic)
+    fast = fast_returns(lives, table, AgentCredit(table), horizon=horizon, episodic=episodic)
     assert_same(fast, {n: a + value_of(lives.reports[n]) for n, a in advantage.items()})
 
 
@@ -87,7 +87,7 @@ def blank(slots, **more):
 
 def test_an_end_with_no_beginning_is_refused():
     with pytest.raises(PipelineError, match="before it had asked for a decision"):
-        Ledger().record(blank([0], status=TERMINATED))
+        EpisodeTracker().record(blank([0], status=TERMINATED))
 
 
 def test_a_branch_with_no_legal_action_is_refused():
@@ -96,8 +96,8 @@ def test_a_branch_with_no_legal_action_is_refused():
 
 
 def test_a_final_mask_is_kept_in_each_branch_where_it_allows_something():
-    ledger, table = Ledger(), Table(vector_spec(1, branches=(2, 2)))
+    tracker, table = EpisodeTracker(), Table(vector_spec(1, branches=(2, 2)))
     masks = np.array([[0, 1, 1, 0], [0, 1, 0, 0]], bool)
     for step in (blank([0, 1]), blank([0, 1], status=TRUNCATED, mask=masks)):
-        table.add(step, ledger.record(step))
+        table.add(step, tracker.record(step))
     assert table["mask"][2:].astype(int).tolist() == [[0, 1, 1, 0], [0, 1, 1, 1]]

@@ -11,7 +11,7 @@ import pytest
 
 import third_party
 from helpers import SMALL, advance, environment, learner_of, recent_score, toy, trainer
-from pipeline.data.ledger import Ledger
+from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import TERMINATED, TRUNCATED, Actions
 from pipeline.data.table import Table
 from pipeline.envs.gym import GymVector
@@ -30,10 +30,10 @@ def collect(env, ticks):
         for name, step in tick.steps.items():
             spec = env.specs[name]
             step.check(spec, name)
-            table, ledger, player = seats.setdefault(
-                name, (Table(spec), Ledger(), RandomPlayer(spec, 0))
+            table, tracker, player = seats.setdefault(
+                name, (Table(spec), EpisodeTracker(), RandomPlayer(spec, 0))
             )
-            table.add(step, entry := ledger.record(step))
+            table.add(step, entry := tracker.record(step))
             actions[name] = player.act(step.deciding, entry.age[step.ended :])
         tick = env.step(actions)
     return {name: seat[0] for name, seat in seats.items()}
@@ -97,7 +97,7 @@ def test_every_kind_of_space_trains(algo):
         *[("vector", (2,)), ("entities", (3, 2)), ("vector", (1,)), ("vector", (4,))],
     ]
     assert learner_of(made).table.obs[2].dtype == np.uint8
-    assert np.isfinite(made.behaviors["Everything"].tally.report()["Losses/Policy Loss"])
+    assert np.isfinite(made.behaviors["Everything"].metrics.report()["Losses/Policy Loss"])
 
 
 def test_an_environment_that_drops_its_dead_and_has_masks_trains():
@@ -195,12 +195,15 @@ def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
     behavior = made.behaviors["unit"]
     for tick in range(480):
         if tick % 7 == 6:
-            made._actions = None  # A forced reset.
+            made.collector.actions = None  # A forced reset.
         made.tick()
-        behavior.tally.report()
+        behavior.metrics.report()
         blocks.append(sys.getallocatedblocks())
     assert sum(game.env.joined for game in made.env._games) > 100_000
-    assert len(behavior.ledger.slots["age"]) <= 800 and len(behavior.learner.table) < 8000
+    assert (
+        len(made.collector.trackers["unit"].slots["age"]) <= 800
+        and len(behavior.learner.table) < 8000
+    )
     assert min(blocks[-50:]) < max(blocks[50:100]) + 1000
 
 
@@ -227,10 +230,10 @@ def test_a_frozen_and_a_crashed_worker_restart_on_the_present_lesson(said):
     faults = "env.kwargs={tick:8,fault:crash+hang,once:true} env.restarts.timeout_wait=8"
     made = trainer(f"{toy('Faulty', 4)} algo=ppo env.num_workers=4 {LEVELS} {faults}")
     with closing(made.env):
-        advance(made, 24).tally.report()
-        metrics = advance(made, 120).behaviors["Toy"].tally.report()
+        advance(made, 24).metrics.report()
+        metrics = advance(made, 120).behaviors["Toy"].metrics.report()
     assert "exited with code 7" in said.text and "gave no answer for 8 s" in said.text
-    assert made.tally.report()["Played"] == 2
+    assert made.metrics.report()["Played"] == 2
     assert metrics["Environment/Episode Length"] == 3
     assert metrics["Environment/Cumulative Reward Min"] == 1  # No broken episode was scored.
 

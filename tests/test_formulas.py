@@ -6,8 +6,8 @@ import torch
 from numpy.testing import assert_allclose
 
 from helpers import SMALL, advance, learner_of, toy, trainer
-from pipeline.algos.learner import Averages
-from pipeline.nets.memory import Runs
+from pipeline.algos.base import MinibatchMetrics
+from pipeline.nets.lstm import Sequences
 
 
 def learner_with_a_rollout(task, line=""):
@@ -19,7 +19,7 @@ def assessed(learner, estimates):
     """The rollout, had the critic given these [R, outputs] estimates."""
     memory = torch.from_numpy(learner.table["critic_memory"])
     learner.estimate = lambda *_: (np.float32(estimates)[..., None], memory)
-    return learner.assess(Averages())
+    return learner.compute_advantages(MinibatchMetrics())
 
 
 @pytest.mark.parametrize("algo", ["ppo", "coma"])
@@ -48,28 +48,37 @@ def test_the_advantage_is_the_lambda_return_minus_the_baseline(algo):
 )
 def test_the_policy_loss_is_the_clipped_surrogate_with_an_entropy_bonus(ratio, advantage, gain):
     learner = learner_with_a_rollout("Echo")
-    rollout, runs = learner.assess(Averages()), Runs.of(learner.table.transitions()[:, None])
+    rollout, minibatch = (
+        learner.compute_advantages(MinibatchMetrics()),
+        Sequences.of(learner.table.transitions()[:, None]),
+    )
     rollout.log_probs -= np.log(ratio)
     rollout.advantage[:] = advantage
-    loss, metrics = learner.objective.policy_loss(rollout, runs, 0.2, 0.1)
+    loss, metrics = learner.loss.policy_loss(rollout, minibatch, 0.2, 0.1)
     assert metrics["Policy/Entropy"] == pytest.approx(np.log(2), abs=0.02)
     assert loss.item() == pytest.approx(-gain - 0.1 * metrics["Policy/Entropy"].item(), abs=1e-5)
 
 
 def test_a_masked_choice_has_no_probability_in_the_update():
     learner = learner_with_a_rollout("Hybrid")
-    rollout, runs = learner.assess(Averages()), Runs.of(learner.table.transitions()[:, None])
-    assert_allclose(rollout.log_probs[runs.rows, 2].exp(), 1 / 2, atol=0.1)
-    loss, metrics = learner.objective.policy_loss(rollout, runs, 0.2, 0.1)
+    rollout, minibatch = (
+        learner.compute_advantages(MinibatchMetrics()),
+        Sequences.of(learner.table.transitions()[:, None]),
+    )
+    assert_allclose(rollout.log_probs[minibatch.rows, 2].exp(), 1 / 2, atol=0.1)
+    loss, metrics = learner.loss.policy_loss(rollout, minibatch, 0.2, 0.1)
     (gradient,) = torch.autograd.grad(loss, learner.policy.logits.bias)
     assert metrics["Policy/KL"] < 1e-9 and gradient[4] == 0 and gradient[:4].all()
 
 
 def test_the_value_and_the_baseline_are_both_fitted_to_the_return():
     learner = learner_with_a_rollout("Sacrifice", "algo=coma")
-    rollout, runs = learner.assess(Averages()), Runs.of(learner.table.transitions()[:, None])
+    rollout, minibatch = (
+        learner.compute_advantages(MinibatchMetrics()),
+        Sequences.of(learner.table.transitions()[:, None]),
+    )
     rollout.target[:] = 3.0
     learner.critic.forward = lambda features, *_: torch.tensor([[[1.0], [2.0]]] * len(features))
-    loss, metrics = learner.objective.value_loss(rollout, runs)
+    loss, metrics = learner.loss.value_loss(rollout, minibatch)
     assert (metrics["Losses/Value Loss"], metrics["Losses/Baseline Loss"]) == (4, 1)
     assert loss == 0.5 * (4 + 0.5 * 1)

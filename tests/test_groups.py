@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from lives import SPEC, Lives
 from pipeline.data.arrays import NONE
-from pipeline.data.credit import Together
-from pipeline.data.ledger import Ledger
+from pipeline.data.credit import GroupCredit
+from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.returns import lambda_returns
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Step
 from pipeline.data.table import Table
@@ -49,21 +49,21 @@ def test_group_returns_match_a_walk_through_each_episode(seed, horizon):
     lives = Lives(seed, ticks=24)
     table = lives.table(pooled=True)
     slow = {r.number: walk(lives, r.episode, r.tick, 23, horizon) for r in lives.reports if r.next}
-    assert_same(fast_returns(lives, table, Together(table), horizon=horizon), slow)
+    assert_same(fast_returns(lives, table, GroupCredit(table), horizon=horizon), slow)
 
 
 @given(seeds)
 def test_the_critic_sees_exactly_the_living_groupmates(seed):
     lives = Lives(seed)
     table = lives.table()
-    credit, rows = Together(table), lives.rows(table)
+    credit, rows = GroupCredit(table), lives.rows(table)
     for row, report in enumerate(rows):
         members = credit.members[credit.moment[row]]
         ends = [r for r in rows if (r.episode, r.tick) == (report.episode, report.tick)]
         truncated = [r for r in ends if r.status == TRUNCATED]
         wanted = lives.alive(report.episode, report.tick) or truncated or ends
         assert {rows[m].number for m in members if m != NONE} == {r.number for r in wanted}
-        assert report.status != ACTIVE or members[credit.seat[row]] == row
+        assert report.status != ACTIVE or members[credit.position[row]] == row
 
 
 @settings(max_examples=25)
@@ -72,7 +72,7 @@ def test_rollouts_learn_from_every_transition_once_with_its_whole_context(seed, 
     lives, table, learnt = Lives(seed, ticks=24, moves=0), Table(SPEC), []
     for tick in lives.feed(table, pooled=True):
         if tick % length == length - 1:
-            rows, credit = lives.rows(table), Together(table)
+            rows, credit = lives.rows(table), GroupCredit(table)
             reports = [rows[row] for row in table.transitions()]
             slow = {r.number: walk(lives, r.episode, r.tick, tick) for r in reports}
             assert_same(fast_returns(lives, table, credit), slow)
@@ -90,7 +90,7 @@ def test_an_agent_that_changed_groups_is_not_seen_in_the_old_one_a_rollout_later
     lives, table = Lives(seed, moves=0.3), Table(SPEC)
     for tick in lives.feed(table):
         if tick % 3 == 2:
-            rows, credit = lives.rows(table), Together(table)
+            rows, credit = lives.rows(table), GroupCredit(table)
             for row in table.transitions():
                 seen = {rows[m].number for m in credit.members[credit.moment[row]] if m != NONE}
                 assert seen == {r.number for r in lives.alive(rows[row].episode, rows[row].tick)}
@@ -99,9 +99,9 @@ def test_an_agent_that_changed_groups_is_not_seen_in_the_old_one_a_rollout_later
 
 @given(seeds)
 def test_every_life_and_every_reward_is_scored_once(seed):
-    lives, ledger, scored, merged = Lives(seed), Ledger(endless=False), {}, 0
+    lives, tracker, scored, merged = Lives(seed), EpisodeTracker(endless=False), {}, 0
     for step in lives.steps():
-        entry = ledger.record(step)
+        entry = tracker.record(step)
         reports = [lives.reports[int(number)] for number in step.obs[0][:, 0]]
         assert entry.age.tolist() == [report.age for report in reports]
         merged += len(entry.merged)
@@ -110,9 +110,11 @@ def test_every_life_and_every_reward_is_scored_once(seed):
             assert episode not in scored
             scored[episode] = entry.finished[np.array([index])]
     going = {report.episode for report in lives.latest.values()}
-    assert len(scored) + merged + len(going) == len(lives.paid) == ledger.begun
+    assert len(scored) + merged + len(going) == len(lives.paid) == tracker.begun
     own = sum(found.score[0] - found.group_reward[0] for found in scored.values())
-    own += ledger.standing()[1].sum() - ledger.groups["shared"][ledger.groups["living"] > 0].sum()
+    own += (
+        tracker.unfinished()[1].sum() - tracker.groups["shared"][tracker.groups["living"] > 0].sum()
+    )
     assert own == pytest.approx(sum(r.reward for r in lives.reports if r.age), abs=1e-3)
     for episode, found in scored.items() if not lives.moves else ():
         reports = [r for r in lives.reports if r.episode == episode]
@@ -136,16 +138,16 @@ def test_a_group_reward_counts_once_by_the_time_that_a_first_member_reports_it(s
 
 
 def stored(steps):
-    ledger, table = Ledger(), Table(SPEC)
+    tracker, table = EpisodeTracker(), Table(SPEC)
     for step in steps:
-        entry = ledger.record(step)
+        entry = tracker.record(step)
         step.group_reward = entry.group_gain
         table.add(step, entry)
     return table
 
 
 def returns_of(table, value=0.0, lambd=1.0):
-    credit = Together(table)
+    credit = GroupCredit(table)
     reward = credit.pooled(*(table[name][table["next"]] for name in ("reward", "group_reward")))
     values = np.full(len(table), value, np.float32)
     return lambda_returns(table, credit, reward, values, gamma=0.9, lambd=lambd)
@@ -180,39 +182,39 @@ def test_agents_that_join_after_their_first_decision_are_one_episode_with_one_re
         blank([0, 1], group=2, reward=[1, 2], group_reward=4),
         blank([0, 1], group=2, status=TERMINATED, group_reward=10),
     ]
-    ledger = Ledger()
-    finished = [ledger.record(step).finished for step in steps]
+    tracker = EpisodeTracker()
+    finished = [tracker.record(step).finished for step in steps]
     assert finished[:2] == [None, None]
     assert (finished[2].score.tolist(), finished[2].members.tolist()) == ([17.0], [2])
     assert returns_of(stored(steps))[:4] == pytest.approx([5 + 9, 6 + 9, 10, 10])
 
 
 def test_three_of_four_die_and_the_survivor_wins_once():
-    ledger = Ledger()
-    ledger.record(blank([0, 1, 2, 3], group=0))
-    assert ledger.record(blank([0, 1, 2, 3], status=[1, 1, 1, 0], group=0)).finished is None
-    finished = ledger.record(blank([3], status=TERMINATED, group=0, group_reward=1.0)).finished
+    tracker = EpisodeTracker()
+    tracker.record(blank([0, 1, 2, 3], group=0))
+    assert tracker.record(blank([0, 1, 2, 3], status=[1, 1, 1, 0], group=0)).finished is None
+    finished = tracker.record(blank([3], status=TERMINATED, group=0, group_reward=1.0)).finished
     assert (finished.score.tolist(), finished.members.tolist()) == ([1.0], [4])
 
 
-def one_at_a_time(ledger, ticks, tag=lambda tick: 0):
+def one_at_a_time(tracker, ticks, tag=lambda tick: 0):
     """A group of three, in which one member earns 1 and begins again at every tick."""
-    ledger.record(blank([0, 1, 2], group=0))
+    tracker.record(blank([0, 1, 2], group=0))
     for tick in range(ticks):
         ending = blank([tick % 3], group=0, status=TERMINATED, reward=1)
         step = Step.join([ending, blank([0, 1, 2], group=0)])
-        if finished := ledger.record(step, tag(tick)).finished:
+        if finished := tracker.record(step, tag(tick)).finished:
             yield tick, finished
 
 
 @pytest.mark.parametrize(("endless", "first"), [(None, 15), (True, 2)])
 def test_members_that_end_one_at_a_time_make_episodes_of_one_life_each(endless, first):
-    episodes = dict(one_at_a_time(Ledger(endless), 30))
+    episodes = dict(one_at_a_time(EpisodeTracker(endless), 30))
     assert list(episodes) == list(range(first, 30, 3))
     assert {(e.score[0], e.reward[0]) for e in episodes.values()} == {(3.0, 1.0)}
-    assert not list(one_at_a_time(Ledger(endless=False), 30))
+    assert not list(one_at_a_time(EpisodeTracker(endless=False), 30))
 
 
 def test_such_an_episode_counts_for_a_lesson_only_if_all_its_lives_began_in_it():
-    episodes = one_at_a_time(Ledger(endless=True), 15, tag=lambda tick: int(tick >= 4))
+    episodes = one_at_a_time(EpisodeTracker(endless=True), 15, tag=lambda tick: int(tick >= 4))
     assert [finished.tag[0] for _, finished in episodes] == [0, 0, 0, 1, 1]

@@ -252,7 +252,7 @@ def test_every_add_on_changes_the_update_and_logs_its_loss(algo):
         flat = torch.cat(
             [parameter.flatten() for parameter in learner_of(made).policy.parameters()]
         )
-        return flat, made.behaviors["Toy"].tally.report()
+        return flat, made.behaviors["Toy"].metrics.report()
 
     for block, own, loss in [
         ("reward_signals.gail", f"demo_path:{demos},", "Losses/GAIL Loss"),

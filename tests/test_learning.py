@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from helpers import SMALL, advance, learner_of, recent_score, toy, trainer
-from pipeline.algos.learner import Averages
+from pipeline.algos.base import MinibatchMetrics
 
 QUICK = SMALL + "algo.learning_rate=0.01 "
 SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=32 algo.buffer_init_steps=128 "
@@ -21,8 +21,8 @@ def test_a_time_limit_is_not_the_end_of_the_task(algo):
             f"{toy(task)} {LEARNERS[algo]} algo.reward_signals.extrinsic.gamma=0.9 max_steps=5000"
         )
         made = advance(trainer(line + " algo.init_entcoef=1e-4" * (algo == "sac")), 4400)
-        made.behaviors["Toy"].tally.report()
-        metrics = advance(made).behaviors["Toy"].tally.report()
+        made.behaviors["Toy"].metrics.report()
+        metrics = advance(made).behaviors["Toy"].metrics.report()
         return metrics["Policy/Extrinsic Value" + " Estimate" * (algo != "sac")]
 
     assert value("Endless") == pytest.approx(10, abs=0.5)
@@ -31,7 +31,7 @@ def test_a_time_limit_is_not_the_end_of_the_task(algo):
 
 def test_the_critic_starts_at_the_level_of_the_rewards():
     made = advance(trainer(f"{toy('Endless')} algo=ppo {SMALL}"), 300)
-    metrics = made.behaviors["Toy"].tally.report()
+    metrics = made.behaviors["Toy"].metrics.report()
     assert metrics["Policy/Extrinsic Value Estimate"] == pytest.approx(100, abs=1)
 
 
@@ -111,16 +111,16 @@ def test_the_ratio_is_one_before_any_learning():
     made = advance(trainer(f"algo=coma env.num_envs=4 {QUICK} {MEMORY}"), 700)
     learner = learner_of(made)
     fresh = learner.table.transitions()
-    rollout = learner.assess(Averages())
+    rollout = learner.compute_advantages(MinibatchMetrics())
     assert len(fresh) > 100
-    for runs in learner.minibatches(rollout.credit):
-        assert learner.objective.policy_loss(rollout, runs, 0.2, 0.0)[1]["Policy/KL"] < 1e-9
+    for minibatch in learner.minibatches(rollout.credit):
+        assert learner.loss.policy_loss(rollout, minibatch, 0.2, 0.0)[1]["Policy/KL"] < 1e-9
 
 
 def test_schedules_end_where_ml_agents_ends_them():
     made = trainer(f"{toy('Echo')} algo=ppo {SMALL} max_steps=1024 algo.epsilon_schedule=linear")
-    advance(made, 512).behaviors["Toy"].tally.report()
-    metrics = advance(made, 768).behaviors["Toy"].tally.report()
+    advance(made, 512).behaviors["Toy"].metrics.report()
+    metrics = advance(made, 768).behaviors["Toy"].metrics.report()
     assert metrics["Policy/Learning Rate"] == pytest.approx(0.25e-3)
     assert metrics["Policy/Epsilon"] == pytest.approx(0.125)
     assert metrics["Policy/Beta"] == pytest.approx(1e-5 + 0.25 * (0.005 - 1e-5))
@@ -153,21 +153,25 @@ def test_replay_gives_the_true_next_observation_and_n_step_sums(n_step):
     table = learner.table
     table["reward"][:] = table["age"]
     sample = learner.sample()
-    reward, discount, _ = learner.rewards_ahead(sample)
+    reward, discount, _ = learner.n_step_rewards(sample)
     for index, row in enumerate(sample.path[:, 0]):
         total, steps = 0.0, 0
         while steps < n_step and table["next"][row] >= 0:
             row = table["next"][row]
             total, steps = total + 0.99**steps * table["reward"][row], steps + 1
         assert (reward[index, 0], discount[-1, index, 0]) == pytest.approx((total, 0.99**steps))
-        np.testing.assert_array_equal(sample.later.inputs[0][index], table.obs[0][row])
+        np.testing.assert_array_equal(sample.last.inputs[0][index], table.obs[0][row])
 
 
 def test_burn_in_warms_the_memory_on_the_steps_before_a_sequence():
     line = f"{toy('Corridor')} {SAC} {MEMORY} algo.burn_in=2 algo.buffer_init_steps=1e4"
     learner = learner_of(advance(trainer(line), 960))
     sample, age = learner.sample(), learner.table["age"]
-    assert set(age[sample.now.runs.first]) == {0, 2, 6}
-    np.testing.assert_array_equal(sample.now.runs.rows[sample.now.wanted], sample.path[:, 0])
-    np.testing.assert_array_equal(sample.now.runs.rows[sample.later.wanted], sample.path[:, -1])
+    assert set(age[sample.first.sequences.first]) == {0, 2, 6}
+    np.testing.assert_array_equal(
+        sample.first.sequences.rows[sample.first.wanted], sample.path[:, 0]
+    )
+    np.testing.assert_array_equal(
+        sample.first.sequences.rows[sample.last.wanted], sample.path[:, -1]
+    )
     assert (age[sample.path[:, 0]].reshape(-1, 4) % 4 == np.arange(4)).all()

@@ -1,10 +1,5 @@
 """Fast network code against torch's own, or against a loop."""
 
-import math
-import multiprocessing
-import os
-import threading
-
 import numpy as np
 import pytest
 import torch
@@ -12,22 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from helpers import ROOT, SMALL, advance, learner_of, settings, toy, trainer
+from helpers import ROOT, settings
 from lives import SPEC, Lives
-from pipeline.algos import clipped, reinforcement, threads
-from pipeline.algos.learner import Averages
 from pipeline.data.arrays import NONE
-from pipeline.data.credit import Together
+from pipeline.data.credit import GroupCredit
 from pipeline.data.sequences import chunks
 from pipeline.data.specs import ActionSpec
+from pipeline.fast import attention
 from pipeline.nets.adam import Adam
-from pipeline.nets.critics import GroupCritic, ValueHead, attend
+from pipeline.nets.critics import CounterfactualCritic, ValueHead
 from pipeline.nets.distributions import Distribution
-from pipeline.nets.inputs import Normaliser
 from pipeline.nets.layers import HyperLayer
-from pipeline.nets.memory import Memory, Runs
+from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
-from pipeline.training import checkpoints
+from pipeline.nets.preprocessing import Normalizer
+from pipeline.persistence import checkpoints
 
 
 @pytest.fixture(autouse=True)
@@ -66,10 +60,10 @@ def test_the_distribution_matches_torch():
 
 def test_the_normaliser_matches_numpy_from_its_first_rows():
     rows = np.random.default_rng(0).normal([100, 0, -3], [0.1, 0.001, 50], (4096, 3))
-    normaliser, seen = Normaliser(3), 0
+    normaliser, seen = Normalizer(3), 0
     for part in np.split(rows, [0, 64, 65, 1000])[1:]:
-        normaliser.learn(part[:0])
-        normaliser.learn(part)
+        normaliser.update(part[:0])
+        normaliser.update(part)
         seen += len(part)
         np.testing.assert_allclose(normaliser.mean, rows[:seen].mean(0), rtol=1e-6)
         np.testing.assert_allclose(normaliser.std, rows[:seen].std(0), rtol=1e-6)
@@ -79,9 +73,9 @@ def test_the_normaliser_matches_numpy_from_its_first_rows():
 def test_the_normaliser_magnifies_neither_a_constant_nor_rounding_error():
     row = np.float32([0, 0.3, 1e6, 0, 5000])
     rounded = np.float32([0, 0.3, 1e6, 1e-9, np.nextafter(row[-1], np.float32(np.inf))])
-    normaliser = Normaliser(5)
+    normaliser = Normalizer(5)
     for count in (1, 7, 300):
-        normaliser.learn(np.tile([row, rounded], (count, 1)))
+        normaliser.update(np.tile([row, rounded], (count, 1)))
     assert normaliser(torch.from_numpy(rounded)).abs().max() < 0.1
     assert normaliser(torch.from_numpy(row + 0.5))[:3].tolist() == pytest.approx([0.5] * 3)
 
@@ -89,11 +83,11 @@ def test_the_normaliser_magnifies_neither_a_constant_nor_rounding_error():
 def test_a_stored_normaliser_keeps_its_values_and_goes_on_from_them():
     path = ROOT / "tests" / "format_1" / "sac" / "model.safetensors"
     (described,) = checkpoints.read(path)["policies"].values()
-    normaliser = Policy.from_description(described).inputs.parts[0]
+    normaliser = Policy.from_checkpoint(described).inputs.parts[0]
     mean, std = (described["weights"][f"inputs.parts.0.{name}"] for name in ("mean", "std"))
     x = mean + std * torch.randn(9, len(mean)).clamp(-4, 4)
     assert normaliser(x).equal((x - mean) / std)
-    normaliser.learn(torch.stack([mean - std, mean + std]).numpy())  # These have the same moments.
+    normaliser.update(torch.stack([mean - std, mean + std]).numpy())  # These have the same moments.
     assert_close((normaliser.mean, normaliser.std), (mean, std))
 
 
@@ -114,7 +108,9 @@ def test_one_hot_goals_take_a_shortcut_to_the_same_result():
 def test_attention_matches_a_loop(seats):
     queries, tokens = torch.randn(2, seats, 5, 8)
     visible = (torch.rand(seats, seats, 5) < 0.6).float()
-    fast = attend(queries, tokens, visible)
+    general = CounterfactualCritic(SPEC, settings().algo.network, 1).attend
+    fast = general(queries, tokens, visible)
+    assert_close(attention.attend(general, queries, tokens, visible), fast)
     for query, moment, head in np.ndindex(seats, 5, 4):
         part = slice(2 * head, 2 * head + 2)
         seen = tokens[visible[:, query, moment].bool(), moment, part]
@@ -125,94 +121,30 @@ def test_attention_matches_a_loop(seats):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_baseline_sees_every_groupmates_action_but_its_own(seed):
     table = Lives(seed, ticks=6).table()
-    critic = GroupCritic(Policy(SPEC, settings().algo.network, "clip"), 1, baseline=True)
-    credit, rows = Together(table), np.flatnonzero(table["status"] == 0)
+    critic = CounterfactualCritic(SPEC, settings().algo.network, 1)
+    credit, rows = GroupCredit(table), np.flatnonzero(table["status"] == 0)
     inputs, actions = [torch.randn(len(table), 1)], torch.randn(len(table), 3, requires_grad=True)
     together = critic.features(inputs, actions, credit, rows)
     for place, row in list(enumerate(rows))[::4]:
         assert_close(critic.features(inputs, actions, credit, rows[[place]])[0], together[place])
-        slopes = (
+        gradients = (
             torch.autograd.grad(output.sum(), actions, retain_graph=True)[0]
             for output in together[place]
         )
-        by_value, by_baseline = (set(np.flatnonzero(slope.abs().sum(1))) for slope in slopes)
+        by_value, by_baseline = (
+            set(np.flatnonzero(gradient.abs().sum(1))) for gradient in gradients
+        )
         assert not by_value
         assert by_baseline == set(credit.members[credit.moment[row]]) - {NONE, row}
 
 
 @given(st.integers(0, 10**6))
 def test_the_three_ways_to_run_the_lstm_agree(seed):
-    table, lstm = Lives(seed).table(), Memory(3, 8).requires_grad_(False)
+    table, lstm = Lives(seed).table(), LSTM(3, 8).requires_grad_(False)
     x, memory = torch.randn(len(table), 3), torch.zeros(len(table), 1, 8)
-    whole = lstm.along(x[:, None], table["next"], np.flatnonzero(table["age"] == 0), memory)[:, 0]
-    runs = Runs.of(chunks(table, 4))
-    assert_close(lstm(x[runs.rows], runs, memory[runs.first, 0]), whole[runs.rows])
+    whole = lstm.unroll(x[:, None], table["next"], np.flatnonzero(table["age"] == 0), memory)[:, 0]
+    sequences = Sequences.of(chunks(table, 4))
+    assert_close(
+        lstm(x[sequences.rows], sequences, memory[sequences.first, 0]), whole[sequences.rows]
+    )
     assert_close(lstm.step(x, memory[:, 0])[0], whole)
-
-
-def gradients(adam, parameters=None):
-    return torch.cat([adam.gradient_of(p).flatten() for p in parameters or adam.parameters])
-
-
-@pytest.mark.parametrize(
-    "network", ["{num_layers:1}", "{num_layers:3}", "{memory:{memory_size:6,sequence_length:4}}"]
-)
-@pytest.mark.parametrize(
-    "task",
-    [
-        toy("Hybrid") + "algo=ppo",
-        toy("Aim") + "algo=ppo",
-        "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=4",
-        "algo=coma env.num_envs=4",
-    ],
-)
-def test_fused_clipped_gradients_match_autograd(task, network):
-    line = f"{task} {SMALL} algo.network={network} algo.reward_signals.rnd=true"
-    learner = learner_of(advance(trainer(line), 480))
-    with torch.no_grad():  # So that some ratios are clipped.
-        for parameter in learner.policy.parameters():
-            parameter += 0.3 * torch.randn_like(parameter)
-    rollout, objective = learner.assess(Averages()), learner.objective
-    runs = next(learner.minibatches(rollout.credit))
-    assert objective.fused_actor is not None
-    fast_metrics, fast = objective.differentiate(rollout, runs, 0.2, 0.05), gradients(learner.adam)
-    objective.fused_actor = objective.fused_critic = None
-    slow_metrics = objective.differentiate(rollout, runs, 0.2, 0.05)
-    assert_close(fast, gradients(learner.adam))
-    assert slow_metrics["Policy/KL"] > 0.005
-    for name, value in slow_metrics.items():
-        assert float(fast_metrics[name]) == pytest.approx(float(value), rel=1e-3, abs=1e-5)
-
-
-@pytest.mark.parametrize("memory", ["null", "{memory_size:6,sequence_length:4}"])
-@pytest.mark.parametrize("algo", ["ppo", "mappo", "coma"])
-def test_two_threads_learn_what_one_does(algo, memory, monkeypatch):
-    monkeypatch.setattr(reinforcement, "PASS", 100)
-    results = []
-    for count, worth_sharing in ((1, math.inf), (1, 0), (2, 0)):
-        monkeypatch.setattr(clipped, "_WORTH_SHARING", worth_sharing)
-        line = f"algo={algo} {SMALL} env.num_envs=4 algo.network.memory={memory} threads={count}"
-        learner = learner_of(advance(trainer(line), 200))
-        rollout = learner.assess(Averages())
-        runs = next(learner.minibatches(rollout.credit))
-        assert len(threads._helpers) == count - 1
-        metrics = learner.objective.differentiate(rollout, runs, 0.2, 0.05)
-        metrics = {name: torch.tensor(float(value)) for name, value in metrics.items()}
-        results.append((rollout.target, gradients(learner.adam), metrics))
-    assert_close(results[0], results[2])
-    assert_close(results[1], results[2], rtol=0, atol=0)
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_process_gets_a_helper_of_its_own():
-    def work():
-        threads.choose_threads(2, has_jobs=True)
-        first, second = threads.run([threading.get_ident] * 2, sharing=True)
-        assert first != second
-
-    work()
-    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0

@@ -21,7 +21,7 @@ from pipeline.mlagents import main as learn
 from pipeline.settings import CONF
 from pipeline.stages import ui
 from pipeline.tracking import journal
-from pipeline.training.trainer import Trainer
+from pipeline.training.rollout import Lockstep
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs sh and the stand-in build")
 AWKWARD = "Zoë's OneDrive - Acme, Inc (old)"
@@ -53,14 +53,14 @@ def words(line, through=("sh", "-c")):
 
 
 def press_ctrl_c_after_a_tick(patch):
-    tick = Trainer.tick
+    tick = Lockstep.tick
 
     def interrupted(self):
         tick(self)
-        if self.steps > 16:
+        if self.trainer.steps > 16:
             signal.raise_signal(signal.SIGINT)
 
-    patch.setattr(Trainer, "tick", interrupted)
+    patch.setattr(Lockstep, "tick", interrupted)
 
 
 def paste(line):

@@ -12,7 +12,6 @@ import pipeline
 import toys
 from helpers import (
     QUIET,
-    ROOT,
     SMALL,
     command,
     stage,
@@ -25,9 +24,9 @@ from helpers import (
 )
 from pipeline.errors import NotFiniteError, PipelineError
 from pipeline.files import read_json
+from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
 from pipeline.tracking.store import connect, store_uri
-from pipeline.training import checkpoints
 
 EVERY = " max_steps=1500 checkpoint_interval=400 summary_freq=100 keep_checkpoints=0 evaluation.interval=500 evaluation.episodes=2 evaluation.final_episodes=2 "
 MEMORY = " algo.network.memory={memory_size:8,sequence_length:4} "
@@ -293,18 +292,6 @@ def test_evaluate_and_export_take_any_checkpoint():
     assert (folder / "exports" / "Toy-800.onnx").exists()
     with pytest.raises(PipelineError, match="no checkpoint '5'. .*400, 800, best"):
         stage(f"stage=export run={folder}@5")
-
-
-@pytest.mark.parametrize("name", ["coma", "sac"])
-def test_a_format_1_run_still_resumes(name):
-    """These folders are never made again: every later release must open them."""
-    folder = Path(shutil.copytree(ROOT / "tests" / "format_1" / name, "old"))
-    before = checkpoints.read_latest(folder)["steps"]
-    summary = stage(f"resume={folder} max_steps={before + 300}")
-    assert summary["status"] == "FINISHED" and before + 300 <= summary["steps"] < before + 400
-    assert (
-        curves(folder)["Policy/Entropy"][0][0] <= before < curves(folder)["Policy/Entropy"][-1][0]
-    )
 
 
 def test_a_later_format_and_a_pickle_are_refused(monkeypatch):

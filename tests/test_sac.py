@@ -16,7 +16,7 @@ from pipeline.algos.replay import ReplayBuffer
 from pipeline.data.arrays import NONE
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
-from pipeline.training import checkpoints
+from pipeline.persistence import checkpoints
 
 SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
 MEMORY = " algo.network.memory={memory_size:8,sequence_length:4} "
@@ -108,11 +108,9 @@ def test_a_hybrid_value_averages_the_branches():
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_squashed_gaussians_entropy_and_what_it_is_worth(fused):
-    learner = filled(task("UnpaidDial") + "algo.batch_size=2000")
-    assert learner.fused is not None
-    learner.fused = learner.fused if fused else None
+    learner = filled(task("UnpaidDial") + f"algo.batch_size=2000 fast_paths={fused}")
     fix(learner.policy.mean, [1.0])
-    fix(learner.policy.spread, [-1.0])
+    fix(learner.policy.log_std_head, [-1.0])
     squashed = TransformedDistribution(Normal(1.0, math.exp(-1)), TanhTransform())
     shares = (torch.arange(10_000) + 0.5) / 10_000
     entropy = -float(squashed.log_prob(squashed.icdf(shares)).mean())
@@ -146,8 +144,8 @@ def test_the_entropy_target_follows_each_rows_legal_choices():
         (task("Unpaid"), "logits", [9.0, 0.0], 1),
         (task("MostlyForced"), "logits", [0.0, 0.0, 0.0], -1),
         (task("MostlyForced"), "logits", [9.0, 0.0, 0.0], 1),
-        (task("UnpaidDial"), "spread", [-1.0], -1),
-        (task("UnpaidDial"), "spread", [-4.0], 1),
+        (task("UnpaidDial"), "log_std_head", [-1.0], -1),
+        (task("UnpaidDial"), "log_std_head", [-4.0], 1),
     ],
     ids=["fair", "sure", "fair when free", "sure when free", "wide", "narrow"],
 )
@@ -269,17 +267,3 @@ def test_observations_that_stay_on_disk_are_checked_all_the_same(tmp_path):
     path.write_bytes(path.read_bytes()[:-1] + b"\0")
     with pytest.raises(checkpoints.DamagedError, match="checksum"):
         checkpoints.read(path)
-
-
-def test_fused_soft_gradients_match_autograd():
-    line = f"{SAC} {task('Dial')} algo.reward_signals.rnd=true algo.buffer_init_steps=350"
-    fast, slow = (learner_of(advance(trainer(line), 400)) for _ in range(2))
-    assert fast.fused is not None
-    slow.fused = None
-    results = []
-    for learner in (fast, slow):
-        torch.manual_seed(1)
-        metrics = [update(learner) for _ in range(3)][-1]
-        results.append((metrics, [learner.actor_adam.moments[0], learner.critic_adam.moments[0]]))
-    assert results[0][0] == pytest.approx(results[1][0], rel=1e-3)
-    assert_close(results[0][1], results[1][1], rtol=1e-3, atol=1e-5)

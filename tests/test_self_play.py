@@ -1,3 +1,4 @@
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -5,22 +6,22 @@ import pytest
 from PIL import Image
 
 from helpers import SMALL, advance, learner_of, stage, toy, train, trainer, values
-from pipeline.data.ledger import Ledger
+from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import TERMINATED, TRUNCATED
 from pipeline.errors import PipelineError
+from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.files import read_json
 from pipeline.nets.players import RandomPlayer
+from pipeline.self_play.opponents import LEARNER
+from pipeline.self_play.sides import Sides
 from pipeline.stages.tournament import fit_ratings
-from pipeline.training.opponents import LEARNER
-from pipeline.training.play import Venue
-from pipeline.training.sides import Sides
 from test_data import blank
 
 PLAY = SMALL + "algo.self_play={save_steps:200,swap_steps:100,team_change:400,window:3} "
 
 
-def roster_of(made):
-    return made.behaviors["Toy"].roster
+def pool_of(made):
+    return made.behaviors["Toy"].opponents
 
 
 @pytest.mark.parametrize(
@@ -51,36 +52,37 @@ def test_a_game_of_one_team_gives_no_wins_and_no_ratings(said):
 
 def test_a_stated_outcome_beats_the_sign_of_the_reward(said):
     line = f"{toy('Duel')} {PLAY} algo.self_play.team_change=1e9 algo.buffer_size=1e4 env.kwargs.rigged="
-    assert roster_of(advance(trainer(line + "stated"), 3000)).elo > 1280 and "Both" not in said.text
-    assert roster_of(advance(trainer(line + "signed"), 300)).elo < 1200
+    assert pool_of(advance(trainer(line + "stated"), 3000)).elo > 1280 and "Both" not in said.text
+    assert pool_of(advance(trainer(line + "signed"), 300)).elo < 1200
     assert said.text.count("Both teams lost") == 1
 
 
 def test_an_opponent_never_changes_in_mid_game_and_a_game_is_rated_once():
     made = trainer(f"env=soccer env.num_envs=8 env.kwargs.ticks=9 {PLAY} algo.self_play.anchors=[]")
-    behavior, facing, original = made.behaviors["Soccer"], {}, made.behaviors["Soccer"].act
+    behavior, facing, original = made.behaviors["Soccer"], {}, made.collector.act
 
-    def act(step, entry, players):
+    def act(reports):
+        step, entry, players = attrgetter("step", "info", "players")(reports["Soccer"])
         for episode, arena, player in zip(entry.episode, step.arena, players, strict=True):
-            opponent = None if player == LEARNER else behavior.roster.opponents.get(player)
+            opponent = None if player == LEARNER else behavior.opponents.opponents.get(player)
             weight = opponent and opponent.player.policy.logits.bias.sum().item()
             first = facing.setdefault(episode, (arena, player, weight))
             assert first[:2] == (arena, player) and (opponent is None or first[2] == weight)
         deciding = players[step.ended :].reshape(8, 2, 2)
         assert ((deciding == LEARNER).all(axis=2).sum(axis=1) == 1).all()
-        return original(step, entry, players)
+        return original(reports)
 
-    behavior.act = act
+    made.collector.act = act
     advance(made, 2000)
-    gathered = {name: numbers for name, _, numbers in behavior.tally.state_dict()["gathered"]}
+    gathered = {name: numbers for name, _, numbers in behavior.metrics.state_dict()["gathered"]}
     assert (
         len(gathered["Self-play/Win Rate"])
         == gathered["Environment/Episodes"].sum()
-        == behavior.ledger.begun / 2 - 8
+        == made.collector.trackers["Soccer"].begun / 2 - 8
     )
     assert (
         len({player for _, player, _ in facing.values()}) > 10
-        and len(behavior.roster.opponents) < 9
+        and len(behavior.opponents.opponents) < 9
     )
     assert made.steps == 2 * (made.ticks)  # Only the learning team's decisions are steps.
 
@@ -94,12 +96,12 @@ def test_teams_take_turns_and_only_the_learners_rows_are_stored():
 def test_prioritised_sampling_favours_whoever_still_wins():
     def share(sampling):
         line = f"{toy('Duel')} {PLAY} algo.buffer_size=1e4 algo.self_play={{opponents:['toys:highest'],"
-        roster = roster_of(
+        opponents = pool_of(
             advance(
                 trainer(line + f"sampling:{sampling},play_against_latest_model_ratio:0}}"), 2400
             )
         )
-        return np.mean([roster.draw() == roster.guests[0] for _ in range(4000)])
+        return np.mean([opponents.draw() == opponents.fixed[0] for _ in range(4000)])
 
     assert share("uniform") == pytest.approx(0.95 / 4, abs=0.03) and share("prioritized") > 0.4
 
@@ -110,7 +112,7 @@ def test_prioritised_sampling_favours_whoever_still_wins():
 def test_lessons_end_on_elo_or_win_rate(criteria):
     lessons = f"curriculum.lessons.l=[{{name:a,parameters:{{}},completion_criteria:{{{criteria}}}}},{{name:b,parameters:{{}}}}]"
     line = f"{toy('Duel')} {PLAY} algo.self_play.team_change=1e9 algo.buffer_size=1e4 {lessons} env.kwargs.rigged="
-    assert [advance(trainer(line + how), 900).curriculum.stage for how in ("stated", "signed")] == [
+    assert [advance(trainer(line + how), 900).curriculum.phase for how in ("stated", "signed")] == [
         1,
         0,
     ]
@@ -145,49 +147,49 @@ def test_a_tournament_ranks_checkpoints_and_other_players():
 def test_a_result_comes_from_the_whole_side(scorer, grouped):
     game = f"{toy('Doubles', 4)} env.kwargs.scorer={scorer} env.kwargs.grouped={grouped}"
     made = trainer(f"{game} {PLAY} algo.self_play.anchors=[] algo.buffer_size=1e4")
-    tally = made.behaviors["Toy"].tally
+    metrics = made.behaviors["Toy"].metrics
     advance(made, 390)
-    assert tally.report()["Self-play/Win Rate"] == 1
+    assert metrics.report()["Self-play/Win Rate"] == 1
     advance(made, 420)
-    tally.report()
-    before = roster_of(made).elo
+    metrics.report()
+    before = pool_of(made).elo
     advance(made, 600)  # Now the other team learns, and its rewards of 0 are losses.
-    assert tally.report()["Self-play/Win Rate"] == 0 and roster_of(made).elo < before - 10
+    assert metrics.report()["Self-play/Win Rate"] == 0 and pool_of(made).elo < before - 10
 
     def anyone(_, spec):
         return RandomPlayer(spec, 0)
 
-    scores = Venue(made.settings.env, {}, 100).contest(anyone, anyone, 0, 16)
+    scores = EvalEnvFactory(made.settings.env, {}, 100).play_against(anyone, anyone, 0, 16)
     assert scores["Toy"].result == [1.0] * 8 + [0.0] * 8
 
 
 def test_a_side_is_judged_by_members_that_ended_earlier_if_the_last_tell_nothing():
-    ledger, sides = Ledger(), Sides()
+    tracker, sides = EpisodeTracker(), Sides()
     more = {"arena": 0, "team": [0, 0, 1]}
     steps = [
         blank([0, 1, 2], **more),
         blank([0], arena=0, status=TERMINATED, reward=1),
         blank([1, 2], arena=0, team=[0, 1], status=TRUNCATED),
     ]
-    results = [sides.record({"Toy": (step, ledger.record(step))}).results for step in steps]
+    results = [sides.record({"Toy": (step, tracker.record(step))}).results for step in steps]
     assert results == [{}, {}, {0: 1.0, 1: 0.0}]
 
 
 def test_a_win_against_an_equal_moves_both_ratings_by_half_of_k():
     game = f"{toy('Doubles', 1)} env.kwargs.scorer=0 env.kwargs.grouped=true"
-    roster = roster_of(advance(trainer(f"{game} {PLAY} algo.self_play.anchors=[]"), 2))
-    half = roster.settings.elo_k / 2
-    assert roster.elo == 1200 + half
-    assert sorted(each.rating for each in roster.opponents.values()) == [1200 - half, 1200]
+    opponents = pool_of(advance(trainer(f"{game} {PLAY} algo.self_play.anchors=[]"), 2))
+    half = opponents.settings.elo_k / 2
+    assert opponents.elo == 1200 + half
+    assert sorted(each.rating for each in opponents.opponents.values()) == [1200 - half, 1200]
 
 
 def test_the_favourite_gains_less_from_a_win():
     game = f"{toy('Doubles', 1)} env.kwargs.scorer=0 env.kwargs.grouped=true"
     made = trainer(f"{game} {PLAY} algo.self_play.anchors=[]")
     made.tick()
-    roster_of(made).elo = 1600.0
-    roster = roster_of(advance(made, 2))
-    assert roster.elo == pytest.approx(1600 + roster.settings.elo_k / 11)
+    pool_of(made).elo = 1600.0
+    opponents = pool_of(advance(made, 2))
+    assert opponents.elo == pytest.approx(1600 + opponents.settings.elo_k / 11)
 
 
 def test_opponents_in_one_group_are_called_out(said):

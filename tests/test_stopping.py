@@ -15,8 +15,9 @@ from pipeline import interrupts
 from pipeline.algos.ppo import PPO
 from pipeline.errors import StoppedError
 from pipeline.files import read_json
-from pipeline.training import checkpoints
-from pipeline.training.session import Session
+from pipeline.persistence import checkpoints
+from pipeline.training.evaluator import Evaluator
+from pipeline.training.runner import Runner
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 LEARNT = (
@@ -53,22 +54,22 @@ def test_scores_from_an_easier_lesson_do_not_stand_as_the_best():
     lessons = f"curriculum.lessons.l=[{first},{{name:b,parameters:{{level:9}}}}]"
     judging = "env.separate_evaluation=false evaluation={interval:16,episodes:40}"
     best = best_of(train(f"{toy('Graded')} {lessons} {judging} max_steps=600").folder)
-    assert (best["stage"], best["score"]) == (1, 0.0)
+    assert (best["phase"], best["score"]) == (1, 0.0)
 
 
 @posix
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGINT"])
 def test_a_signal_saves_the_run_and_its_repeat_does_not_cut_that_short(name, monkeypatch):
-    def twice(session, save=Session._save):
+    def twice(runner, save=Runner._save):
         signal.raise_signal(signal.Signals[name])
-        save(session)
+        save(runner)
 
     def pay(env, actions):
         if len(played := env.__dict__.setdefault("played", [])) == 20:
             signal.raise_signal(signal.Signals[name])
         return played.append(1) or 0.0
 
-    monkeypatch.setattr(Session, "_save", twice)
+    monkeypatch.setattr(Runner, "_save", twice)
     monkeypatch.setattr(toys.Echo, "pay", pay)
     with pytest.raises(StoppedError, match=name):
         train(LEARNT)
@@ -100,7 +101,7 @@ def test_a_signal_breaks_into_a_game_that_hangs(monkeypatch):
 
 @posix
 def test_a_signal_in_the_final_evaluation_keeps_the_model_and_says_how_to_go_on(monkeypatch, said):
-    monkeypatch.setattr(Session, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Evaluator, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(StoppedError, match="SIGTERM"):
         train(LEARNT + "max_steps=64")
     assert stopped_run() == 64 and "To go on" in said.text

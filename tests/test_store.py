@@ -23,12 +23,12 @@ from pipeline.cli.command import Command
 from pipeline.cli.overrides import compose, normalised, plain
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.persistence import checkpoints
 from pipeline.stages.train import train as train_with
 from pipeline.tracking.journal import curves
 from pipeline.tracking.run import Identity
 from pipeline.tracking.store import connect, store_uri
 from pipeline.tracking.uploader import follow
-from pipeline.training import checkpoints
 from stores import assert_every_point_arrived_once, client_of, free_port, mlflow_server, runs_in
 
 TINY = f"{toy('Echo')} algo=ppo {SMALL} max_steps=640 summary_freq=64"

@@ -14,8 +14,8 @@ from pipeline.cli.main import run
 from pipeline.cli.overrides import compose
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.persistence import checkpoints
 from pipeline.tracking.store import connect, store_uri
-from pipeline.training import checkpoints
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 TINY = f"{QUIET} {SMALL} max_steps=300 "

@@ -17,8 +17,8 @@ from helpers import PLAYER, QUIET, SMALL, advance, environment, start, train, tr
 from pipeline.data.step import Actions
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
+from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
-from pipeline.training import checkpoints
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux build")
 ODD_PLAYER = PLAYER.with_name("odd_player.py")
@@ -59,8 +59,11 @@ def test_agents_that_are_registered_after_their_first_decision_form_their_group(
     made = trainer(unity("latecomers", "--areas", 4, algo="coma"))
     with closing(made.env):
         behavior = advance(made, 600).behaviors["Rescue"]
-    metrics = behavior.tally.report()
-    assert behavior.ledger.groups["size"].max() == 3 and metrics["Environment/Episodes"] < 15
+    metrics = behavior.metrics.report()
+    assert (
+        made.collector.trackers[behavior.name].groups["size"].max() == 3
+        and metrics["Environment/Episodes"] < 15
+    )
 
 
 def test_a_group_whose_members_end_one_at_a_time_has_lessons_a_score_and_a_best_model(said):

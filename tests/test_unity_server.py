@@ -13,7 +13,7 @@ import pytest
 
 from pipeline.envs.unity.http2 import Connection
 from pipeline.envs.unity.messages import UnityMessage
-from pipeline.envs.unity.server import METHOD, Server, Switchboard
+from pipeline.envs.unity.server import METHOD, RequestQueue, Server
 
 OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 SMALL_WINDOWS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
@@ -21,7 +21,7 @@ SMALL_WINDOWS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 102
 
 @pytest.fixture
 def served():
-    board = Switchboard()
+    board = RequestQueue()
     with closing(Server(None, 0, board, board.put)) as server:
         yield server, board
 
@@ -62,7 +62,7 @@ def test_messages_of_any_size_arrive_whole_in_both_directions(served, options):
 
 def test_the_client_is_given_more_room_as_it_uses_it_up(monkeypatch):
     monkeypatch.setattr("pipeline.envs.unity.http2._LARGEST_WINDOW", 100_000)
-    board = Switchboard()
+    board = RequestQueue()
     with closing(Server(None, 0, board, board.put)) as server, dial(server) as channel:
         for _ in range(20):
             assert exchange((server, board), channel, bytes(30_000), b"") == (bytes(30_000), b"")
@@ -98,7 +98,7 @@ def test_a_game_in_mid_step_is_told_to_quit_at_its_next_call(served):
     with dial(server) as channel, ThreadPoolExecutor(1) as game:
         exchange(served, channel, b"1", b"a")
         last = game.submit(lambda: time.sleep(0.2) or channel.unary_unary(METHOD)(b"2", timeout=30))
-        server.say_goodbye(patience=30)
+        server.request_quit(patience=30)
         server.close()
         assert UnityMessage.FromString(last.result()).header.status == 400
 

@@ -18,7 +18,7 @@ from pipeline.data.step import TERMINATED, TRUNCATED, Actions
 from pipeline.envs.parameters import Constant, Gaussian, MultiRange, Uniform
 from pipeline.envs.unity import messages, side_channels
 from pipeline.envs.unity.actions import ActionEncoder, action_spec
-from pipeline.envs.unity.agents import AgentList, Roll
+from pipeline.envs.unity.agents import AgentList, AgentRegistry
 from pipeline.envs.unity.builds import find_build
 from pipeline.errors import PipelineError
 from unity_player import wire
@@ -47,7 +47,9 @@ def png(*pictures):
 
 def decoded(observation, package="3.0.0", order="auto"):
     data = listed({"observations": [observation]})
-    return AgentList(BRAIN, data, ("1.5.0", package), order).step(data, 0, Roll()).obs[0][0]
+    return (
+        AgentList(BRAIN, data, ("1.5.0", package), order).step(data, 0, AgentRegistry()).obs[0][0]
+    )
 
 
 def test_the_descriptor_is_compiled_from_the_proto_file():
@@ -159,7 +161,7 @@ def test_reused_ids_groups_and_masks():
 
     first, roll = (
         listed(agent(0, group=7), agent(5, group=7, forbidden=[True, False]), agent(9)),
-        Roll(),
+        AgentRegistry(),
     )
     agents = AgentList(BRAIN, first, ("1.5.0", "3.0.0"), "auto")
     step = agents.step(first, 0, roll)
@@ -192,7 +194,7 @@ def test_unpacked_numbers_are_accepted():
     )
     record = messages.field_header(13, len(observation)) + observation + b"\x58\x01\x58\x00"
     data = messages.field_header(1, len(record)) + record
-    step = AgentList(BRAIN, data, ("1.5.0", "3.0.0"), "auto").step(data, 0, Roll())
+    step = AgentList(BRAIN, data, ("1.5.0", "3.0.0"), "auto").step(data, 0, AgentRegistry())
     assert (step.obs[0].tolist(), step.mask.tolist()) == ([[1, 2]], [[False, True]])
 
 
@@ -228,7 +230,7 @@ def test_an_agent_can_change_groups_at_any_report_and_a_number_means_one_group_i
         [record(1, 5), record(2, 5), record(3, 0, done=True)],
         [record(1, 5), record(2, 0)],
     ]
-    roll, groups = Roll(), []
+    roll, groups = AgentRegistry(), []
     agents = AgentList(BRAIN, listed(*messages[0]), ("1.5.0", "3.0.0"), "auto")
     for message in messages:
         step = agents.step(listed(*message), 0, roll)

@@ -396,3 +396,17 @@ class Slow(Echo):
     def pay(self, actions):
         time.sleep(0.005)
         return super().pay(actions)
+
+
+class Privileged(Solo):
+    """Pays a bit that only the critic can see, whatever the agent does."""
+
+    spec = BehaviorSpec(
+        (Sensor("nothing", (1,)), Sensor("state", (2,), role="critic")), ActionSpec(1)
+    )
+
+    def observe(self):
+        return [np.ones((self.count, 1), np.float32), 10 + one_hot(self.secret, 2)]
+
+    def pay(self, actions):
+        return self.secret

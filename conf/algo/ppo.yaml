@@ -5,8 +5,9 @@ defaults:
 
 _target_: pipeline.algos.ppo.PPO
 name: ppo
-critic: agent # each agent's own value; mappo has group, and coma has counterfactual
-shared_critic: false # the critic uses the actor's body
+critic: agent # each agent's own value; group (mappo), counterfactual (coma), or your own class
+shared_critic: false # the critic uses the policy's body
+loss: null # your own subclass of PPOLoss, as package.module.Class
 
 buffer_size: 4096 # transitions between two updates
 num_epoch: 4 # passes over them

@@ -1,1 +1,1 @@
-"""An environment, an encoder and an algorithm that live outside `pipeline`."""
+"""An environment, an encoder, an algorithm, a critic and a loss that live outside `pipeline`."""

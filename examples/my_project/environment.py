@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import TERMINATED, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvSettings, Launch, Tick
+from pipeline.envs.protocol import EnvContext, EnvSettings, Tick
 from pipeline.settings import Count
 
 
@@ -16,12 +16,12 @@ class LineSettings(EnvSettings):
 
 
 class Line:
-    def __init__(self, settings: LineSettings, launch: Launch) -> None:
+    def __init__(self, settings: LineSettings, context: EnvContext) -> None:
         self.specs = {
             "Walker": BehaviorSpec((Sensor("distance", (1,)),), ActionSpec(branches=(2,)))
         }
         self.length, self.parameters = settings.length, {}
-        self.rng = np.random.default_rng(launch.seed)
+        self.rng = np.random.default_rng(context.seed)
         self.slots = np.arange(settings.num_envs)
         self.distance = np.zeros(settings.num_envs)
 

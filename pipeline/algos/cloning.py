@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.algos.learner import Averages
+from pipeline.algos.base import MinibatchMetrics
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import Array
 from pipeline.data.sequences import chunks
@@ -15,17 +15,17 @@ from pipeline.demos.reading import load_demonstrations
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch
 from pipeline.nets.distributions import Distribution
-from pipeline.nets.memory import Runs
+from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.rewards.signal import Metrics
 from pipeline.state import Stateful
 
 
-def imitate(policy: Policy, table: Table, runs: Runs) -> tuple[Distribution, Batch]:
-    """What the policy would do on these rows. Each run starts with a blank memory."""
-    batch = Batch.of(table, runs.rows, policy.device)
-    memory = torch.zeros(len(runs.first), policy.settings.memory_size, device=policy.device)
-    outputs = policy.forward(policy.inputs(batch.obs), runs, memory)
+def predict(policy: Policy, table: Table, sequences: Sequences) -> tuple[Distribution, Batch]:
+    """What the policy would do on these rows. Each sequence starts with a blank memory."""
+    batch = Batch.of(table, sequences.rows, policy.device)
+    memory = torch.zeros(len(sequences.first), policy.settings.memory_size, device=policy.device)
+    outputs = policy.forward(policy.inputs(batch.obs), sequences, memory)
     # A recorded mask can be stale. Whatever the expert did was evidently allowed.
     mask = batch.mask
     if mask is not None:
@@ -34,27 +34,27 @@ def imitate(policy: Policy, table: Table, runs: Runs) -> tuple[Distribution, Bat
 
 
 def cloning_loss(
-    policy: Policy, choice: Distribution, expert: Batch, sample: bool = True
+    policy: Policy, distribution: Distribution, expert: Batch, sample: bool = True
 ) -> Tensor:
-    """Squared error in -1..1, plus cross-entropy. A sampled action also shrinks the spread."""
+    """Squared error in -1..1, plus cross-entropy. A sampled action also shrinks the deviation."""
     parts = []
-    if choice.spec.continuous:
-        raw = choice.sample()[0] if sample else choice.mean
-        unit = raw.tanh() if policy.squash == "tanh" else raw / CLIP  # Clipping has no gradient.
+    if distribution.spec.continuous:
+        raw = distribution.sample()[0] if sample else distribution.mean
+        unit = raw / CLIP if policy.squash == "clip" else policy.squashed(raw)  # Keeps a gradient.
         parts.append((unit - policy.actions.unit(expert.continuous)).square().mean())
-    if choice.branches:
-        parts.append(-torch.cat(choice.chosen(expert.discrete)).mean())
+    if distribution.branches:
+        parts.append(-torch.cat(distribution.chosen(expert.discrete)).mean())
     return sum(parts[1:], parts[0])
 
 
-def shuffled(matrix: Array, size: int, rng: np.random.Generator) -> Iterator[Runs]:
-    """One pass over the runs in `matrix`, about `size` at a time."""
+def shuffled(matrix: Array, size: int, rng: np.random.Generator) -> Iterator[Sequences]:
+    """One pass over the sequences in `matrix`, about `size` at a time."""
     for part in np.array_split(rng.permutation(len(matrix)), max(len(matrix) // size, 1)):
-        yield Runs.of(matrix[part])
+        yield Sequences.of(matrix[part])
 
 
 class Cloning(Stateful):
-    """Passes over demonstrations with an optimiser of its own, at a rate that decays."""
+    """Behavioural cloning beside RL, as in ML-Agents: its own optimiser, at a decaying rate."""
 
     saved = ("adam", "rng")
 
@@ -65,22 +65,24 @@ class Cloning(Stateful):
         self.length = algo.network.sequence_length
         self.size = max((self.settings.batch_size or algo.batch_size) // self.length, 1)
         self.table = load_demonstrations(self.settings.demo_path, policy.spec)
-        self.runs = chunks(self.table, self.length)
+        self.sequences = chunks(self.table, self.length)
         self.adam = Adam(policy.parameters(), algo.max_grad_norm)
         self.rng = np.random.default_rng(seed)
 
     def update(self, steps: int, once: bool = False) -> Metrics:
         """`num_epoch` passes, or with `once` a single minibatch."""
-        settings, averages = self.settings, Averages()
+        settings, metrics = self.settings, MinibatchMetrics()
         rate = self.rate * (1 - steps / settings.steps if settings.steps else 1)
         if rate <= 0:
             return {}
         most = max(settings.samples_per_update // self.length, 1)
-        most = self.size if once else most if settings.samples_per_update else len(self.runs)
+        most = self.size if once else most if settings.samples_per_update else len(self.sequences)
         for _ in range(1 if once else settings.num_epoch):
-            chosen = self.rng.choice(len(self.runs), min(most, len(self.runs)), replace=False)
-            for runs in shuffled(self.runs[chosen], self.size, self.rng):
-                loss = cloning_loss(self.policy, *imitate(self.policy, self.table, runs))
+            chosen = self.rng.choice(
+                len(self.sequences), min(most, len(self.sequences)), replace=False
+            )
+            for sequences in shuffled(self.sequences[chosen], self.size, self.rng):
+                loss = cloning_loss(self.policy, *predict(self.policy, self.table, sequences))
                 self.adam.minimise(loss, rate)
-                averages.add({"Losses/Pretraining Loss": loss.detach()})
-        return averages.means()
+                metrics.add({"Losses/Pretraining Loss": loss.detach()})
+        return metrics.means()

@@ -1,38 +1,50 @@
-"""The on-policy learner. PPO, MAPPO and COMA differ only in their critic."""
+"""The on-policy learner. `ppo`, `mappo` and `coma` differ only in their critic."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-from typing import Literal, Self
+from collections.abc import Callable, Iterator
+from typing import Self
 
 import numpy as np
 import torch
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
-from pipeline.algos import threads
-from pipeline.algos.clipped import Objective, Rollout
-from pipeline.algos.learner import Averages, Context, check_fits_in_memory
-from pipeline.algos.reinforcement import ReinforcementLearner, passes
+from pipeline.algos.base import LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.ppo_loss import PPOLoss, RolloutBatch
+from pipeline.algos.recording import GroupRecordingActor, RecordingActor
+from pipeline.algos.reinforcement import ReinforcementLearner, build_signals, in_chunks
 from pipeline.algos.settings import ReinforcementSettings, Schedule, scheduled
 from pipeline.data.arrays import NONE, Array
-from pipeline.data.credit import Credit
-from pipeline.data.ledger import Entry
-from pipeline.data.returns import lambda_returns
+from pipeline.data.credit import Credit, GroupCredit
+from pipeline.data.returns import gae, lambda_returns
 from pipeline.data.sequences import chunks
-from pipeline.data.step import Actions, Step
 from pipeline.data.table import Table
+from pipeline.errors import PipelineError, choices
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch, tensor
-from pipeline.nets.critics import AgentCritic, Critic, GroupCritic
+from pipeline.nets.critics import AgentCritic, CounterfactualCritic, Critic, GroupCritic
 from pipeline.nets.distributions import Distribution
-from pipeline.nets.memory import Runs
-from pipeline.settings import Count, NonNegative, Positive, Share, wrong
+from pipeline.nets.lstm import Sequences
+from pipeline.nets.players import Actor
+from pipeline.nets.policy import Policy
+from pipeline.rewards.signal import Metrics, RewardSignal
+from pipeline.settings import (
+    Count,
+    Fixed,
+    NonNegative,
+    Positive,
+    Share,
+    invalid,
+    locate,
+    subclass_of,
+)
+
+CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": CounterfactualCritic}
 
 
 class PPOSettings(ReinforcementSettings):
-    critic: Literal["agent", "group", "counterfactual"]
-    shared_critic: bool
+    critic: Fixed[str]
+    shared_critic: Fixed[bool]
+    loss: str | None = None  # A default, since the first release's runs do not name it.
     num_epoch: Count
     lambd: Share
     time_horizon: Count | None
@@ -43,119 +55,150 @@ class PPOSettings(ReinforcementSettings):
     normalize_values: bool
     optimistic_critic: bool
 
+    @field_validator("critic")
+    @classmethod
+    def _a_critic(cls, name: str) -> str:
+        if name not in CRITICS and "." not in name:
+            raise invalid("", f"there is no '{name}'. {choices(name, [*CRITICS, 'my.Critic'])}")
+        return name if name in CRITICS else subclass_of(Critic, name)
+
+    @field_validator("loss")
+    @classmethod
+    def _a_loss(cls, name: str | None) -> str | None:
+        return name and subclass_of(PPOLoss, name)
+
     @model_validator(mode="after")
     def _only_an_agent_shares(self) -> Self:
         if self.shared_critic and self.critic != "agent":
-            raise wrong("shared_critic", "a group's critic cannot share the actor's body. Use ppo.")
+            raise invalid("shared_critic", "only ppo's critic can share the policy's body.")
         return self
 
 
 class PPO(ReinforcementLearner):
+    """Proximal policy optimisation (Schulman et al. 2017), with any `Critic`.
+
+    With an `AgentCritic` it is PPO, or for several agents independent PPO (IPPO). With a
+    `GroupCritic` it is MAPPO (Yu et al. 2022), and with a `CounterfactualCritic` it is MA-POCA
+    (Cohen et al. 2021). Unlike in those papers, a rollout is the next `buffer_size` transitions
+    of whichever agents report, and each reward signal has its own value and discount.
+    """
+
     saved = (*ReinforcementLearner.saved, "critic", "adam", "collected")
 
-    def __init__(self, settings: PPOSettings, context: Context) -> None:
-        super().__init__(settings, context)
-        self.settings, streams = settings, len(self.signals)
-        self.critic: Critic = (
-            AgentCritic(self.policy, streams, settings.shared_critic)
-            if settings.critic == "agent"
-            else GroupCritic(self.policy, streams, baseline=settings.critic == "counterfactual")
-        ).to(self.device)
-        self.critic.head.set_first_guess(settings.optimistic_critic)
-        self.adam = Adam(
-            [*self.policy.parameters(), *self.critic.parameters()], settings.max_grad_norm
-        )
-        self.objective = Objective(self.policy, self.critic, self.adam)
-        self.has_jobs = self.objective.has_jobs
-        actions, memory = context.spec.actions, settings.network.memory_size
-        extra = {
-            "raw": actions.continuous,
-            "outputs": 2 * actions.continuous + actions.choices,
-            "memory": memory,
-            "critic_memory": memory * self.critic.outputs,
+    def __init__(
+        self,
+        settings: PPOSettings,
+        context: LearnerContext,
+        policy: Policy,
+        table: Table,
+        signals: dict[str, RewardSignal],
+        critic: Critic,
+    ) -> None:
+        super().__init__(settings, context, policy, table, signals)
+        self.settings, self.critic = settings, critic
+        self.loss: PPOLoss = (locate(settings.loss) if settings.loss else PPOLoss)(policy, critic)
+        self.adam = Adam([*policy.parameters(), *critic.parameters()], settings.max_grad_norm)
+        self.collected = 0  # transitions since the last update
+
+    @classmethod
+    def build(cls, settings: PPOSettings, context: LearnerContext) -> Self:
+        spec, network = context.spec, settings.network
+        policy = Policy(spec, network, "clip").to(context.device)
+        signals = build_signals(settings, context)
+        if settings.shared_critic and len(spec.sensors) > len(policy.spec.sensors):
+            raise PipelineError("shared_critic: a critic-only sensor needs a critic of its own.")
+        kind = CRITICS.get(settings.critic) or locate(settings.critic)
+        critic = kind(spec, network, len(signals), *[policy] * settings.shared_critic)
+        critic.to(context.device).head.initialize(settings.optimistic_critic)
+        columns = {
+            "raw": spec.actions.continuous,
+            "outputs": 2 * spec.actions.continuous + spec.actions.choices,
+            "memory": network.memory_size,
+            "critic_memory": network.memory_size * critic.outputs,
         }
-        check_fits_in_memory(context.spec, settings.buffer_size, **extra)
-        self.table = Table(context.spec, None, **extra)
-        self.collected = 0
+        check_fits_in_memory(spec, settings.buffer_size, **columns)
+        return cls(settings, context, policy, Table(spec, None, **columns), signals, critic)
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic}
 
-    def observe(self, step: Step, entry: Entry) -> int:
-        if self.settings.critic != "agent":  # Pooling the members' copies would count it again.
-            step = replace(step, group_reward=entry.group_gain)
-        completed = super().observe(step, entry)
+    def recording_actor(self, actor: Actor) -> RecordingActor:
+        grouped = issubclass(self.critic.credit, GroupCredit)
+        return (GroupRecordingActor if grouped else RecordingActor)(actor, self.table)
+
+    def receive(self, rows: slice) -> int:
+        completed = super().receive(rows)
         self.collected += completed
         return completed
 
-    def act(self, step: Step, age: Array) -> Actions:
-        made = self.actor.decide(step, age)
-        self.table.decide(
-            step.slot, made.actions, raw=made.raw, outputs=made.outputs, memory=made.memory
-        )
-        return made.actions
-
     def learn(self) -> dict[str, float]:
-        settings, averages = self.settings, Averages()
-        if self.collected < settings.buffer_size:
+        if self.collected < self.settings.buffer_size:
             return {}
+        settings, metrics, rows = self.settings, MinibatchMetrics(), self.table.transitions()
         rate = self.learning_rate
         epsilon = scheduled(settings.epsilon_schedule, settings.epsilon, 0.1, self.progress)
         beta = scheduled(settings.beta_schedule, settings.beta, 1e-5, self.progress)
-        averages.add({"Policy/Learning Rate": rate, "Policy/Epsilon": epsilon, "Policy/Beta": beta})
+        metrics.add({"Policy/Learning Rate": rate, "Policy/Epsilon": epsilon, "Policy/Beta": beta})
+        metrics.add({"Policy/Lag": self.version - self.table["version"][rows].mean()})
 
-        rollout = self.assess(averages)
-        for runs in self.minibatches(rollout.credit):
-            metrics = self.objective.differentiate(rollout, runs, epsilon, beta)
+        batch = self.compute_advantages(metrics)
+        for minibatch in self.minibatches(batch.credit):
+            metrics.add(self.compute_gradients(batch, minibatch, epsilon, beta))
             self.adam.step(rate)
-            averages.add(metrics | self.update_signals(runs.rows))
+            metrics.add(self.update_signals(minibatch.rows))
         if self.cloning:
-            averages.add(self.cloning.update(self.steps))
+            metrics.add(self.cloning.update(self.steps))
         self.adam.check("the policy or its critic")
-        self.check_add_ons()
+        self.check_auxiliary_losses()
 
         # Only now: a normaliser that moved between acting and updating would shift the ratio.
-        self.notice(self.table.transitions())
+        self.update_normalizers(rows, self.critic.inputs)
         self.table.carry_over()
         self.collected = 0
-        return averages.read()
+        return metrics.read()
+
+    def compute_gradients(
+        self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
+    ) -> Metrics:
+        policy_loss, metrics = self.loss.policy_loss(batch, minibatch, epsilon, beta)
+        value_loss, more = self.loss.value_loss(batch, minibatch)
+        self.adam.differentiate(policy_loss + value_loss)
+        return metrics | more
 
     @torch.no_grad()
-    def assess(self, averages: Averages) -> Rollout:
-        """Value every row, and give each transition its return and its advantage."""
+    def compute_advantages(self, metrics: MinibatchMetrics) -> RolloutBatch:
+        """Value every row, and give each transition its lambda-return and its advantage (GAE)."""
         table, settings, device, head = self.table, self.settings, self.device, self.critic.head
         batch, credit = Batch.of(table, slice(None), device), self.critic.credit(table)
-        inputs = self.policy.inputs(batch.obs)
-        actions = self.policy.actions(batch.continuous, batch.discrete)
-        estimates, critic_memory = self.estimate(inputs, actions, credit)
+        critic_inputs = self.critic.inputs(batch.obs)
+        actions = self.critic.actions(batch.continuous, batch.discrete)
+        estimates, critic_memory = self.estimate(critic_inputs, actions, credit)
+        value, baseline = estimates[:, 0], estimates[:, -1]  # The same, if there is no baseline.
 
         known = np.flatnonzero(table["next"] != NONE)
         own, shared = np.zeros((2, len(table), len(self.signals)), np.float32)
         own[known], shared[known] = (part.cpu().numpy() for part in self.rewards(known))
-        credited = credit.pooled(own, shared)
-        rows, returns = table.transitions(), self.returns(credit, credited, estimates[:, 0])
+        reward = credit.pooled(own, shared)
+        rows, returns = table.transitions(), self.returns(credit, reward, value)
         if settings.normalize_values and not head.updates:
             # Start at the level that agrees with the rewards. Left to the weights, an error that
             # all states share would be learnt unevenly, and the policy would chase the unevenness.
-            carried = self.returns(credit, 0 * credited, np.ones_like(credited))[rows].mean(axis=0)
-            level = (returns - estimates[:, 0])[rows].mean(axis=0) / np.maximum(1 - carried, 0.01)
+            carried = self.returns(credit, 0 * reward, np.ones_like(reward))[rows].mean(axis=0)
+            level = (returns - value)[rows].mean(axis=0) / np.maximum(1 - carried, 0.01)
             head.mean += tensor(level, device)
             estimates += level
-            returns = self.returns(credit, credited, estimates[:, 0])
+            returns = self.returns(credit, reward, value)
         if settings.normalize_values:
             head.rescale(tensor(returns[rows], device))
 
-        # The last estimate is the baseline where there is one, and otherwise the value.
-        advantage = (returns - estimates[:, -1]).mean(axis=1)
-        advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10)
-
-        averages.add(self.reward_metrics(torch.from_numpy((own + shared)[rows])))
+        metrics.add(self.reward_metrics(torch.from_numpy((own + shared)[rows])))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):
-            averages.add(self.by_stream(f"{name} Estimate", mean.tolist()))
+            metrics.add(self.by_stream(f"{name} Estimate", mean.tolist()))
         raw, outputs = tensor(table["raw"], device), tensor(table["outputs"], device)
-        return Rollout(
+        return RolloutBatch(
             credit,
-            inputs,
+            self.policy.inputs(batch.obs),
+            critic_inputs,
             batch.mask,
             raw,
             batch.discrete,
@@ -163,7 +206,7 @@ class PPO(ReinforcementLearner):
             Distribution(table.spec.actions, outputs, batch.mask).log_probs(raw, batch.discrete),
             tensor(table["memory"], device),
             critic_memory,
-            tensor(advantage[:, None], device),
+            tensor(gae(returns, baseline, rows)[:, None], device),
             (tensor(returns, device) - head.mean) / head.std,
         )
 
@@ -188,25 +231,27 @@ class PPO(ReinforcementLearner):
     ) -> tuple[Array, Tensor]:
         """The critic's estimates [R, outputs, streams], and its memory before each row."""
         table, critic, head = self.table, self.critic, self.critic.head
-        order = np.argsort(credit.moment, kind="stable")  # So that a pass holds whole groups.
+        order = np.argsort(credit.moment, kind="stable")  # So that a chunk holds whole groups.
         place = tensor(np.argsort(order), self.device)
 
-        def through(rows: Array) -> Tensor:
+        def evaluate(rows: Array) -> Tensor:
             features = critic.features(inputs, actions, credit, rows)
             return features if critic.memory else head.layer.forward(features)
 
-        jobs = [partial(through, rows) for rows in passes(order)]
-        results = torch.cat(threads.run(jobs, self.objective.worth_sharing(len(order))))[place]
+        results = torch.cat(self.map_chunks(evaluate, order))[place]
         table["critic_memory"][table["age"] == 0] = 0.0
         memory = tensor(table["critic_memory"], self.device)
         if critic.memory is not None:
             heads = np.flatnonzero(table["previous"] == NONE)
             memory = memory.view(len(table), critic.outputs, -1)
-            results = head.layer(critic.memory.along(results, table["next"], heads, memory))
+            results = head.layer(critic.memory.unroll(results, table["next"], heads, memory))
             table["critic_memory"][:] = memory.flatten(1).cpu().numpy()  # For rows carried over.
         return (results * head.std + head.mean).cpu().numpy(), memory
 
-    def minibatches(self, credit: Credit) -> Iterator[Runs]:
+    def map_chunks(self, function: Callable[[Array], Tensor], rows: Array) -> list[Tensor]:
+        return [function(chunk) for chunk in in_chunks(rows)]
+
+    def minibatches(self, credit: Credit) -> Iterator[Sequences]:
         """Shuffled, but with a group's moment kept together so that its value is computed once."""
         length = self.settings.network.sequence_length
         matrix = chunks(self.table, length)
@@ -218,4 +263,4 @@ class PPO(ReinforcementLearner):
                 + np.arange(len(matrix))
             )
             for start in range(0, len(matrix) - size + 1, size):
-                yield Runs.of(matrix[order[start : start + size]])
+                yield Sequences.of(matrix[order[start : start + size]])

@@ -6,49 +6,64 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.algos.base import Learner, LearnerContext
 from pipeline.algos.cloning import Cloning
-from pipeline.algos.learner import Context, Learner
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import Array
-from pipeline.data.ledger import Entry
-from pipeline.data.step import Step
+from pipeline.data.table import Table
 from pipeline.nets.batch import tensor
-from pipeline.nets.policy import Squash
-from pipeline.rewards.signal import Metrics, RewardSignal, Surroundings
+from pipeline.nets.policy import Policy
+from pipeline.nets.preprocessing import Preprocessor
+from pipeline.rewards.signal import Metrics, RewardSignal, SignalContext
 
-#: Rows in one pass of a network outside training. More would fall out of the processor's cache.
-PASS = 1024
+#: Rows in one forward pass outside training. More would fall out of the processor's cache.
+CHUNK = 1024
 
 
-def passes(rows: Array) -> list[Array]:
-    return [rows[start : start + PASS] for start in range(0, len(rows), PASS)]
+def in_chunks(rows: Array) -> list[Array]:
+    return [rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK)]
+
+
+def build_signals(
+    settings: ReinforcementSettings, context: LearnerContext
+) -> dict[str, RewardSignal]:
+    return {
+        name: signal.build(
+            SignalContext(context.spec.for_policy, context.new_seed(), context.device)
+        )
+        for name, signal in settings.reward_signals.items()
+    }
 
 
 class ReinforcementLearner(Learner):
-    saved = (*Learner.saved, "signals", "cloning", "lives")
+    """Learns from one stream of rewards for each signal, and perhaps from demonstrations too."""
+
+    saved = (*Learner.saved, "signals", "cloning", "recent_lives")
 
     def __init__(
-        self, settings: ReinforcementSettings, context: Context, squash: Squash = "clip"
+        self,
+        settings: ReinforcementSettings,
+        context: LearnerContext,
+        policy: Policy,
+        table: Table,
+        signals: dict[str, RewardSignal],
     ) -> None:
-        super().__init__(settings, context, squash)
-        self.signals: dict[str, RewardSignal] = {
-            name: signal.build(Surroundings(context.spec, self.new_seed(), self.device))
-            for name, signal in settings.reward_signals.items()
-        }
-        self.cloning = None
+        super().__init__(settings, context, policy, table)
+        self.signals, self.cloning = signals, None
         if settings.behavioral_cloning:
-            self.cloning = Cloning(settings, self.policy, self.new_seed())
-        self.lives = np.zeros(2)  # the decisions in recent lives, and their number
+            self.cloning = Cloning(settings, policy, context.new_seed())
+        self.recent_lives = np.zeros(2)  # decaying totals: their decisions, and their number
 
-    def observe(self, step: Step, entry: Entry) -> int:
-        if step.ended:
-            self.lives = self.lives * 0.99 + (entry.age[: step.ended].sum(), step.ended)
-        return super().observe(step, entry)
+    def receive(self, rows: slice) -> int:
+        if ended := np.count_nonzero(self.table["status"][rows]):
+            lengths = self.table["age"][rows][:ended]
+            self.recent_lives = self.recent_lives * 0.99 + (lengths.sum(), ended)
+        return super().receive(rows)
 
     def rewards(self, rows: Array) -> tuple[Tensor, Tensor]:
         """[rows, streams] twice: what each transition earns for the agent, and for its group."""
         table, signals = self.table, self.signals.values()
-        own = [signal.reward(table, part) for signal in signals for part in passes(rows)]
+        own = [signal.reward(table, part) for signal in signals for part in in_chunks(rows)]
         shared = np.array([signal.group_reward(table, rows) for signal in signals])
         return torch.cat(own).view(len(signals), -1).T, tensor(shared.T, self.device)
 
@@ -59,14 +74,15 @@ class ReinforcementLearner(Learner):
 
     def reward_metrics(self, reward: Tensor) -> Metrics:
         """Each stream's mean reward, over a life of the usual length."""
-        decisions, lives = self.lives.tolist()
+        decisions, lives = self.recent_lives.tolist()
         return self.by_stream("Reward", reward.mean(0) * (decisions / lives)) if lives else {}
 
-    def notice(self, rows: Array) -> None:
-        """Let the normalisers see new rows."""
-        self.policy.inputs.learn(self.table.obs, rows)
+    def update_normalizers(self, rows: Array, critic: Preprocessor) -> None:
+        """Show new rows to the policy's normaliser, the critic's and the reward signals'."""
+        for inputs in {self.policy.inputs, critic}:  # A shared critic has the policy's.
+            inputs.update(self.table.obs, rows)
         for signal in self.signals.values():
-            signal.notice(self.table, rows)
+            signal.update_normalizers(self.table, rows)
 
     def update_signals(self, rows: Array) -> Metrics:
         metrics: Metrics = {}
@@ -74,7 +90,7 @@ class ReinforcementLearner(Learner):
             metrics |= signal.update(self.table, rows)
         return metrics
 
-    def check_add_ons(self) -> None:
+    def check_auxiliary_losses(self) -> None:
         for signal in self.signals.values():
             signal.check()
         if self.cloning:

@@ -1,6 +1,6 @@
 """The replay buffer, and drawing minibatches from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,16 @@ from torch import Tensor
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.sequences import follow
 from pipeline.data.table import Table
-from pipeline.nets.batch import Batch, picked, read, tensor
-from pipeline.nets.memory import Runs
+from pipeline.nets.batch import Batch, read, select_rows, tensor
+from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import Policy
+from pipeline.nets.q_critics import QCritics
 
-Network = Callable[[Sequence[Tensor], Runs | None, Tensor | None], Tensor]
 _BLOCK_BYTES = 2**23
 
 
 class ReplayBuffer(Table):
-    """A table used as a ring. A resume may give it another size, and it keeps the newest rows."""
+    """The replay buffer: a table used as a ring. Resumed at another size, it keeps the newest."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         columns, cursor = state["columns"], state["cursor"]
@@ -43,33 +43,47 @@ class ReplayBuffer(Table):
 
 
 @dataclass(slots=True)
-class View:
-    """N rows to evaluate networks on. With memory, they are picked out of longer runs."""
+class States:
+    """N rows to evaluate networks on. With memory, they are picked out of longer sequences."""
 
-    inputs: Sequence[Tensor]
+    inputs: Sequence[Tensor]  # preprocessed for the policy
+    critic_inputs: Sequence[Tensor]
     mask: Tensor | None  # [N, choices]
-    runs: Runs | None = None
+    sequences: Sequences | None = None
     memory: Tensor | None = None
-    wanted: Tensor | None = None  # [N] places among the runs' rows
+    wanted: Tensor | None = None  # [N] places among the sequences' rows
 
-    def __call__(self, network: Network) -> Tensor:
-        result = network(self.inputs, self.runs, self.memory)
-        return result if self.wanted is None else result.index_select(0, self.wanted)
+    def outputs(self, policy: Policy) -> Tensor:
+        return self._picked(policy.forward(self.inputs, self.sequences, self.memory))
+
+    def features(self, critics: QCritics) -> Tensor:
+        return self._picked(critics.state(self.critic_inputs, self.sequences, self.memory))
+
+    def _picked(self, values: Tensor) -> Tensor:
+        return values if self.wanted is None else values.index_select(0, self.wanted)
 
 
 @dataclass(slots=True)
-class Replayed:
+class ReplayBatch:
+    """N transitions of n steps each."""
+
     path: Array  # [N, n + 1] a row and those after it; the last repeats where a life ends sooner
-    now: View  # N rows: path[:, 0]
-    ahead: View  # n * N rows: path[:, 1], then path[:, 2], and so on
-    later: View  # N rows: path[:, -1], which are also the last of `ahead`
-    unit: Tensor | None  # [N, continuous] what was done, in -1..1
+    first: States  # N rows: path[:, 0]
+    following: States  # n * N rows: path[:, 1], then path[:, 2], and so on
+    last: States  # N rows: path[:, -1], which are also the last of `following`
+    action: Tensor | None  # [N, continuous] what was done, in -1..1
     one_hot: Tensor | None  # [N, choices, 1]
 
 
-def replay(
-    table: Table, rng: np.random.Generator, policy: Policy, size: int, n_step: int, burn_in: int
-) -> Replayed:
+def sample_batch(
+    table: Table,
+    rng: np.random.Generator,
+    policy: Policy,
+    critics: QCritics,
+    size: int,
+    n_step: int,
+    burn_in: int,
+) -> ReplayBatch:
     """`size` transitions, uniformly and with replacement. The table must hold at least one.
 
     With memory they come in whole sequences, so there may be a few more.
@@ -79,32 +93,32 @@ def replay(
     if policy.memory is None:
         path = _path(table, rows, n_step)
         batch = Batch.of(table, path.T.ravel(), device)
-        inputs, mask = policy.inputs.forward(batch.obs), batch.mask
-        now, ahead, later = (
-            View([x[part] for x in inputs], None if mask is None else mask[part])
-            for part in (slice(size), slice(size, None), slice(-size, None))
+        ours, theirs = policy.inputs.forward(batch.obs), critics.inputs.forward(batch.obs)
+        masks = batch.mask
+        first, following, last = (
+            States(
+                [x[s] for x in ours], [x[s] for x in theirs], None if masks is None else masks[s]
+            )
+            for s in (slice(size), slice(size, None), slice(-size, None))
         )
         continuous, discrete = batch.continuous[:size], batch.discrete[:size]
     else:
-        runs, learnt = _burnt_in(table, rows, length, burn_in, n_step)
-        path = _path(table, runs.rows[learnt], n_step)
+        sequences, learnt = _with_burn_in(table, rows, length, burn_in, n_step)
+        path = _path(table, sequences.rows[learnt], n_step)
         onward = learnt + (path[:, 1:] != path[:, :-1]).T.cumsum(axis=0)  # [n, N] places
-        batch = Batch.of(table, runs.rows, device)
-        inputs = policy.inputs.forward(batch.obs)
-        (memory,) = read(table, ["memory"], runs.first, device)
-        now, ahead, later = (
-            View(inputs, None if batch.mask is None else batch.mask[places], runs, memory, places)
-            for places in (tensor(each, device) for each in (learnt, onward.ravel(), onward[-1]))
+        batch = Batch.of(table, sequences.rows, device)
+        ours, theirs = policy.inputs.forward(batch.obs), critics.inputs.forward(batch.obs)
+        masks, (memory,) = batch.mask, read(table, ["memory"], sequences.first, device)
+        first, following, last = (
+            States(ours, theirs, None if masks is None else masks[at], sequences, memory, at)
+            for at in (tensor(each, device) for each in (learnt, onward.ravel(), onward[-1]))
         )
-        continuous, discrete = picked((batch.continuous, batch.discrete), tensor(learnt, device))
-    return Replayed(
-        path,
-        now,
-        ahead,
-        later,
-        policy.actions.unit(continuous) if spec.continuous else None,
-        policy.actions.one_hot(discrete.float())[:, :, None] if spec.branches else None,
-    )
+        continuous, discrete = select_rows(
+            (batch.continuous, batch.discrete), tensor(learnt, device)
+        )
+    action = policy.actions.unit(continuous) if spec.continuous else None
+    one_hot = policy.actions.one_hot(discrete.float())[:, :, None] if spec.branches else None
+    return ReplayBatch(path, first, following, last, action, one_hot)
 
 
 def _sequence_starts(table: Table, rng: np.random.Generator, size: int, length: int) -> Array:
@@ -135,17 +149,17 @@ def _path(table: Table, rows: Array, n_step: int) -> Array:
     return np.stack(path, axis=1)
 
 
-def _burnt_in(
+def _with_burn_in(
     table: Table, rows: Array, length: int, burn_in: int, n_step: int
-) -> tuple[Runs, Array]:
+) -> tuple[Sequences, Array]:
     """The sequences that start at `rows`, each with what comes just before and after it.
 
-    Also returns the places, among the runs' rows, of the transitions to learn from.
+    Also returns the places, among the sequences' rows, of the transitions to learn from.
     """
     earlier = follow(table["previous"], rows, length + burn_in)
-    into_run = table["age"][rows] % length
-    back = np.minimum(into_run + burn_in, (earlier != NONE).sum(axis=1) - 1)
+    offset = table["age"][rows] % length
+    back = np.minimum(offset + burn_in, (earlier != NONE).sum(axis=1) - 1)
     matrix = follow(table["next"], earlier[np.arange(len(rows)), back], burn_in + length + n_step)
-    position = np.arange(matrix.shape[1]) - (back - into_run)[:, None]
+    position = np.arange(matrix.shape[1]) - (back - offset)[:, None]
     learnt = (position >= 0) & (position < length) & (table["next"][matrix] != NONE)
-    return Runs.of(matrix), np.flatnonzero(learnt[matrix != NONE])
+    return Sequences.of(matrix), np.flatnonzero(learnt[matrix != NONE])

@@ -2,32 +2,27 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.algos import fused
-from pipeline.algos.learner import Averages, Context, check_fits_in_memory
-from pipeline.algos.reinforcement import ReinforcementLearner
-from pipeline.algos.replay import ReplayBuffer, Replayed, View, replay
+from pipeline.algos.base import LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.reinforcement import ReinforcementLearner, build_signals
+from pipeline.algos.replay import ReplayBatch, ReplayBuffer, States, sample_batch
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import NONE, Array
-from pipeline.data.ledger import Entry
-from pipeline.data.step import TERMINATED, Step
+from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import tensor
 from pipeline.nets.distributions import Distribution
-from pipeline.nets.encoders import Body, Encoder
-from pipeline.nets.layers import Twins
-from pipeline.nets.memory import Memory, Runs
 from pipeline.nets.policy import Policy
-from pipeline.rewards.signal import Metrics
+from pipeline.nets.q_critics import QCritics
+from pipeline.rewards.signal import Metrics, RewardSignal
 from pipeline.settings import Count, Natural, Positive, Share
 
 _NORMALISE_EVERY = 64
@@ -46,67 +41,50 @@ class SACSettings(ReinforcementSettings):
     save_replay_buffer: bool
 
 
-class QCritics(nn.Module):
-    """Twin Q functions on one trunk. They take the continuous action, and score every choice."""
-
-    def __init__(self, policy: Policy, streams: int) -> None:
-        super().__init__()
-        spec, network = policy.spec, policy.settings
-        self.streams = streams
-        # Memory and goal conditioning need a body. Otherwise the twins are the whole network.
-        conditioned = network.goal_conditioning_type == "hyper" and any(
-            s.goal for s in spec.sensors
-        )
-        self.trunk = (Body if network.memory or conditioned else Encoder)(spec.sensors, network)
-        self.memory = Memory(self.trunk.width, network.memory_size) if network.memory else None
-        inputs = (self.memory or self.trunk).width + spec.actions.continuous
-        outputs = max(spec.actions.choices, 1) * streams
-        self.twins = Twins(inputs, network.hidden_units, network.num_layers, outputs)
-
-    def state(self, inputs: Sequence[Tensor], runs: Runs | None, memory: Tensor | None) -> Tensor:
-        features = self.trunk.forward(inputs)
-        if self.memory is None or runs is None or memory is None:
-            return features
-        return self.memory.forward(features, runs, torch.zeros_like(memory))  # It burns in.
-
-    def forward(self, state: Tensor, unit: Tensor | None, both: bool = True) -> Tensor:
-        """[twins, N, choices or 1, streams]"""
-        x = state if unit is None else torch.cat([state, unit], 1)
-        return torch.unflatten(self.twins.forward(x, both), 2, (-1, self.streams))
-
-
 @dataclass(slots=True)
-class Fresh:
-    """What the policy would do now."""
+class PolicySample:
+    """What the present policy would do in N states."""
 
-    unit: Tensor | None  # [N, continuous] a sample, in -1..1
-    chances: Tensor | None  # [N, choices, 1]
+    action: Tensor | None  # [N, continuous] a reparameterised sample, in -1..1
+    probs: Tensor | None  # [N, choices, 1]
     entropy: Tensor  # [N, temperatures]: the continuous part's, then each branch's
 
-    def last(self, count: int) -> "Fresh":
-        unit, chances = (None if x is None else x[-count:] for x in (self.unit, self.chances))
-        return Fresh(unit, chances, self.entropy[-count:])
+    def last(self, count: int) -> "PolicySample":
+        action, probs = (None if x is None else x[-count:] for x in (self.action, self.probs))
+        return PolicySample(action, probs, self.entropy[-count:])
 
     def expected(self, q: Tensor) -> Tensor:
         """[twins, N, streams], summed over the branches."""
-        return q[:, :, 0] if self.chances is None else (q * self.chances).sum(2)
+        return q[:, :, 0] if self.probs is None else (q * self.probs).sum(2)
 
 
 class SAC(ReinforcementLearner):
+    """Soft actor-critic with a learnt temperature (Haarnoja et al. 2018).
+
+    Discrete branches take the exact expectation over their choices (Christodoulou 2019), and each
+    has a temperature of its own. Unlike in the paper, targets look `n_step` steps ahead, and the
+    policy is trained against the first critic alone, as in ML-Agents.
+    """
+
     saved = (
         *ReinforcementLearner.saved,
-        *("critics", "targets", "temperature", "actor_adam", "critic_adam", "owed", "unnoticed"),
-        "stored",
+        *("critics", "targets", "temperature", "actor_adam", "critic_adam"),
+        *("pending_updates", "unnormalized_rows", "stored"),
     )
 
-    def __init__(self, settings: SACSettings, context: Context) -> None:
-        super().__init__(settings, context, "tanh")
-        self.settings, actions = settings, context.spec.actions
-        memory = settings.network.memory_size
-        check_fits_in_memory(context.spec, settings.buffer_size, memory=memory)
-        self.table = ReplayBuffer(context.spec, settings.buffer_size, memory=memory)
-        self.critics = QCritics(self.policy, len(self.signals)).to(self.device)
-        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+    def __init__(
+        self,
+        settings: SACSettings,
+        context: LearnerContext,
+        policy: Policy,
+        table: ReplayBuffer,
+        signals: dict[str, RewardSignal],
+        critics: QCritics,
+    ) -> None:
+        super().__init__(settings, context, policy, table, signals)
+        self.settings, self.critics, actions = settings, critics, context.spec.actions
+        one_normalizer = {id(critics.inputs): critics.inputs}
+        self.targets = copy.deepcopy(critics, one_normalizer).requires_grad_(False)
         self._averaged = (
             [p.detach() for p in self.targets.parameters()],
             [p.detach() for p in self.critics.parameters()],
@@ -126,92 +104,75 @@ class SAC(ReinforcementLearner):
 
         self.actor_adam = Adam([*self.policy.parameters(), self.log_alpha], settings.max_grad_norm)
         self.critic_adam = Adam(self.critics.parameters(), settings.max_grad_norm)
-        self.owed = np.zeros(2)  # updates of the networks, and of the reward signals
-        self.unnoticed = 0
+        self.pending_updates = np.zeros(2)  # of the networks, and of the reward signals
+        self.unnormalized_rows = 0  # those that the normalisers have yet to see
         self.stored = 0  # transitions that have gone into this replay buffer
-        self.fused = None
-        if self.policy.is_plain and not (actions.branches or memory):
-            adams = (self.actor_adam, self.critic_adam)
-            self.fused = fused.SoftActorCritic(
-                self.policy, self.critics.twins, self.targets.twins, adams
-            )
         signal_period = settings.reward_signal_steps_per_update or settings.steps_per_update
         self._rates = 1 / np.array([settings.steps_per_update, signal_period])
+
+    @classmethod
+    def build(cls, settings: SACSettings, context: LearnerContext) -> Self:
+        spec, network = context.spec, settings.network
+        policy = Policy(spec, network, "tanh").to(context.device)
+        signals = build_signals(settings, context)
+        check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
+        replay = ReplayBuffer(spec, settings.buffer_size, memory=network.memory_size)
+        critics = QCritics(spec, network, len(signals)).to(context.device)
+        return cls(settings, context, policy, replay, signals, critics)
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critics": self.critics, "targets": self.targets}
 
-    def observe(self, step: Step, entry: Entry) -> int:
-        settings = self.settings
-        if 4 * len(step) > settings.buffer_size:
+    def receive(self, rows: slice) -> int:
+        settings, count = self.settings, rows.stop - rows.start
+        if 4 * count > settings.buffer_size:
             raise PipelineError(
-                f"buffer_size: {settings.buffer_size} is too small for {len(step)} agents at once."
+                f"buffer_size: {settings.buffer_size} is too small for {count} agents at once."
             )
-        completed = super().observe(step, entry)
-        self.unnoticed += len(step)
-        # Fewer than `completed` where the buffer lacks the earlier row, as after a resume.
-        stored = int(np.count_nonzero(self.table["previous"][self.table.latest(len(step))] != NONE))
+        self.unnormalized_rows += count
+        # Fewer than are completed where the buffer lacks the earlier row, as after a resume.
+        stored = int(np.count_nonzero(self.table["previous"][rows] != NONE))
         self.stored += stored
-        # Counted as they fall due, so that nothing is owed for a warm-up or for an empty buffer.
+        # Counted as they fall due, so that a warm-up or an empty buffer leaves none pending.
         if self.stored >= settings.buffer_init_steps and len(self.table) >= settings.batch_size:
-            self.owed = self.owed + stored * self._rates
-        return completed
+            self.pending_updates = self.pending_updates + stored * self._rates
+        return super().receive(rows)
 
     def learn(self) -> dict[str, float]:
-        if self.unnoticed >= _NORMALISE_EVERY:
-            self.notice(self.table.latest(self.unnoticed))
-            self.unnoticed = 0
-        if max(self.owed) < 1:
+        if self.unnormalized_rows >= _NORMALISE_EVERY:
+            self.update_normalizers(self.table.latest(self.unnormalized_rows), self.critics.inputs)
+            self.unnormalized_rows, self.version = 0, self.version + 1
+        if max(self.pending_updates) < 1:
             return {}
-        averages = Averages()
-        (updates, signal_updates), self.owed = np.divmod(self.owed, 1)
+        metrics = MinibatchMetrics()
+        (updates, signal_updates), self.pending_updates = np.divmod(self.pending_updates, 1)
         for number in range(int(max(updates, signal_updates))):
-            sample = self.sample()
+            batch = self.sample()
             if number < updates:
-                averages.add(self.update(sample))
+                metrics.add(self.update(batch))
                 if self.cloning:
-                    averages.add(self.cloning.update(self.steps, once=True))
+                    metrics.add(self.cloning.update(self.steps, once=True))
             if number < signal_updates:
-                averages.add(self.update_signals(sample.path[:, 0]))
-        averages.add(self.temperatures() | {"Policy/Learning Rate": self.learning_rate})
+                metrics.add(self.update_signals(batch.path[:, 0]))
+        metrics.add(self.temperatures() | {"Policy/Learning Rate": self.learning_rate})
         self.critic_adam.check("the critics")
         self.actor_adam.check("the policy")
-        self.check_add_ons()
-        return averages.read()
+        self.check_auxiliary_losses()
+        return metrics.read()
 
-    def sample(self) -> Replayed:
-        settings = self.settings
-        return replay(
-            self.table,
-            self.rng,
-            self.policy,
-            settings.batch_size,
-            settings.n_step,
-            settings.burn_in,
-        )
+    def sample(self) -> ReplayBatch:
+        sizes = (self.settings.batch_size, self.settings.n_step, self.settings.burn_in)
+        return sample_batch(self.table, self.rng, self.policy, self.critics, *sizes)
 
-    def update(self, sample: Replayed) -> Metrics:
+    def update(self, batch: ReplayBatch) -> Metrics:
+        """One gradient step of the critics, then of the policy and the temperatures."""
         rate, alpha = self.learning_rate, self.log_alpha.detach().exp()
-        reward, discounts, metrics = self.rewards_ahead(sample)
-        errors: Tensor | list[float]
-        values: Tensor | list[float]
-        loss: Tensor | float
-        if self.fused is None:
-            errors, values = self.critic_loss(sample, reward, discounts, alpha)
-            self.critic_adam.minimise(errors.sum(), rate)
-            loss, entropies = self.policy_loss(sample, alpha)
-            self.actor_adam.differentiate(loss, list(self.policy.parameters()))
-            errors, loss = errors.detach(), loss.detach()
-        else:
-            assert sample.unit is not None
-            now, ahead = (torch.cat(list(view.inputs), 1).T for view in (sample.now, sample.ahead))
-            errors, values = self.fused.differentiate_critics(
-                now, sample.unit.T, ahead, reward.numpy().T, discounts.swapaxes(1, 2), float(alpha)
-            )
-            self.critic_adam.step(rate)
-            loss, entropies = self.fused.differentiate_policy(now, float(alpha))
+        reward, discounts, metrics = self.n_step_rewards(batch)
+        errors, values = self.critic_gradients(batch, reward, discounts, alpha)
+        self.critic_adam.step(rate)
+        loss, entropies = self.policy_gradients(batch, alpha)
         # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
-        surplus = (entropies - self.target_entropy(sample.now.mask)) * self.shares
+        surplus = (entropies - self.target_entropy(batch.first.mask)) * self.shares
         self.actor_adam.gradient_of(self.log_alpha).copy_(surplus)
         self.actor_adam.step(rate)
         torch._foreach_lerp_(*self._averaged, self.settings.tau)
@@ -222,35 +183,48 @@ class SAC(ReinforcementLearner):
             metrics[f"Policy/{name.capitalize()} Value"] = values[stream]
         return metrics
 
+    def critic_gradients(
+        self, batch: ReplayBatch, reward: Tensor, discounts: Array, alpha: Tensor
+    ) -> tuple[Tensor | list[float], Tensor | list[float]]:
+        errors, values = self.critic_loss(batch, reward, discounts, alpha)
+        self.critic_adam.differentiate(errors.sum())
+        return errors.detach(), values
+
+    def policy_gradients(self, batch: ReplayBatch, alpha: Tensor) -> tuple[Tensor | float, Tensor]:
+        loss, entropies = self.policy_loss(batch, alpha)
+        self.actor_adam.differentiate(loss, list(self.policy.parameters()))
+        return loss.detach(), entropies
+
     def critic_loss(
-        self, sample: Replayed, reward: Tensor, discounts: Array, alpha: Tensor
+        self, batch: ReplayBatch, reward: Tensor, discounts: Array, alpha: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each twin's error against the soft Bellman target, and each stream's mean value.
+        """Each twin's error [2] against the soft Bellman target, and the mean values [streams].
 
         The target is the n-step reward, the entropy bonus of every state on the way, and the
         smaller twin's value of the last one.
         """
         with torch.no_grad():
-            ahead, discount = self.fresh(sample.ahead), tensor(discounts, self.device)
-            bonus = (ahead.entropy @ (alpha * self.shares)).view(len(discount), -1, 1)  # [n, N, 1]
-            later = ahead.last(len(reward))
-            q = self.targets.forward(sample.later(self.targets.state), later.unit)
-            value = later.expected(q).amin(0) / self.branches + bonus[-1]
+            following, discount = (
+                self.sample_policy(batch.following),
+                tensor(discounts, self.device),
+            )
+            bonus = following.entropy @ (alpha * self.shares)
+            bonus, last = bonus.view(len(discount), -1, 1), following.last(len(reward))  # [n, N, 1]
+            q = self.targets.forward(batch.last.features(self.targets), last.action)
+            value = last.expected(q).amin(0) / self.branches + bonus[-1]
             target = reward + (discount * bonus)[:-1].sum(0) + discount[-1] * value
-        q = self.critics.forward(sample.now(self.critics.state), sample.unit)
-        taken = (
-            q[:, :, 0] if sample.one_hot is None else (q * sample.one_hot).sum(2) / self.branches
-        )
+        q = self.critics.forward(batch.first.features(self.critics), batch.action)
+        taken = q[:, :, 0] if batch.one_hot is None else (q * batch.one_hot).sum(2) / self.branches
         return 0.5 * (taken - target).square().mean((1, 2)), value.mean(0)
 
-    def policy_loss(self, sample: Replayed, alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """Against the first twin, as in ML-Agents. Also each temperature's mean entropy."""
-        now = self.fresh(sample.now)
+    def policy_loss(self, batch: ReplayBatch, alpha: Tensor) -> tuple[Tensor, Tensor]:
+        """Minus the first twin's Q and the entropy bonus. Also the entropies [temperatures]."""
+        sample = self.sample_policy(batch.first)
         with torch.no_grad():
-            state = sample.now(self.critics.state)
-        entropy = now.entropy.mean(0)
-        worth = now.expected(self.critics.forward(state, now.unit, both=False)).mean()
-        return -worth - entropy @ alpha, entropy.detach()
+            state = batch.first.features(self.critics)
+        entropy = sample.entropy.mean(0)
+        q = sample.expected(self.critics.forward(state, sample.action, both=False)).mean()
+        return -q - entropy @ alpha, entropy.detach()
 
     def target_entropy(self, mask: Tensor | None) -> Tensor:
         """[temperatures] averaged over the rows. A row with one legal choice can have none."""
@@ -269,13 +243,13 @@ class SAC(ReinforcementLearner):
             metrics["Policy/Discrete Entropy Coeff"] = alpha[-len(spec.branches) :].mean()
         return metrics
 
-    def rewards_ahead(self, sample: Replayed) -> tuple[Tensor, Array, Metrics]:
+    def n_step_rewards(self, batch: ReplayBatch) -> tuple[Tensor, Array, Metrics]:
         """The discounted n-step reward [N, streams], and the discounts [n, N, streams].
 
-        There is a discount for each state of `sample.ahead`. It is 0 for one that only pads a
+        There is a discount for each state of `batch.following`. It is 0 for one that only pads a
         short path, whose final state always stands last.
         """
-        path = sample.path
+        path = batch.path
         moved = path[:, 1:] != path[:, :-1]  # [N, n]
         rows = np.where(moved, path[:, :-1], path[:, :1])  # Past a life's end, any row will do.
         rewards = torch.add(*self.rewards(rows.ravel())).reshape(*moved.shape, -1)
@@ -288,23 +262,20 @@ class SAC(ReinforcementLearner):
         discounts = np.concatenate([between, discount[None]])
         return (rewards * weights).sum(1), discounts, self.reward_metrics(rewards[:, 0])
 
-    def fresh(self, view: View) -> Fresh:
-        choice = Distribution(self.policy.spec.actions, view(self.policy.forward), view.mask)
-        unit = chances = None
-        entropies = []
-        if choice.spec.continuous:
-            raw, noise = choice.sample()
-            unit = raw.tanh()
-            # log(1 - tanh(u)^2), in a form that stays finite.
-            slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
-            entropies.append((slope - choice.gaussian(noise)).sum(1))
-        if choice.branches:
-            branches = [branch.exp() for branch in choice.branches]
-            entropies += [
-                -(p * log).sum(0) for p, log in zip(branches, choice.branches, strict=True)
-            ]
-            chances = torch.cat(branches).T[:, :, None]
-        return Fresh(unit, chances, torch.stack(entropies, 1))
+    def sample_policy(self, states: States) -> PolicySample:
+        spec, action, probs, entropies = self.policy.spec.actions, None, None, []
+        distribution = Distribution(spec, states.outputs(self.policy), states.mask)
+        if spec.continuous:
+            raw, noise = distribution.sample()
+            action = self.policy.squashed(raw)
+            # log(1 - tanh(u)^2), in a form that stays finite (appendix C).
+            log_jacobian = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
+            entropies.append((log_jacobian - distribution.gaussian(noise)).sum(1))
+        if log_probs := distribution.branches:
+            branches = [branch.exp() for branch in log_probs]
+            entropies += [-(p * log).sum(0) for p, log in zip(branches, log_probs, strict=True)]
+            probs = torch.cat(branches).T[:, :, None]
+        return PolicySample(action, probs, torch.stack(entropies, 1))
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -312,6 +283,4 @@ class SAC(ReinforcementLearner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Without its replay buffer, the learner warms up again."""
-        # A checkpoint that does not count what was stored had stored every step.
-        stored = 0 if state["table"] is None else state.get("stored", state["steps"])
-        super().load_state_dict(state | {"stored": stored})
+        super().load_state_dict(state | {"stored": 0} if state["table"] is None else state)

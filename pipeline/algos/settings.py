@@ -9,13 +9,14 @@ from pipeline.rewards.signal import Signals
 from pipeline.settings import (
     Component,
     Count,
+    Fixed,
     Natural,
     NonNegative,
     Positive,
     Settings,
     Share,
     as_declared_by_target,
-    wrong,
+    invalid,
 )
 
 Schedule = Literal["linear", "constant"]
@@ -26,7 +27,7 @@ def scheduled(schedule: Schedule, start: float, end: float, progress: float) -> 
 
 
 class AlgoSettings(Component):
-    """The target is called as `target(settings, context)`, and gives a `Learner`."""
+    """The target is a `Learner` class, or a `target(settings, context)` that gives one."""
 
     name: str
     max_steps: Count | None
@@ -43,10 +44,14 @@ class AlgoSettings(Component):
         """Whether it learns from the run's `demos`, and not from playing."""
         return False
 
+    @property
+    def self_play_settings(self) -> "SelfPlaySettings | None":
+        return None
+
     @model_validator(mode="after")
     def _a_sequence_fits_a_batch(self) -> Self:
         if self.network.sequence_length > self.batch_size:
-            raise wrong(
+            raise invalid(
                 "network.memory.sequence_length",
                 f"should be at most batch_size ({self.batch_size}).",
             )
@@ -76,19 +81,23 @@ class SelfPlaySettings(Settings):
     initial_elo: float
     elo_k: Positive
     sampling: Literal["uniform", "prioritized"]
-    opponents: tuple[str, ...]
-    anchors: tuple[str, ...]
+    opponents: Fixed[tuple[str, ...]]
+    anchors: Fixed[tuple[str, ...]]
     anchor_share: Share
 
 
 class ReinforcementSettings(AlgoSettings):
     buffer_size: Count
-    reward_signals: Signals
-    behavioral_cloning: CloningSettings | None
-    self_play: SelfPlaySettings | None
+    reward_signals: Fixed[Signals]
+    behavioral_cloning: Fixed[CloningSettings | None]
+    self_play: Fixed[SelfPlaySettings | None]
+
+    @property
+    def self_play_settings(self) -> SelfPlaySettings | None:
+        return self.self_play
 
     @model_validator(mode="after")
     def _a_batch_fits_the_buffer(self) -> Self:
         if self.batch_size > self.buffer_size:
-            raise wrong("batch_size", f"should be at most buffer_size ({self.buffer_size}).")
+            raise invalid("batch_size", f"should be at most buffer_size ({self.buffer_size}).")
         return self

@@ -44,8 +44,8 @@ def _followers(values: dict[str, Any], place: Place) -> Iterator[Place]:
                 yield block + inner
     elif place[:-1] == ("env", "kwargs") and old is not None:
         hardest: list[Place] = [("curriculum", "auto", "parameters", name, "target")]
-        for course in values["curriculum"]["lessons"]:
-            hardest.append(("curriculum", "lessons", course, -1, "parameters", name, "value"))
+        for schedule in values["curriculum"]["lessons"]:
+            hardest.append(("curriculum", "lessons", schedule, -1, "parameters", name, "value"))
         yield from (each for each in hardest if _get(values, each) == old)
 
 

@@ -11,20 +11,20 @@ from pydantic import Field, model_validator
 from pipeline.cli.changes import apply_changes
 from pipeline.cli.overrides import key_of, typed_by_user
 from pipeline.errors import PipelineError, choices
+from pipeline.persistence.sources import read_source, split_source
 from pipeline.report.writing import ReportSettings
-from pipeline.settings import Count, Settings, wrong
+from pipeline.seeds import derived_seed
+from pipeline.settings import Count, Settings, invalid
 from pipeline.stages import inspection, trained, ui
 from pipeline.stages.report import report
 from pipeline.stages.sync import sync
-from pipeline.stages.tournament import entrants_of, tournament
+from pipeline.stages.tournament import players_of, tournament
 from pipeline.stages.train import train
 from pipeline.tracking.folder import is_run, new_folder, run_folders, saved_config
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, open_run
 from pipeline.tracking.store import STORE
 from pipeline.training.settings import RunSettings
-from pipeline.training.sources import read_source, split_source
-from pipeline.training.trainer import derived_seed
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +56,13 @@ class StageSettings(Settings):
     def _nothing_is_ignored(self) -> Self:
         for key, stages in _READ_BY.items():
             if getattr(self, key) and self.stage not in stages:
-                raise wrong(key, f"only stage={' or '.join(stages)} reads this.")
+                raise invalid(key, f"only stage={' or '.join(stages)} reads this.")
         if self.stage in ("evaluate", "export", "record") and not self.run:
-            raise wrong(
+            raise invalid(
                 "run", f"stage={self.stage} needs run=RUN: a run's folder or its MLflow id."
             )
         if self.stage == "tournament" and not (self.run or self.players):
-            raise wrong("run", "stage=tournament needs run=RUN, players=[A,B], or both.")
+            raise invalid("run", "stage=tournament needs run=RUN, players=[A,B], or both.")
         return self
 
 
@@ -144,21 +144,21 @@ class Command:
             return {}
         seed = derived_seed(settings.seed, "record")
         players = trained.players_in(checkpoint, seed, settings.evaluation.deterministic)
-        venue = trained.venue_of(settings, folder)
-        trained.record(venue, players, seed, stage.episodes, folder / "demos")
+        eval_envs = trained.eval_envs_of(settings, folder)
+        trained.record(eval_envs, players, seed, stage.episodes, folder / "demos")
         return {}
 
     def _tournament(self, identity: Identity) -> dict[str, Any]:
         settings, stage = self.settings, self.stage
-        entrants = entrants_of(self.folder) if self.folder else {}
-        entrants |= {player: player for player in stage.players}
+        players = players_of(self.folder) if self.folder else {}
+        players |= {player: player for player in stage.players}
         identity = replace(
             identity, name=f"tournament-{identity.name}", tags={"stage": "tournament"}
         )
         folder = new_folder(settings.output_dir, identity.name)
-        config = {"players": entrants, "games": stage.episodes, "env": settings.plain()["env"]}
+        config = {"players": players, "games": stage.episodes, "env": settings.plain()["env"]}
         with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
-            tournament(settings, entrants, stage.episodes, run)
+            tournament(settings, players, stage.episodes, run)
         return {"folder": str(folder)}
 
 

@@ -35,11 +35,11 @@ from pipeline.cli.spaces import is_logarithmic, ready_space, suggest
 from pipeline.cli.trainer_file import TrainerFile
 from pipeline.errors import PipelineError
 from pipeline.files import read_json, write_json, write_text
+from pipeline.seeds import derived_seed
 from pipeline.settings import Component, Count, locate, within
 from pipeline.tracking.folder import SUMMARY, run_folders
 from pipeline.tracking.history import PRUNED, SEARCH
 from pipeline.tracking.run import Identity, Run, flattened
-from pipeline.training.trainer import derived_seed
 
 if TYPE_CHECKING:
     from optuna import Study

@@ -11,7 +11,7 @@ Array: TypeAlias = NDArray[Any]
 NONE = -1
 
 
-def needed(numbers: Array) -> int:
+def required_length(numbers: Array) -> int:
     """The length that these indices need. On a tick's few agents, `max` takes five times longer."""
     return int(numbers[numbers.argmax()]) + 1
 

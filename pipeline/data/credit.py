@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from pipeline.aliases import released_names
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.returns import discounted_sum
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
@@ -11,18 +12,23 @@ from pipeline.data.table import Table
 
 
 class Credit(Protocol):
-    """A table's R rows as chains of states, along which returns are computed."""
+    """A table's R rows as chains of states, along which returns are computed.
+
+    A moment is one state of whoever is credited: of one agent, or of one group at one tick.
+    """
 
     moment: Array  # [R] rows that share a moment share a value
     next: Array  # [R] the row that holds the following state's value, or NONE
     linked: Array  # [R] True where the following state has a return of its own
     over: Array  # [R] True where nothing more can be earned
 
+    def __init__(self, table: Table) -> None: ...
+
     def pooled(self, own: Array, shared: Array) -> Array:
         """[R, ...] the reward on the way to `next`, from what each row's own transition earned."""
 
 
-class Alone:
+class AgentCredit:
     """Each agent is credited with its own rewards and its copy of the group's, until it ends."""
 
     def __init__(self, table: Table) -> None:
@@ -34,7 +40,7 @@ class Alone:
         return own + shared
 
 
-class Together:
+class GroupCredit:
     """Each agent is credited with its whole group's rewards, until the group ends.
 
     A moment is one group at one tick on which a member reports. The group's clock counts the
@@ -85,7 +91,7 @@ class Together:
         self.linked = (target != NONE) & (self._after[target] != NONE)
 
     def _find_members(self, table: Table, until: Array) -> Array:
-        """Set `members`, `seat` and `over`. Returns [moments] whether any member is alive."""
+        """Set `members`, `position` and `over`. Returns [moments] whether any member is alive."""
         status, rows = table["status"], np.arange(len(table))
         deciding = rows[status == ACTIVE]
         spans = (until - self.moment)[deciding]
@@ -100,12 +106,12 @@ class Together:
 
         sizes = np.bincount(moment, minlength=self._count)
         order = np.argsort(moment, kind="stable")
-        member, moment, seat = member[order], moment[order], _counts_up(sizes)
+        member, moment, position = member[order], moment[order], _counts_up(sizes)
         self.members = np.full((self._count, sizes.max()), NONE)
-        self.members[moment, seat] = member
+        self.members[moment, position] = member
         at_home = moment == self.moment[member]
-        self.seat = np.zeros_like(rows)  # [R] a deciding row's column in its own moment
-        self.seat[member[at_home]] = seat[at_home]
+        self.position = np.zeros_like(rows)  # [R] a deciding row's column in its own moment
+        self.position[member[at_home]] = position[at_home]
         return alive
 
     def pooled(self, own: Array, shared: Array) -> Array:
@@ -131,3 +137,6 @@ def _counts_up(lengths: Array) -> Array:
     """0, 1, ... length - 1 for each length in turn."""
     starts: Array = np.repeat(lengths.cumsum() - lengths, lengths)
     return np.arange(len(starts)) - starts
+
+
+__getattr__ = released_names(__name__)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.data.arrays import Array, every, grown, needed
+from pipeline.data.arrays import Array, every, grown, required_length
 from pipeline.state import Stateful
 
 
@@ -44,7 +44,7 @@ class GroupRewardCounter(Stateful):
 
     def start(self, group: Array) -> None:
         """These groups begin an episode."""
-        self.total = grown(self.total, needed(group))
+        self.total = grown(self.total, required_length(group))
         self._current = grown(self._current, len(self.total))
         self.total[group], self._current[group] = 0.0, True
 

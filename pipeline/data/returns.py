@@ -1,4 +1,4 @@
-"""Lambda-returns along a table's links."""
+"""Lambda-returns and generalised advantage estimation (GAE)."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def discounted_sum(term: Array, decay: Array, next_row: Array) -> Array:
-    """Solve x = term + decay * x[next_row]; decay is 0 where a chain ends.
+    """Solve x = term + decay * x[next_row], all [R]. `decay` is 0 where a chain ends.
 
     Each pass doubles the reach, so chains of length L take log2(L) passes.
     """
@@ -21,6 +21,24 @@ def discounted_sum(term: Array, decay: Array, next_row: Array) -> Array:
         decay = decay * decay[next_row]
         next_row = next_row[next_row]
     return term
+
+
+def td_lambda(reward: Array, value: Array, discount: Array, trace: Array, next_row: Array) -> Array:
+    """G = r + discount * ((1 - trace) * V' + trace * G') (Sutton and Barto 2018, section 12.8).
+
+    All are [R], and a prime means the value at `next_row`.
+    """
+    bootstrap = discount * (1 - trace) * value[next_row]
+    return discounted_sum(reward + bootstrap, discount * trace, next_row)
+
+
+def gae(returns: Array, baseline: Array, rows: Array) -> Array:
+    """GAE (Schulman et al. 2016): the lambda-return minus the baseline, both [R, streams].
+
+    The result [R] is averaged over the reward streams, and standardised over `rows`.
+    """
+    advantage: Array = (returns - baseline).mean(axis=1)
+    return np.asarray((advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10))
 
 
 def lambda_returns(
@@ -34,7 +52,7 @@ def lambda_returns(
     horizon: int | None = None,
     episodic: bool = True,
 ) -> Array:
-    """G = r + gamma * ((1 - lambd) * V' + lambd * G') for each row that has an outcome.
+    """[R] `td_lambda` along a table's links, for each row that has an outcome.
 
     `reward` [R] is what each row's transition is credited with, and `value` [R] each row's own.
     Wherever G' is unknown (a time limit, the end of the rollout, a reset, or every `horizon`
@@ -43,8 +61,5 @@ def lambda_returns(
     following, continues = credit.next, credit.linked
     if horizon:
         continues = continues & (table["age"][following] % horizon != 0)
-    trace = np.float32(lambd) * continues
     discount = np.float32(gamma) * ~(credit.over[following] & episodic)
-    return discounted_sum(
-        reward + discount * (1 - trace) * value[following], discount * trace, following
-    )
+    return td_lambda(reward, value, discount, np.float32(lambd) * continues, following)

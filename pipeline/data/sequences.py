@@ -1,4 +1,4 @@
-"""Runs of one agent's rows, as index matrices. A feed-forward network uses runs of one."""
+"""Sequences of one agent's rows, as index matrices. With no LSTM they have length 1."""
 
 import numpy as np
 
@@ -8,17 +8,17 @@ from pipeline.data.table import Table
 
 def follow(links: Array, starts: Array, length: int) -> Array:
     """[starts, length] the rows that `links` lead through, padded with NONE where they end."""
-    runs = np.full((len(starts), length), NONE)
-    runs[:, 0] = rows = starts
+    sequences = np.full((len(starts), length), NONE)
+    sequences[:, 0] = rows = starts
     for position in range(1, length):
-        runs[:, position] = rows = np.where(rows == NONE, NONE, links[rows])
+        sequences[:, position] = rows = np.where(rows == NONE, NONE, links[rows])
         if (rows == NONE).all():
-            return runs[:, :position]
-    return runs
+            return sequences[:, :position]
+    return sequences
 
 
 def chunks(table: Table, length: int) -> Array:
-    """[runs, at most `length`] every transition once, in runs that are as long as they can be."""
+    """[S, at most `length`] every transition once, in the longest sequences that fit."""
     rows = table.transitions()
     if length == 1 or not len(rows):
         return rows[:, None]

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from pipeline.data.arrays import Array
+from pipeline.errors import PipelineError
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,9 @@ class Sensor:
 
     vector: [n]. image: [C, H, W], as bytes or as floats in 0..1. entities: [most, features], with
     unused rows zero. categories: [n] whole numbers; entry i is one of `choices[i]`, a range.
+
+    A sensor whose `role` is `critic` is privileged information. Critics see it during training,
+    and no policy or exported model does.
     """
 
     name: str
@@ -23,9 +27,11 @@ class Sensor:
     dtype: Literal["float32", "uint8"] = "float32"
     goal: bool = False
     choices: tuple[tuple[int, int], ...] = ()
+    role: Literal["policy", "critic"] = "policy"
 
     def __str__(self) -> str:
-        return f"{self.name} ({'goal ' * self.goal}{self.kind} {list(self.shape)})"
+        marks = "critic-only " * (self.role == "critic") + "goal " * self.goal
+        return f"{self.name} ({marks}{self.kind} {list(self.shape)})"
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,18 @@ class ActionSpec:
 
 @dataclass(frozen=True)
 class BehaviorSpec:
+    """The sensors and actions of one kind of agent. Critic-only sensors come last."""
+
     sensors: tuple[Sensor, ...]
     actions: ActionSpec
+
+    @cached_property
+    def for_policy(self) -> "BehaviorSpec":
+        """Without the critic-only sensors, so that it describes a prefix of each observation."""
+        visible = tuple(sensor for sensor in self.sensors if sensor.role == "policy")
+        if visible != tuple(self.sensors[: len(visible)]):
+            raise PipelineError(f"List the critic-only sensors after the others ({self}).")
+        return BehaviorSpec(visible, self.actions)
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array, grown, needed
-from pipeline.data.ledger import Entry
+from pipeline.data.arrays import NONE, Array, grown, required_length
+from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, Actions, Step
 
@@ -24,7 +24,7 @@ class Table:
     """
 
     def __init__(self, spec: BehaviorSpec, ring: int | None = None, **extra: int) -> None:
-        self.spec, self.ring = spec, ring
+        self.spec, self.ring, self.extra = spec, ring, tuple(extra)
         self._columns = {
             name: np.zeros((ring or 0, *shape), dtype)
             for name, (shape, dtype) in _layout(spec, extra).items()
@@ -67,12 +67,12 @@ class Table:
         """The newest rows."""
         return np.arange(self._cursor - min(count, self._size), self._cursor) % max(self._size, 1)
 
-    def add(self, step: Step, entry: Entry) -> None:
-        """Store these reports, each linked to the same agent's previous row."""
+    def add(self, step: Step, info: StepInfo) -> slice:
+        """Store these reports, each linked to its agent's previous row. Returns their rows."""
         place = self._reserve(len(step))
         rows, columns = np.arange(place.start, place.stop), self._columns
-        self._pending = pending = grown(self._pending, needed(step.slot), NONE)
-        previous = np.where(entry.age, pending[step.slot], NONE)
+        self._pending = pending = grown(self._pending, required_length(step.slot), NONE)
+        previous = np.where(info.age, pending[step.slot], NONE)
         if step.ended:
             pending[step.slot[: step.ended]] = NONE
         pending[step.slot[step.ended :]] = rows[step.ended :]
@@ -88,11 +88,12 @@ class Table:
         columns["reward"][place] = step.reward
         columns["group_reward"][place] = step.group_reward
         columns["status"][place] = step.status
-        columns["age"][place] = entry.age
-        columns["episode"][place] = entry.episode
+        columns["age"][place] = info.age
+        columns["episode"][place] = info.episode
         columns["tick"][place] = self._tick
         columns["spent"][place] = False
         self._tick += 1
+        return place
 
     def add_stream(
         self,
@@ -130,13 +131,12 @@ class Table:
             mask = self._columns["mask"][rows, span]
             mask[~mask.any(axis=1)] = True
 
-    def decide(self, slot: Array, actions: Actions, **extra: Array) -> None:
+    def decide(self, slot: Array, actions: Actions, version: int = 0, **extra: Array) -> None:
         """Store what these agents do at their latest rows."""
         rows = self._pending[slot]
-        self._changed[rows] = True
-        for name, values in dict(
-            extra, continuous=actions.continuous, discrete=actions.discrete
-        ).items():
+        self._changed[rows], self._columns["version"][rows] = True, version
+        extra |= {"continuous": actions.continuous, "discrete": actions.discrete}
+        for name, values in extra.items():
             if values.size:
                 self._columns[name][rows] = values
 
@@ -211,8 +211,8 @@ class Table:
         self._pending, self._cursor, self._tick = state["pending"], state["cursor"], state["tick"]
         self._grow(self._size)
         self._changed[: self._size] = True
-        for name in self._columns:
-            self[name][:] = state["columns"][name]
+        for name, values in state["columns"].items():
+            self[name][:] = values
 
 
 def _layout(spec: BehaviorSpec, extra: dict[str, int]) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -230,6 +230,7 @@ def _layout(spec: BehaviorSpec, extra: dict[str, int]) -> dict[str, tuple[tuple[
         "age": ((), "int32"),
         "episode": ((), "int64"),
         "tick": ((), "int64"),
+        "version": ((), "int32"),  # of the weights that chose the action
         "spent": ((), "bool"),  # learnt from in an earlier rollout, and kept as context
         **{name: ((width,), "float32") for name, width in extra.items()},
     }

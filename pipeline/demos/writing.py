@@ -85,7 +85,7 @@ class DemoWriter:
         return _delimited(meta).ljust(HEADER_BYTES, b"\0")
 
     def _record(self, step: Step, index: int, action: Actions) -> bytes:
-        pairs = zip(self._spec.sensors, step.obs, strict=True)
+        pairs = zip(self._spec.sensors, step.obs, strict=False)
         info = messages.AgentInfo(
             reward=float(step.reward[index]),
             group_reward=float(step.group_reward[index]),

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import Launch, Statistic, Tick
+from pipeline.envs.protocol import EnvContext, Statistic, Tick
 from pipeline.envs.slots import Slots
 from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
 from pipeline.envs.third_party import ArenaSettings, Game, Report, kind_of
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _EPISODES_BEFORE_A_WARNING = 100
 
 
-class _Seat(NamedTuple):
+class _Membership(NamedTuple):
     behavior: str
     group: Hashable
     team: int
@@ -37,24 +37,26 @@ class _Row(NamedTuple):
 
 
 class Arenas:
-    def __init__(self, games: Sequence[Game], settings: ArenaSettings, launch: Launch) -> None:
+    """Steps each copy of a Gymnasium or PettingZoo game in turn. One copy is one arena."""
+
+    def __init__(self, games: Sequence[Game], settings: ArenaSettings, context: EnvContext) -> None:
         self._games, self._settings = games, settings
-        self._rng = np.random.default_rng(launch.seed)
+        self._rng = np.random.default_rng(context.seed)
         self._parameters: Parameters = {}
         self._spaces: dict[str, Spaces] = {}
         self._teams: dict[Hashable, int] = {}
         self._slots: dict[str, Slots] = defaultdict(Slots)
-        self._groups: dict[str, Slots] = defaultdict(Slots)
+        self._groups = Slots()
         # For each arena, its living agents, and the group reward that each has not yet been told.
-        self._seats: list[dict[Hashable, _Seat]] = [{} for _ in games]
-        self._owed: list[dict[Hashable, float]] = [{} for _ in games]
+        self._memberships: list[dict[Hashable, _Membership]] = [{} for _ in games]
+        self._pending_rewards: list[dict[Hashable, float]] = [{} for _ in games]
         self._asking: dict[str, list[tuple[int, Hashable]]] = {}
         self._keys: set[str] = set()  # of the infos that the first episodes ended with
         self._episodes = 0
         self._behaviors = games[0].behaviors()
         for agent in self._behaviors:
-            self._seat(games[0], agent)
-        self._check_names(launch)
+            self._membership(games[0], agent)
+        self._check_names(context)
         self.frames_per_second = max(games[0].env.metadata.get("render_fps", 10), 4)
 
     @property
@@ -66,10 +68,10 @@ class Arenas:
 
     def reset(self) -> Tick:
         rows: dict[str, list[_Row]] = defaultdict(list)
-        for arena, seats in enumerate(self._seats):
-            for agent in list(seats):
+        for arena, memberships in enumerate(self._memberships):
+            for agent in list(memberships):
                 self._leave(arena, agent)
-            self._file(arena, self._begin(arena), rows)
+            self._add_rows(arena, self._begin(arena), rows)
         return self._tick(rows, 0)
 
     def step(self, actions: Mapping[str, Actions]) -> Tick:
@@ -81,10 +83,10 @@ class Arenas:
         rows: dict[str, list[_Row]] = defaultdict(list)
         for arena, game in enumerate(self._games):
             reports = game.step(moves[arena])
-            self._file(arena, reports, rows)
+            self._add_rows(arena, reports, rows)
             if all(report.status != ACTIVE for report in reports):
                 self._look_for_statistics(reports)
-                self._file(arena, self._begin(arena), rows)
+                self._add_rows(arena, self._begin(arena), rows)
         return self._tick(rows, len(self._games))
 
     def render(self) -> Array | None:
@@ -104,7 +106,7 @@ class Arenas:
             setattr(owner, attribute, round(value) if whole else value)
         return game.reset(int(self._rng.integers(2**31)))
 
-    def _seat(self, game: Game, agent: Hashable) -> _Seat:
+    def _membership(self, game: Game, agent: Hashable) -> _Membership:
         settings = self._settings
         behavior = self._behaviors.get(agent) or kind_of(agent)
         if behavior not in self._spaces:
@@ -116,54 +118,54 @@ class Arenas:
             group = next((names for names in settings.groups if str(agent) in names), group)
         # Agents that come and go under ever new names are not given a team each.
         side = group if agent in self._behaviors else behavior
-        return _Seat(behavior, group, self._teams.setdefault(side, len(self._teams)))
+        return _Membership(behavior, group, self._teams.setdefault(side, len(self._teams)))
 
-    def _file(self, arena: int, reports: list[Report], rows: dict[str, list[_Row]]) -> None:
-        seats, owed = self._seats[arena], self._owed[arena]
+    def _add_rows(self, arena: int, reports: list[Report], rows: dict[str, list[_Row]]) -> None:
+        memberships, pending = self._memberships[arena], self._pending_rewards[arena]
         if self._settings.shared_reward != "none":
             reports = self._share(arena, reports)
         for report in reports:
             agent = report.agent
-            if agent not in seats:
+            if agent not in memberships:
                 if report.status != ACTIVE:  # It ended before its first turn came.
                     continue
-                seats[agent] = self._seat(self._games[arena], agent)
-            behavior, group, team = seats[agent]
+                memberships[agent] = self._membership(self._games[arena], agent)
+            behavior, group, team = memberships[agent]
             slot = self._slots[behavior].take((arena, agent))
-            number = self._groups[behavior].take((arena, group), member=agent)
-            rows[behavior].append(_Row(report, arena, slot, number, team, owed.pop(agent, 0.0)))
+            number = self._groups.take((arena, group), member=agent)
+            rows[behavior].append(_Row(report, arena, slot, number, team, pending.pop(agent, 0.0)))
         for report in reports:
-            if report.status != ACTIVE and report.agent in seats:
+            if report.status != ACTIVE and report.agent in memberships:
                 self._leave(arena, report.agent)
 
     def _leave(self, arena: int, agent: Hashable) -> None:
-        behavior, group, _ = self._seats[arena].pop(agent)
-        self._owed[arena].pop(agent, None)
+        behavior, group, _ = self._memberships[arena].pop(agent)
+        self._pending_rewards[arena].pop(agent, None)
         self._slots[behavior].release((arena, agent))
-        self._groups[behavior].release((arena, group), member=agent)
+        self._groups.release((arena, group), member=agent)
 
     def _share(self, arena: int, reports: list[Report]) -> list[Report]:
         """Turn each group's own rewards into one reward for the group."""
-        seats, owed = self._seats[arena], self._owed[arena]
+        memberships, pending = self._memberships[arena], self._pending_rewards[arena]
         members, earned = defaultdict(list), defaultdict[Hashable, float](float)
-        for agent, seat in seats.items():
-            members[seat.group].append(agent)
+        for agent, membership in memberships.items():
+            members[membership.group].append(agent)
         for report in reports:
-            if report.agent in seats:
-                earned[seats[report.agent].group] += report.reward
+            if report.agent in memberships:
+                earned[memberships[report.agent].group] += report.reward
         for group, total in earned.items():
             share = total / (len(members[group]) if self._settings.shared_reward == "mean" else 1)
             for agent in members[group]:
-                owed[agent] = owed.get(agent, 0.0) + share
+                pending[agent] = pending.get(agent, 0.0) + share
         return [report._replace(reward=0.0) for report in reports]
 
     def _tick(self, rows: dict[str, list[_Row]], ticks: int) -> Tick:
         tick, self._asking = Tick({}, ticks), {}
-        for name, filed in rows.items():
+        for name, added in rows.items():
             spaces = self._spaces[name]
-            reports, arena, slot, group, team, group_reward = zip(*filed, strict=True)
+            reports, arena, slot, group, team, group_reward = zip(*added, strict=True)
             _, observations, infos, rewards, status = zip(*reports, strict=True)
-            ended = [row for row in filed if row.report.status != ACTIVE and row.report.info]
+            ended = [row for row in added if row.report.status != ACTIVE and row.report.info]
             stated = any("outcome" in row.report.info for row in ended)
             tick.steps[name] = Step.of(
                 slot,
@@ -177,7 +179,7 @@ class Arenas:
                 team=team,
                 outcome=[(i or {}).get("outcome", np.nan) for i in infos] if stated else None,
             )
-            self._asking[name] = [(r.arena, r.report.agent) for r in filed if not r.report.status]
+            self._asking[name] = [(r.arena, r.report.agent) for r in added if not r.report.status]
             for key in self._settings.statistics:
                 told = {row.arena: row.report.info[key] for row in ended if key in row.report.info}
                 if told:
@@ -197,10 +199,10 @@ class Arenas:
                         *(self._episodes, name, choices(name, self._keys) if self._keys else ""),
                     )
 
-    def _check_names(self, launch: Launch) -> None:
+    def _check_names(self, context: EnvContext) -> None:
         settings, agents = self._settings, list(map(str, self._behaviors))
         check_sensor_names(settings.entities + settings.goals, list(self._spaces.values()))
-        for name in launch.parameters:
+        for name in context.parameters:
             _attribute(self._games[0], name)
         for group in settings.groups if isinstance(settings.groups, tuple) else ():
             for name in set(group) - set(agents):

@@ -12,34 +12,34 @@ from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.arenas import Arenas
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import Environment, Launch, Tick
+from pipeline.envs.protocol import EnvContext, Environment, Tick
 from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
-from pipeline.envs.third_party import ArenaSettings, Game, Report, blaming, status_of
+from pipeline.envs.third_party import ArenaSettings, Game, Report, explaining_kwargs, status_of
 from pipeline.errors import PipelineError
 
 
-def make(settings: ArenaSettings, launch: Launch) -> Environment:
+def make(settings: ArenaSettings, context: EnvContext) -> Environment:
     behavior = re.sub(r"^.*[:/]|-v\d+$", "", settings.id)
     first = _make_one(settings)
     spec = first.spec
     # A vector form shares its attributes among its copies, so it cannot vary them by episode.
-    one_by_one = launch.parameters or launch.render or settings.statistics
+    one_by_one = context.parameters or context.render or settings.statistics
     if spec and spec.vector_entry_point and not one_by_one and settings.shared_reward == "none":
         first.close()
         vector = gymnasium.make_vec(spec.id, settings.num_envs, **settings.kwargs)
         check_sensor_names(settings.entities + settings.goals, [_spaces(vector, settings)])
-        return GymVector(vector, _spaces(vector, settings), behavior, launch.seed)
-    if launch.render and "rgb_array" in first.metadata.get("render_modes", ()):
+        return GymVector(vector, _spaces(vector, settings), behavior, context.seed)
+    if context.render and "rgb_array" in first.metadata.get("render_modes", ()):
         first.close()
         first = _make_one(settings, render_mode="rgb_array")
     envs = [first, *(_make_one(settings) for _ in range(settings.num_envs - 1))]
     kind = SeveralAgents if _has_several_agents(first) else OneAgent
     games: list[Game] = [kind(env, behavior) for env in envs]
-    return Arenas(games, settings, launch)
+    return Arenas(games, settings, context)
 
 
 def _make_one(settings: ArenaSettings, **more: Any) -> gymnasium.Env[Any, Any]:
-    with blaming(settings.kwargs):
+    with explaining_kwargs(settings.kwargs):
         try:
             # The checker refuses the list of rewards that several agents get.
             return gymnasium.make(settings.id, disable_env_checker=True, **settings.kwargs | more)

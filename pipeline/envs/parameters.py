@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator, model_validator
 
 from pipeline.data.arrays import Array
-from pipeline.settings import NonNegative, Settings, wrong
+from pipeline.settings import NonNegative, Settings, invalid
 
 
 class Sampler(Settings):
@@ -45,7 +45,7 @@ class Uniform(Sampler):
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.min_value > self.max_value:
-            raise wrong("min_value", f"should be at most max_value ({self.max_value:g}).")
+            raise invalid("min_value", f"should be at most max_value ({self.max_value:g}).")
         return self
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
@@ -84,7 +84,7 @@ class MultiRange(Sampler):
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if not self.intervals or any(low > high for low, high in self.intervals):
-            raise wrong("intervals", "should be one or more pairs [low, high], with low <= high.")
+            raise invalid("intervals", "should be one or more pairs [low, high], with low <= high.")
         return self
 
     def _shares(self) -> Array:
@@ -121,10 +121,10 @@ def _sampler(given: Any) -> Any:
     flat = dict(given)
     nested = flat.pop("sampler_parameters", None) or {}
     if not isinstance(nested, Mapping):
-        raise wrong("sampler_parameters", f"should be a block of settings, not {nested!r:.80}.")
+        raise invalid("sampler_parameters", f"should be a block of settings, not {nested!r:.80}.")
     kind = str(flat.get("sampler_type"))
     if kind not in _SAMPLERS:
-        raise wrong("sampler_type", f"should be one of {', '.join(map(str, _SAMPLERS))}.")
+        raise invalid("sampler_type", f"should be one of {', '.join(map(str, _SAMPLERS))}.")
     return _SAMPLERS[kind].model_validate({**flat, **nested})
 
 

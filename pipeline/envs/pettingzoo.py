@@ -9,22 +9,29 @@ from typing import Any
 import pettingzoo
 
 from pipeline.envs.arenas import Arenas
-from pipeline.envs.protocol import Environment, Launch
-from pipeline.envs.third_party import ArenaSettings, Game, Report, blaming, kind_of, status_of
+from pipeline.envs.protocol import EnvContext, Environment
+from pipeline.envs.third_party import (
+    ArenaSettings,
+    Game,
+    Report,
+    explaining_kwargs,
+    kind_of,
+    status_of,
+)
 from pipeline.errors import PipelineError
 from pipeline.settings import locate
 
 
-def make(settings: ArenaSettings, launch: Launch) -> Environment:
+def make(settings: ArenaSettings, context: EnvContext) -> Environment:
     create = _creator(settings.id)
-    with blaming(settings.kwargs):
+    with explaining_kwargs(settings.kwargs):
         envs = [create(**settings.kwargs) for _ in range(settings.num_envs)]
-    if launch.render and "rgb_array" in envs[0].metadata.get("render_modes", ()):
+    if context.render and "rgb_array" in envs[0].metadata.get("render_modes", ()):
         envs[0].close()
         envs[0] = create(**settings.kwargs | {"render_mode": "rgb_array"})
     kind = TurnBased if isinstance(envs[0], pettingzoo.AECEnv) else Parallel
     games: list[Game] = [kind(env) for env in envs]
-    return Arenas(games, settings, launch)
+    return Arenas(games, settings, context)
 
 
 def _creator(name: str) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipeline.data.arrays import needed
+from pipeline.data.arrays import required_length
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
@@ -26,7 +26,7 @@ class WorkerLostError(PipelineError):
 
 
 class Worker(Protocol):
-    """One life of one process. It is made with a function that takes its messages, from any
+    """One start of one process. It is made with a function that takes its messages, from any
     thread, and it begins by itself with a reset under the parameters that it was made with.
     """
 
@@ -46,18 +46,18 @@ class Worker(Protocol):
 
 
 Starter = Callable[[int, int, Parameters, Callable[[Any], None]], Worker]
-"""Makes a worker from its index, the number of its earlier lives, parameters and a mailbox."""
+"""Makes a worker from its index, the number of its earlier starts, parameters and a mailbox."""
 Inbox = queue.SimpleQueue[Any]
 """Where all the workers' messages wait."""
 
 
 @dataclass
-class _Place:
-    """What the pool knows of one worker, over all its lives."""
+class _WorkerState:
+    """What the pool knows of one worker, over all its restarts."""
 
     index: int
     worker: Worker | None = None
-    lives: int = 0
+    starts: int = 0
     restarted: list[float] = field(default_factory=list)
     has_played: bool = False
     asked_at: float | None = None  # None while the worker waits for us
@@ -75,12 +75,12 @@ class Pool:
         self, start: Starter, count: int, restarts: Restarts, inbox: Inbox, lockstep: bool
     ) -> None:
         self._start, self._limits, self._lockstep = start, restarts, lockstep
-        self._places = [_Place(index) for index in range(count)]
+        self._states = [_WorkerState(index) for index in range(count)]
         self._inbox = inbox
         self._parameters: Parameters = {}
         self._version = 0
         self._checked_at = 0.0
-        self._lost: list[_Place] = []
+        self._lost: list[_WorkerState] = []
         self.specs: dict[str, BehaviorSpec] = {}
 
     def set_parameters(self, parameters: Parameters) -> None:
@@ -88,115 +88,115 @@ class Pool:
 
     def reset(self) -> Tick:
         self._gather(everyone=True)
-        for place in self._places:
-            if place.worker is None:
-                self._launch(place)
+        for state in self._states:
+            if state.worker is None:
+                self._launch(state)
             else:
-                self._send(place, None)
+                self._send(state, None)
         return self._join(self._gather(everyone=True))
 
     def step(self, actions: Mapping[str, Actions]) -> Tick:
         taken: dict[str, int] = defaultdict(int)
-        for place in self._places:
-            if place.asked_at is None:
+        for state in self._states:
+            if state.asked_at is None:
                 own = {}
-                for name, count in place.asking.items():
+                for name, count in state.asking.items():
                     own[name] = actions[name][taken[name] : taken[name] + count]
                     taken[name] += count
-                self._send(place, own)
+                self._send(state, own)
         return self._join(self._gather(self._lockstep))
 
     def close(self) -> None:
-        for place in self._places:
-            if place.worker is not None:
-                place.worker.close(at_once=False)
-                place.worker = None
+        for state in self._states:
+            if state.worker is not None:
+                state.worker.close(at_once=False)
+                state.worker = None
 
-    def _launch(self, place: _Place) -> None:
-        life = place.lives = place.lives + 1
-        place.worker = self._start(
-            place.index, life - 1, self._parameters, lambda m: self._inbox.put((place, life, m))
+    def _launch(self, state: _WorkerState) -> None:
+        start = state.starts = state.starts + 1
+        state.worker = self._start(
+            state.index, start - 1, self._parameters, lambda m: self._inbox.put((state, start, m))
         )
-        place.asked_at, place.version = time.monotonic(), self._version
+        state.asked_at, state.version = time.monotonic(), self._version
 
-    def _send(self, place: _Place, actions: Mapping[str, Actions] | None) -> None:
-        assert place.worker is not None
-        place.worker.send(actions, None if place.version == self._version else self._parameters)
-        place.asked_at, place.version = time.monotonic(), self._version
+    def _send(self, state: _WorkerState, actions: Mapping[str, Actions] | None) -> None:
+        assert state.worker is not None
+        state.worker.send(actions, None if state.version == self._version else self._parameters)
+        state.asked_at, state.version = time.monotonic(), self._version
 
     def _gather(self, everyone: bool) -> dict[int, Tick]:
         ticks: dict[int, Tick] = {}
-        while any(place.asked_at is not None for place in self._places):
+        while any(state.asked_at is not None for state in self._states):
             enough = bool(ticks) and not everyone
             try:
-                place, life, message = self._inbox.get(not enough, _POLL_SECONDS)
+                state, start, message = self._inbox.get(not enough, _POLL_SECONDS)
             except queue.Empty:
                 self._watch()
                 if enough:
                     break
                 continue
-            if life == place.lives and place.worker is not None:
+            if start == state.starts and state.worker is not None:
                 try:
-                    tick = place.worker.read(message)
+                    tick = state.worker.read(message)
                 except WorkerLostError as error:
-                    self._restart(place, error)
+                    self._restart(state, error)
                     continue
                 if tick is not None:
-                    ticks[place.index], place.asked_at = tick, None
-                    place.has_played |= tick.ticks > 0
+                    ticks[state.index], state.asked_at = tick, None
+                    state.has_played |= tick.ticks > 0
         return ticks
 
     def _watch(self) -> None:
         now = time.monotonic()
         away, self._checked_at = now - self._checked_at, now
-        for place in self._places:
-            if place.worker is not None and place.asked_at is not None:
+        for state in self._states:
+            if state.worker is not None and state.asked_at is not None:
                 # While this process did not watch, as when a laptop sleeps, nobody was late.
                 if away > 10 * _POLL_SECONDS:
-                    place.asked_at = min(now, place.asked_at + away)
+                    state.asked_at = min(now, state.asked_at + away)
                 try:
-                    place.worker.check(now - place.asked_at)
+                    state.worker.check(now - state.asked_at)
                 except WorkerLostError as error:
-                    self._restart(place, error)
+                    self._restart(state, error)
 
-    def _restart(self, place: _Place, error: WorkerLostError) -> None:
-        assert place.worker is not None
+    def _restart(self, state: _WorkerState, error: WorkerLostError) -> None:
+        assert state.worker is not None
         limits, now = self._limits, time.monotonic()
-        place.worker.close(at_once=True)
-        place.worker = None
-        if not place.has_played:  # It never worked, so another try would only hide the cause.
+        state.worker.close(at_once=True)
+        state.worker = None
+        if not state.has_played:  # It never worked, so another try would only hide the cause.
             raise error
-        recent = sum(now - then < limits.restarts_rate_limit_period_s for then in place.restarted)
+        recent = sum(now - then < limits.restarts_rate_limit_period_s for then in state.restarted)
         for used, key in (
-            (len(place.restarted), "max_lifetime_restarts"),
+            (len(state.restarted), "max_lifetime_restarts"),
             (recent, "restarts_rate_limit_n"),
         ):
             if 0 <= getattr(limits, key) <= used:
                 raise PipelineError(f"{error}\nIt has used up its restarts ({key}: {used}).")
         log.warning("%s\nStarting it again.", error)
-        place.restarted.append(now)
-        self._lost.append(place)
-        self._launch(place)
+        state.restarted.append(now)
+        self._lost.append(state)
+        self._launch(state)
 
     def _join(self, ticks: dict[int, Tick]) -> Tick:
-        count, joined = len(self._places), Tick({}, 0, checked=True)
+        count, joined = len(self._states), Tick({}, 0, checked=True)
         while self._lost:
-            place = self._lost.pop()
-            for name, used in place.slots.items():
-                slots = np.arange(used) * count + place.index
+            state = self._lost.pop()
+            for name, used in state.slots.items():
+                slots = np.arange(used) * count + state.index
                 joined.lost[name] = np.append(joined.lost.get(name, slots[:0]), slots)
         steps: dict[str, list[Step]] = defaultdict(list)
         behind = []
         for index, tick in sorted(ticks.items()):
-            place = self._places[index]
-            place.asking = {}
-            self._learn_specs(place)
+            state = self._states[index]
+            state.asking = {}
+            self._learn_specs(state)
             for name, step in tick.steps.items():
                 if len(step) > step.ended:
-                    place.asking[name] = len(step) - step.ended
-                place.slots[name] = max(place.slots.get(name, 0), needed(step.slot))
+                    state.asking[name] = len(step) - step.ended
+                state.slots[name] = max(state.slots.get(name, 0), required_length(step.slot))
                 steps[name].append(_interleaved(step, ("slot", "group", "arena"), index, count))
-                if place.version != self._version:
+                if state.version != self._version:
                     behind.append(steps[name][-1].arena)
             joined.ticks += tick.ticks
             joined.checked &= tick.checked
@@ -207,13 +207,13 @@ class Pool:
         joined.behind = np.concatenate(behind) if behind else None
         return joined
 
-    def _learn_specs(self, place: _Place) -> None:
-        assert place.worker is not None
-        for name, spec in place.worker.specs.items():
+    def _learn_specs(self, state: _WorkerState) -> None:
+        assert state.worker is not None
+        for name, spec in state.worker.specs.items():
             known = self.specs.setdefault(name, spec)
             if spec is not known and spec != known:
                 raise PipelineError(
-                    f"{place.worker.name}, behaviour '{name}': it differs from the other workers' "
+                    f"{state.worker.name}, behaviour '{name}': it differs from the other workers' "
                     f"({known.difference(spec) or spec}). Run the same game in all of them."
                 )
 

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from pydantic import BeforeValidator
 
+from pipeline.aliases import released_names
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
@@ -39,9 +40,7 @@ class Tick:
 class Environment(Protocol):
     """Many copies of a game, which begin their next episodes by themselves.
 
-    Three abilities are optional. `render()` returns a picture of arena 0 as [H, W, 3] bytes.
-    `state_dict()` and `load_state_dict()` (see `Stateful`) let a run resume in mid-episode.
-    `check_parameters(parameters)` sees each lesson before training, and may raise PipelineError.
+    It may also be `Renderable`, `Resumable` or `ChecksParameters`.
     """
 
     @property
@@ -61,8 +60,34 @@ class Environment(Protocol):
         """Release whatever the environment holds."""
 
 
+@runtime_checkable
+class Renderable(Protocol):
+    def render(self) -> Array | None:
+        """A picture of arena 0 as [H, W, 3] bytes, for the run's GIF."""
+
+
+@runtime_checkable
+class Animated(Protocol):
+    frames_per_second: float  # of the GIF
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """Lets a run resume in mid-episode. `Stateful` gives both methods."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class ChecksParameters(Protocol):
+    def check_parameters(self, parameters: Parameters) -> None:
+        """Sees each lesson before training begins, and may raise PipelineError."""
+
+
 @dataclass(frozen=True)
-class Launch:
+class EnvContext:
     """What the run tells an environment that it is about to make."""
 
     seed: int
@@ -79,10 +104,14 @@ class Restarts(Settings):
 
 
 class EnvSettings(Component):
-    """The keys of `conf/env/shared/base.yaml`. It is built as `target(settings, launch)`."""
+    """The keys of `conf/env/shared/base.yaml`. It is built as `target(settings, context)`."""
 
     #: True where the behaviours are not all known after the first reset.
     behaviors_may_come_late: ClassVar[bool] = False
+    #: True where each copy is a program of its own, which is dear to start and draws for itself.
+    copies_are_processes: ClassVar[bool] = False
+    #: True where a number in `Step.group` means the same group in every behaviour.
+    groups_span_behaviors: ClassVar[bool] = False
 
     name: str
     num_envs: Count
@@ -93,5 +122,18 @@ class EnvSettings(Component):
     restarts: Restarts
     endless_groups: bool | None = None  # A default, since users' own YAML files need not name it.
 
+    @property
+    def label(self) -> str:
+        """What a run is named after."""
+        return self.name
+
+    @property
+    def uses_fixed_ports(self) -> bool:
+        """Whether two runs at once would clash."""
+        return False
+
 
 AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]
+
+
+__getattr__ = released_names(__name__)

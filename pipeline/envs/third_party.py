@@ -10,11 +10,13 @@ from pydantic import field_validator
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.envs.protocol import EnvSettings
 from pipeline.errors import PipelineError
-from pipeline.settings import wrong
+from pipeline.settings import invalid
 
 
 class ArenaSettings(EnvSettings):
     """The keys of `conf/env/shared/third_party.yaml`."""
+
+    groups_span_behaviors = True
 
     id: str
     groups: Literal["auto", "kind", "none"] | tuple[tuple[str, ...], ...]
@@ -23,11 +25,15 @@ class ArenaSettings(EnvSettings):
     goals: tuple[str, ...]
     statistics: tuple[str, ...]
 
+    @property
+    def label(self) -> str:
+        return self.id
+
     @field_validator("id", mode="before")
     @classmethod
     def _given(cls, name: Any) -> Any:
         if not name:
-            raise wrong("", "name the environment, as in env.id=CartPole-v1.")
+            raise invalid("", "name the environment, as in env.id=CartPole-v1.")
         return name
 
     @field_validator("groups", mode="wrap")
@@ -36,11 +42,11 @@ class ArenaSettings(EnvSettings):
         try:
             return read(given)
         except ValueError:
-            raise wrong("", "should be auto, kind, none, or lists of agents' names.") from None
+            raise invalid("", "should be auto, kind, none, or lists of agents' names.") from None
 
 
 @contextlib.contextmanager
-def blaming(kwargs: Mapping[str, Any]) -> Iterator[None]:
+def explaining_kwargs(kwargs: Mapping[str, Any]) -> Iterator[None]:
     """A constructor can refuse its arguments with any error. With none given, it is its own."""
     try:
         yield

@@ -11,20 +11,24 @@ from gymnasium import spaces
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvSettings, Launch, Tick
+from pipeline.envs.protocol import EnvContext, EnvSettings, Tick
 from pipeline.envs.spaces import Spaces
-from pipeline.envs.third_party import blaming, kind_of
+from pipeline.envs.third_party import explaining_kwargs, kind_of
 from pipeline.errors import PipelineError, choices
 
 
 class VmasSettings(EnvSettings):
     id: str
 
+    @property
+    def label(self) -> str:
+        return self.id
+
 
 class Vmas:
     """The agents of one kind share a behaviour, and in each copy they are a group and a team."""
 
-    def __init__(self, settings: VmasSettings, launch: Launch) -> None:
+    def __init__(self, settings: VmasSettings, context: EnvContext) -> None:
         try:
             import vmas
         except ImportError:
@@ -37,11 +41,11 @@ class Vmas:
         self._copies = np.arange(settings.num_envs)
         self._shared_random = vmas.simulator.environment.Environment.vmas_random_state
         self._random = self._shared_random[:]
-        with self._own_random_state(), blaming(settings.kwargs):
+        with self._own_random_state(), explaining_kwargs(settings.kwargs):
             self._env = vmas.make_env(
                 settings.id,
                 settings.num_envs,
-                seed=launch.seed,
+                seed=context.seed,
                 terminated_truncated=True,
                 **settings.kwargs,
             )

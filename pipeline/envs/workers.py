@@ -22,25 +22,25 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.pool import Inbox, Pool, WorkerLostError
-from pipeline.envs.protocol import Environment, EnvSettings, Launch, Tick
+from pipeline.envs.protocol import EnvContext, Environment, EnvSettings, Tick
 from pipeline.errors import PipelineError
 from pipeline.processes import start_module, stop
 
 
-def make_environment(settings: EnvSettings, launch: Launch) -> Environment:
+def make_environment(settings: EnvSettings, context: EnvContext) -> Environment:
     """The environment, in this process or shared out among `num_workers` others."""
     workers = min(settings.num_workers, settings.num_envs)
     if not workers:
-        environment: Environment = settings.build(launch)
+        environment: Environment = settings.build(context)
         return environment
 
     def start(
-        index: int, life: int, parameters: Parameters, deliver: Callable[[Any], None]
+        index: int, restarts: int, parameters: Parameters, deliver: Callable[[Any], None]
     ) -> ProcessWorker:
         copies = len(range(index, settings.num_envs, workers))
-        seed = int(np.random.SeedSequence([launch.seed, index, life]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([context.seed, index, restarts]).generate_state(1)[0])
         share = settings.model_copy(update={"num_envs": copies})
-        worker = ProcessWorker(index, share, replace(launch, seed=seed), deliver)
+        worker = ProcessWorker(index, share, replace(context, seed=seed), deliver)
         worker.send(None, parameters)
         return worker
 
@@ -49,13 +49,13 @@ def make_environment(settings: EnvSettings, launch: Launch) -> Environment:
 
 class ProcessWorker:
     def __init__(
-        self, index: int, settings: EnvSettings, launch: Launch, deliver: Callable[[Any], None]
+        self, index: int, settings: EnvSettings, context: EnvContext, deliver: Callable[[Any], None]
     ) -> None:
         self.name = f"Environment worker {index}"
         self.specs: dict[str, BehaviorSpec] = {}
         self._timeout = settings.restarts.timeout_wait
         self._process = start_module(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._write((settings, launch))
+        self._write((settings, context))
         threading.Thread(target=self._listen, args=(deliver,), daemon=True).start()
 
     def send(self, actions: Mapping[str, Actions] | None, parameters: Parameters | None) -> None:
@@ -104,8 +104,8 @@ def _send(pipe: IO[bytes], message: Any) -> None:
 
 
 def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
-    settings, launch = pickle.load(requests)
-    with contextlib.closing(settings.build(launch)) as environment:
+    settings, context = pickle.load(requests)
+    with contextlib.closing(settings.build(context)) as environment:
         told: set[str] = set()
         while requests.peek(1):  # type: ignore[attr-defined]
             actions, parameters = pickle.load(requests)

@@ -125,10 +125,10 @@ def _environment(base: Block, resolved: Block) -> Block:
 
 
 def _curriculum(parameters: Block) -> Block:
-    fixed, courses = {}, {}
+    fixed, schedules = {}, {}
     for name, value in parameters.items():
         if isinstance(value, dict) and "curriculum" in value:
-            courses[name] = [
+            schedules[name] = [
                 {
                     "name": lesson["name"],
                     "parameters": {name: lesson["value"]},
@@ -138,7 +138,7 @@ def _curriculum(parameters: Block) -> Block:
             ]
         else:
             fixed[name] = value
-    return {"parameters": fixed, "lessons": courses}
+    return {"parameters": fixed, "lessons": schedules}
 
 
 def _in_their_words(line: str) -> str:

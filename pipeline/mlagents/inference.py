@@ -6,17 +6,18 @@ import time
 
 import numpy as np
 
-from pipeline.algos.threads import choose_threads
+from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.specs import BehaviorSpec
-from pipeline.envs.protocol import Launch
+from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
+from pipeline.evaluation.matches import Match
+from pipeline.fast.acting import make_actor
 from pipeline.interrupts import Interrupts
-from pipeline.nets.players import Actor, Player
+from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
-from pipeline.training.curriculum import Curriculum
-from pipeline.training.play import Match
+from pipeline.persistence.sources import load_player
+from pipeline.training import machine
 from pipeline.training.settings import RunSettings
-from pipeline.training.sources import load_player
 
 log = logging.getLogger(__name__)
 _PERIOD = 5.0
@@ -25,9 +26,9 @@ _PERIOD = 5.0
 def play_until_stopped(settings: RunSettings, source: str | None) -> None:
     """At the curriculum's last lessons. With no `source` of weights, the policies are untrained."""
     assert settings.env is not None
-    choose_threads(settings.threads)
+    machine.configure(settings)
 
-    def cast(name: str, spec: BehaviorSpec) -> Player:
+    def make_player(name: str, spec: BehaviorSpec) -> Player:
         algo = settings.algo_for(name)
         deterministic = algo.network.deterministic
         if weights := source or algo.init_from or settings.init_from:
@@ -35,12 +36,12 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
                 weights, name, spec, settings.output_dir, settings.seed, deterministic
             )
         log.warning("%s is untrained. Add --resume to play a run's weights.", name)
-        return Actor(Policy(spec, algo.network, "clip"), settings.seed, deterministic)
+        return make_actor(Policy(spec, algo.network, "clip"), settings.seed, deterministic)
 
-    env = make_environment(settings.env, Launch(settings.seed))
+    env = make_environment(settings.env, EnvContext(settings.seed))
     with Interrupts(), contextlib.closing(env):
         env.set_parameters(Curriculum(settings.curriculum, 0).target())
-        match, due = Match(env, 2**62, cast), time.monotonic() + _PERIOD
+        match, due = Match(env, 2**62, make_player), time.monotonic() + _PERIOD
         for _ in match.ticks():
             if time.monotonic() > due:
                 due = time.monotonic() + _PERIOD

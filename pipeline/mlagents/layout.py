@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
+from pipeline.curriculum.schedules import LessonSchedule
 from pipeline.files import read_json, safe_name, write_json, write_text
 from pipeline.nets.export import export
-from pipeline.training import checkpoints
-from pipeline.training.courses import Lessons
+from pipeline.persistence import checkpoints
 from pipeline.training.trainer import Trainer
 
 
@@ -58,11 +58,11 @@ class ResultsFolder:
                 (path.parent / f"{safe}-{int(old['steps'])}.onnx").unlink(missing_ok=True)
             final = entry | {"file_path": str(self._folder / f"{safe}.onnx")}
             status[name] = {"checkpoints": entries[-keep:], "final_checkpoint": final}
-            if behavior.roster:
-                status[name]["elo"] = behavior.roster.elo
-        for course in trainer.curriculum.courses.values():
-            if isinstance(course, Lessons):
-                status.setdefault(course.name, {})["lesson_num"] = course.level
+            if behavior.opponents:
+                status[name]["elo"] = behavior.opponents.elo
+        for schedule in trainer.curriculum.schedules.values():
+            if isinstance(schedule, LessonSchedule):
+                status.setdefault(schedule.name, {})["lesson_num"] = schedule.level
         status["metadata"] = {"stats_format_version": "0.3.0"}
         write_json(logs / "training_status.json", status)
         phases = {name: {"total": seconds} for name, seconds in trainer.seconds.items()}

@@ -21,6 +21,8 @@ def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, ..
 
 
 class Adam(Stateful):
+    """Adam (Kingma and Ba 2015). A gradient longer than `max_norm` is first scaled down."""
+
     saved = ("moments", "steps")
 
     def __init__(self, parameters: Iterable[Tensor], max_norm: float | None = None) -> None:
@@ -65,8 +67,8 @@ class Adam(Stateful):
         mean.lerp_(gradient, 1 - _BETAS[0])
         square.lerp_(gradient.square_(), 1 - _BETAS[1])
         first, second = (1 - beta**self.steps for beta in _BETAS)
-        spread = torch.sqrt(square, out=self._flat).add_(_EPSILON * math.sqrt(second))
-        torch.div(mean, spread, out=self._flat)
+        denominator = torch.sqrt(square, out=self._flat).add_(_EPSILON * math.sqrt(second))
+        torch.div(mean, denominator, out=self._flat)
         alpha = rate * math.sqrt(second) / first
         torch._foreach_sub_(self.parameters, [*self._gradients.values()], alpha=alpha)
 

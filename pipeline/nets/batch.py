@@ -30,7 +30,7 @@ def tensor(array: Array, device: torch.device) -> Tensor:
     return values.to(device, non_blocking=True)
 
 
-def picked(tensors: Iterable[Tensor], index: Tensor) -> tuple[Tensor, ...]:
+def select_rows(tensors: Iterable[Tensor], index: Tensor) -> tuple[Tensor, ...]:
     return tuple(values.index_select(0, index) for values in tensors)
 
 
@@ -44,7 +44,7 @@ def read(
     columns = [copies[name][: len(table)] for name in names]
     if isinstance(rows, slice):
         return tuple(column[rows] for column in columns)
-    return picked(columns, tensor(rows, device))
+    return select_rows(columns, tensor(rows, device))
 
 
 def _resident(table: Table, names: Sequence[str], device: torch.device) -> dict[str, Tensor] | None:
@@ -78,6 +78,8 @@ def _resident(table: Table, names: Sequence[str], device: torch.device) -> dict[
 
 @dataclass(slots=True)
 class Batch:
+    """N rows of a table on the device."""
+
     obs: tuple[Tensor, ...]  # [N, ...] for each sensor; images are still bytes
     mask: Tensor | None  # [N, choices]; None where everything is allowed
     continuous: Tensor  # [N, continuous] in the environment's units

@@ -1,7 +1,8 @@
-"""Critics for the on-policy learners: one agent's, and a group's."""
+"""On-policy critics: one agent's value, a group's, and a counterfactual baseline."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -9,20 +10,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.data.arrays import NONE, Array
-from pipeline.data.credit import Alone, Credit, Together
-from pipeline.data.table import Table
-from pipeline.nets.batch import picked, tensor
+from pipeline.data.credit import AgentCredit, Credit, GroupCredit
+from pipeline.data.specs import BehaviorSpec
+from pipeline.nets.batch import select_rows, tensor
 from pipeline.nets.encoders import Body, Encoder
-from pipeline.nets.layers import HEADS, IMPOSSIBLE, MLP, linear
-from pipeline.nets.memory import Memory, Runs
+from pipeline.nets.layers import HEADS, MASKED, MLP, linear
+from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
-
-#: Attention holds every pair's features only while that is at most this many times the tokens'.
-_SMALL = 2.5
+from pipeline.nets.preprocessing import ActionPreprocessor, Preprocessor
+from pipeline.nets.settings import NetworkSettings
 
 
 class ValueHead(nn.Module):
-    """One value for each reward stream, learnt on the scale of that stream's returns (PopArt)."""
+    """A value for each reward stream, on the scale of its returns (PopArt)."""
 
     mean: Tensor
     std: Tensor
@@ -37,7 +37,7 @@ class ValueHead(nn.Module):
         self.register_buffer("updates", torch.zeros(()))
 
     @torch.no_grad()
-    def set_first_guess(self, optimistic: bool) -> None:
+    def initialize(self, optimistic: bool) -> None:
         """Value unusual states most, since their features are larger, or else all states alike.
 
         Until rewards differ, the policy follows the critic's first guess. A random one drowns
@@ -63,119 +63,163 @@ class ValueHead(nn.Module):
 
 
 class Critic(nn.Module):
-    """Gives each row `outputs` estimates for each stream: its value, then any baseline."""
+    """Gives each row `outputs` estimates for each reward stream: its value, then any baseline.
 
-    outputs = 1
+    A subclass computes `features`. This class preprocesses the observations before them, with a
+    normaliser of its own, and adds any LSTM and the value head after them.
+    """
 
-    def __init__(self, policy: Policy, streams: int, memory: Memory | None = None) -> None:
+    outputs: ClassVar[int] = 1
+    #: Whose rewards the value is of.
+    credit: ClassVar[type[Credit]] = AgentCredit
+
+    def __init__(
+        self, spec: BehaviorSpec, network: NetworkSettings, streams: int, memory: LSTM | None = None
+    ) -> None:
         super().__init__()
-        network = policy.settings
+        self.inputs = Preprocessor(spec.sensors, network.normalize)
+        self.actions = ActionPreprocessor(spec.actions)
         self.memory = memory
         if memory is None and network.memory:
-            self.memory = Memory(network.hidden_units, network.memory_size)
-        self.head = ValueHead(policy.width, streams)
-
-    def credit(self, table: Table) -> Credit:
-        raise NotImplementedError
+            self.memory = LSTM(network.hidden_units, network.memory_size)
+        self.head = ValueHead(self.memory.width if self.memory else network.hidden_units, streams)
 
     def features(
-        self, inputs: Sequence[Tensor], actions: Tensor, credit: Credit, rows: Array
+        self, inputs: Sequence[Tensor], actions: Tensor, credit: Any, rows: Array
     ) -> Tensor:
-        """[rows, outputs, hidden], given the inputs and actions of the whole table."""
+        """[rows, outputs, hidden_units], given the whole table's inputs and actions [R, ...].
+
+        `credit` is the table as the class of that name reads it.
+        """
         raise NotImplementedError
 
-    def forward(self, features: Tensor, runs: Runs, memory: Tensor) -> Tensor:
+    def forward(self, features: Tensor, sequences: Sequences, memory: Tensor) -> Tensor:
         """[N, outputs, streams] on the head's own scale. `memory` is [R, outputs, size]."""
         if self.memory is not None:
-            starts = runs.starts(memory)
-            streams = [self.memory(features[:, i], runs, starts[:, i]) for i in range(self.outputs)]
-            features = torch.stack(streams, 1)
+            starts, outputs = sequences.starts(memory), range(self.outputs)
+            each = [self.memory(features[:, i], sequences, starts[:, i]) for i in outputs]
+            features = torch.stack(each, 1)
         return self.head.layer.forward(features)
 
 
 class AgentCritic(Critic):
     """The value of one agent's own future, from its own observation."""
 
-    def __init__(self, policy: Policy, streams: int, shared: bool) -> None:
-        super().__init__(policy, streams, policy.memory if shared else None)
-        self.body = policy.body if shared else Body(policy.spec.sensors, policy.settings)
-
-    def credit(self, table: Table) -> Credit:
-        return Alone(table)
+    def __init__(
+        self,
+        spec: BehaviorSpec,
+        network: NetworkSettings,
+        streams: int,
+        shared: Policy | None = None,
+    ) -> None:
+        """With a `shared` policy, only the value head is the critic's own."""
+        super().__init__(spec, network, streams, shared.memory if shared else None)
+        self.inputs = shared.inputs if shared else self.inputs
+        self.body = shared.body if shared else Body(spec.sensors, network)
 
     def features(
-        self, inputs: Sequence[Tensor], actions: Tensor, credit: Credit, rows: Array
+        self, inputs: Sequence[Tensor], actions: Tensor, credit: Any, rows: Array
     ) -> Tensor:
-        return self.body.forward(picked(inputs, tensor(rows, actions.device)))[:, None]
+        return self.body.forward(select_rows(inputs, tensor(rows, actions.device)))[:, None]
+
+
+class Members(NamedTuple):
+    """The K places for a member in each of the M moments that N rows belong to."""
+
+    moment: Array  # [N] each row's moment, from 0 to M
+    rows: Tensor  # [K * M] the member's latest row in the table
+    present: Tensor  # [K, M] 1 for a member, and 0 for padding
+    size: Tensor  # [M, 1] how many are present
+    encoded: Tensor  # [K * M, features] its observation
+    embedded: Tensor  # [K, M, width] g(o)
 
 
 class GroupCritic(Critic):
-    """Attention over a group's living members (after Cohen et al. 2021, MA-POCA).
+    """A centralised value function, as in MAPPO (Yu et al. 2022).
 
-    The value attends from the group's mean over each member's observation, g(o). Agent j's
-    baseline attends from its own g(o) over the others' observations and actions, f(o, a), so it
-    never sees j's action. Each member is embedded once, and the value is computed once.
+    In place of a global state it attends over the group's living members, as MA-POCA does (Cohen
+    et al. 2021), so groups can have any size. The only query is the members' mean embedding,
+    where MA-POCA has a whole layer of self-attention.
     """
 
-    def __init__(self, policy: Policy, streams: int, baseline: bool) -> None:
-        super().__init__(policy, streams)
-        settings = policy.settings
-        self.outputs = 1 + baseline
-        self.width = width = HEADS * math.ceil(settings.hidden_units / HEADS)
-        self.encoder = Encoder(policy.spec.sensors, settings)
-        self.seeing = MLP(self.encoder.width, width, 1)
-        self.doing = MLP(self.encoder.width + policy.actions.width, width, 1) if baseline else None
-        self.query = linear(width, width)
-        self.mlp = MLP(2 * width + 1, settings.hidden_units, settings.num_layers)
+    credit = GroupCredit
 
-    def credit(self, table: Table) -> Credit:
-        return Together(table)
+    def __init__(self, spec: BehaviorSpec, network: NetworkSettings, streams: int) -> None:
+        super().__init__(spec, network, streams)
+        width = HEADS * math.ceil(network.hidden_units / HEADS)
+        self.encoder = Encoder(spec.sensors, network)
+        self.obs_embed = MLP(self.encoder.width, width, 1)
+        if self.outputs > 1:  # For a baseline.
+            self.obs_action_embed = MLP(self.encoder.width + self.actions.width, width, 1)
+        self.query = linear(width, width)
+        self.mlp = MLP(2 * width + 1, network.hidden_units, network.num_layers)
 
     def features(
-        self, inputs: Sequence[Tensor], actions: Tensor, credit: Credit, rows: Array
+        self, inputs: Sequence[Tensor], actions: Tensor, credit: GroupCredit, rows: Array
     ) -> Tensor:
-        assert isinstance(credit, Together)
-        device, width = actions.device, self.width
+        return self.value(self.members(inputs, credit, rows))[:, None]
+
+    def members(self, inputs: Sequence[Tensor], credit: GroupCredit, rows: Array) -> Members:
+        """Embeds each member once, however many of its groupmates are among `rows`."""
         moments, moment = np.unique(credit.moment[rows], return_inverse=True)
-        members = credit.members[moments].T
+        members, device = credit.members[moments].T, inputs[0].device
         members = members[: np.count_nonzero((members != NONE).any(axis=1))]
-        seats, count = members.shape  # K seats in each of M moments
         index = tensor(members.clip(0).ravel(), device)
-        present = tensor((members != NONE).astype(np.float32), device)  # [K, M]
-        size = present.sum(0)[:, None]
+        present = tensor((members != NONE).astype(np.float32), device)
+        encoded = self.encoder(select_rows(inputs, index))
+        embedded = self.obs_embed(encoded).view(*members.shape, -1)
+        return Members(moment, index, present, present.sum(0)[:, None], encoded, embedded)
 
-        encoded = self.encoder(picked(inputs, index))
-        seen = self.seeing(encoded).view(seats, count, width)
-        mean = (seen * present[..., None]).sum(0) / size
-        mixed = attend(self.query(mean)[None], seen, present[:, None])[0]
+    def value(self, group: Members) -> Tensor:
+        """[N, hidden] for V(s), from all the members' observations."""
+        mean = (group.embedded * group.present[..., None]).sum(0) / group.size
+        mixed = self.attend(self.query(mean)[None], group.embedded, group.present[:, None])[0]
         # Attention averages, so the group's size goes in beside it.
-        value = self.mlp(torch.cat([mean, mixed, size.log()], 1))
-        value = value.index_select(0, by_row := tensor(moment, device))
-        if self.doing is None:
-            return torch.stack([value], 1)
+        value: Tensor = self.mlp(torch.cat([mean, mixed, group.size.log()], 1))
+        return value.index_select(0, tensor(group.moment, value.device))
 
-        acted = self.doing(torch.cat([encoded, actions.index_select(0, index)], 1))
-        others = present[:, None] * (1 - torch.eye(seats, device=device))[..., None]
-        mixed = attend(self.query(seen), acted.view(seats, count, width), others)
-        token = tensor(credit.seat[rows].clip(max=seats - 1) * count + moment, device)
-        own, mixed = picked((seen.flatten(0, 1), mixed.flatten(0, 1)), token)
-        # The size is negated here, which tells the shared layers that this is a baseline.
-        baseline = self.mlp(torch.cat([own, mixed, -1 - size[by_row].log()], 1))
-        return torch.stack([value, baseline], 1)
+    def attend(self, queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+        """Multi-head attention of `queries` [Q, M, width] over `tokens` [K, M, width].
 
-
-def attend(queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
-    """Multi-head attention of `queries` [Q, M, width] over `tokens` [K, M, width].
-
-    `visible` [K, Q, M] is 1 where a query may see a token. One that sees none gets zeros.
-    """
-    (seats, count, width), hidden = tokens.shape, IMPOSSIBLE * (1 - visible)
-    if seats * len(queries) > _SMALL * (seats + len(queries)):
+        `visible` [K, Q, M] is 1 where a query may see a token. One that sees none gets zeros.
+        """
+        _, count, width = tokens.shape
         q, k = (x.view(len(x), count, HEADS, -1).permute(1, 2, 0, 3) for x in (queries, tokens))
-        mask = hidden.permute(2, 1, 0)[:, None]
+        mask = (MASKED * (1 - visible)).permute(2, 1, 0)[:, None]
         mixed = functional.scaled_dot_product_attention(q, k, k, mask, scale=1 / math.sqrt(width))
         return mixed.permute(2, 0, 1, 3).reshape(-1, count, width) * visible.amax(0)[..., None]
-    # For a few members, plain products are several times faster than tiny batched matrices.
-    q, k = queries.unflatten(2, (HEADS, -1)), tokens.unflatten(2, (HEADS, -1))[:, None]
-    scores = (q * k).sum(4) / math.sqrt(width) + hidden[..., None]  # [K, Q, M, heads]
-    return torch.mul((scores.softmax(0) * visible[..., None])[..., None], k).sum(0).flatten(2)
+
+
+class CounterfactualCritic(GroupCritic):
+    """The group's value, and MA-POCA's counterfactual baseline for each agent (Cohen et al. 2021).
+
+    The baseline is learnt directly. That of Foerster et al. (2018) sums a Q function over the
+    agent's own actions instead.
+    """
+
+    outputs = 2
+
+    def features(
+        self, inputs: Sequence[Tensor], actions: Tensor, credit: GroupCredit, rows: Array
+    ) -> Tensor:
+        group = self.members(inputs, credit, rows)
+        value = self.value(group)
+        baseline = self.counterfactual_baseline(group, actions, credit.position[rows])
+        return torch.stack([value, baseline], 1)
+
+    def counterfactual_baseline(self, group: Members, actions: Tensor, position: Array) -> Tensor:
+        """[N, hidden] for the expected return, given every action but the agent's own.
+
+        The agent, at `position` [N] in its group, attends from its own observation g(o) over its
+        groupmates' observations and actions f(o, a).
+        """
+        (places, count), device = group.present.shape, actions.device
+        pairs = torch.cat([group.encoded, actions.index_select(0, group.rows)], 1)
+        tokens = self.obs_action_embed(pairs).view_as(group.embedded)
+        others = group.present[:, None] * (1 - torch.eye(places, device=device))[..., None]
+        mixed = self.attend(self.query(group.embedded), tokens, others)
+        own = tensor(position.clip(max=places - 1) * count + group.moment, device)
+        parts = select_rows((group.embedded.flatten(0, 1), mixed.flatten(0, 1)), own)
+        # The size is negated here, which tells the shared layers that this is a baseline.
+        size = -1 - group.size[tensor(group.moment, device)].log()
+        return self.mlp.forward(torch.cat([*parts, size], 1))

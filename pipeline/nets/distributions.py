@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from pipeline.data.specs import ActionSpec
-from pipeline.nets.layers import IMPOSSIBLE, joined
+from pipeline.nets.layers import MASKED, concat
 
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution:
@@ -21,14 +21,14 @@ class Distribution:
         #: For each branch, [its choices, N]. Softmax is many times faster along a long axis.
         self.branches: list[Tensor] = []
         if spec.branches:
-            logits = (outputs if mask is None else outputs.masked_fill(~mask, IMPOSSIBLE)).T
+            logits = (outputs if mask is None else outputs.masked_fill(~mask, MASKED)).T
             parts = logits.split(list(spec.branches)) if len(spec.branches) > 1 else [logits]
             self.branches = [part.log_softmax(0) for part in parts]
 
     def log_probs(self, raw: Tensor, discrete: Tensor) -> Tensor:
         """[N, continuous + branches], one for each part of the action."""
         parts = [self.gaussian((raw - self.mean) / self.log_std.exp())] if raw.shape[1] else []
-        return joined(parts + self.chosen(discrete))
+        return concat(parts + self.chosen(discrete))
 
     def chosen(self, discrete: Tensor) -> list[Tensor]:
         """[N, 1] for each branch: the log-probability of the choice."""
@@ -36,7 +36,7 @@ class Distribution:
 
     def gaussian(self, noise: Tensor) -> Tensor:
         """The log-density at mean + std * noise."""
-        return -(0.5 * noise.square() + _LOG_ROOT_TWO_PI).add(self.log_std)
+        return -(0.5 * noise.square() + LOG_ROOT_TWO_PI).add(self.log_std)
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """A raw continuous action that gradients flow through, and its noise."""
@@ -47,5 +47,5 @@ class Distribution:
         """The batch's mean: averaged over continuous values, and summed over branches."""
         parts = [-(branch.exp() * branch).sum() / branch.shape[1] for branch in self.branches]
         if self.spec.continuous:
-            parts.append(self.log_std.mean() + (_LOG_ROOT_TWO_PI + 0.5))
+            parts.append(self.log_std.mean() + (LOG_ROOT_TWO_PI + 0.5))
         return sum(parts[1:], parts[0])

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pipeline.data.specs import Sensor
 from pipeline.errors import PipelineError, choices
-from pipeline.nets.layers import HEADS, IMPOSSIBLE, MLP, HyperLayer, joined, linear, normed
+from pipeline.nets.layers import HEADS, MASKED, MLP, HyperLayer, concat, layer_norm, linear
 from pipeline.nets.settings import BodySettings
 from pipeline.settings import locate
 
@@ -39,6 +39,8 @@ class _Residual(nn.Module):
 
 
 class ImageEncoder(nn.Module):
+    """ML-Agents' convolutional networks: [N, C, H, W] to [N, width]."""
+
     def __init__(self, sensor: Sensor, kind: str, width: int) -> None:
         super().__init__()
         smallest, convolutions = _CONVOLUTIONS[kind]
@@ -93,17 +95,17 @@ class EntityEncoder(nn.Module):
         absent = torch.cat([((x * x).sum(2) < 0.01).float() for x in lists], 1)  # [N, count]
         if self.context is not None and self.from_context is not None:
             tokens = tokens + self.from_context(self.context(context)).reshape(-1, 1, width)
-        tokens = normed(functional.silu(tokens), width)
+        tokens = layer_norm(functional.silu(tokens), width)
 
         def heads(layer: nn.Linear) -> Tensor:
             projected: Tensor = layer(tokens).reshape(-1, count, HEADS, width // HEADS)
             return projected.transpose(1, 2)
 
         scores = heads(self.query) @ heads(self.key).transpose(2, 3) / math.sqrt(width)
-        weights = (scores + IMPOSSIBLE * absent.reshape(-1, 1, 1, count)).softmax(3)
+        weights = (scores + MASKED * absent.reshape(-1, 1, 1, count)).softmax(3)
         mixed = (weights @ heads(self.value)).transpose(1, 2).reshape(-1, count, width)
         present = (1 - absent).reshape(-1, count, 1)
-        total = (normed(self.out(mixed) + tokens, width) * present).sum(1)
+        total = (layer_norm(self.out(mixed) + tokens, width) * present).sum(1)
         return total / (present.sum(1) + 1e-7)
 
 
@@ -152,7 +154,7 @@ class Encoder(nn.Module):
             i for i, s in used.items() if s.kind == "entities" and s.name not in settings.encoders
         ]
         parts = {i: part(sensor) for i, sensor in used.items() if i not in self.lists}
-        self.plain, self.parts = list(parts), nn.ModuleList(parts.values())
+        self.others, self.parts = list(parts), nn.ModuleList(parts.values())
         self.goals = [place for place, i in enumerate(parts) if sensors[i].goal]
         self.goal_width: int = sum(part.width for i, part in parts.items() if sensors[i].goal)
         self.width: int = sum(part.width for part in parts.values())
@@ -162,14 +164,16 @@ class Encoder(nn.Module):
             self.width += self.entities.width
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return joined(self.pieces(inputs))
+        return concat(self.encodings(inputs))
 
-    def pieces(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        pieces = [part.forward(inputs[i]) for i, part in zip(self.plain, self.parts, strict=True)]
+    def encodings(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        encodings = [
+            part.forward(inputs[i]) for i, part in zip(self.others, self.parts, strict=True)
+        ]
         if self.entities is not None:
-            context = joined(pieces) if pieces else None
-            pieces.append(self.entities([inputs[i] for i in self.lists], context))
-        return pieces
+            context = concat(encodings) if encodings else None
+            encodings.append(self.entities([inputs[i] for i in self.lists], context))
+        return encodings
 
 
 class Body(nn.Module):
@@ -186,8 +190,8 @@ class Body(nn.Module):
         )
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        pieces = self.encoder.pieces(inputs)
-        features = self.mlp.forward(joined(pieces))
+        encodings = self.encoder.encodings(inputs)
+        features = self.mlp.forward(concat(encodings))
         if self.hyper is None:
             return features
-        return self.hyper.forward(features, joined([pieces[i] for i in self.encoder.goals]))
+        return self.hyper.forward(features, concat([encodings[i] for i in self.encoder.goals]))

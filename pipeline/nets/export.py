@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pipeline.errors import PipelineError
 from pipeline.files import replacing
-from pipeline.nets.layers import IMPOSSIBLE, joined
+from pipeline.nets.layers import MASKED, concat
 from pipeline.nets.policy import Policy
 
 #: The only opset that both of Unity's inference engines are known to load.
@@ -108,10 +108,10 @@ class _Deployed(nn.Module):
                 results.append(policy.squashed(raw) * policy.actions.reach + policy.actions.middle)
         if spec.branches:
             mask = inputs[sensors]
-            logits = outputs[:, 2 * size :] * mask + IMPOSSIBLE * (1 - mask)
+            logits = outputs[:, 2 * size :] * mask + MASKED * (1 - mask)
             branches = [logits[:, span] for span in spec.spans]
-            sampled = joined([torch.multinomial(branch.softmax(1), 1) for branch in branches])
-            best = joined([branch.argmax(1, keepdim=True) for branch in branches])
+            sampled = concat([torch.multinomial(branch.softmax(1), 1) for branch in branches])
+            best = concat([branch.argmax(1, keepdim=True) for branch in branches])
             for chosen in (sampled, best):
                 results.append(chosen + torch.tensor(spec.first) if spec.first else chosen)
         if memory_size:

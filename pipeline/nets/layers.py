@@ -1,4 +1,4 @@
-"""Small parts that the networks share. All but `Twins` export to ONNX opset 9."""
+"""Small parts that the networks share. All but `TwinMLP` export to ONNX opset 9."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 HEADS = 4
 #: Added to a score or a logit to rule it out. It is finite so that ruling out all is harmless.
-IMPOSSIBLE = -1e8
+MASKED = -1e8
 
 
 def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
@@ -18,11 +18,11 @@ def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
     return layer
 
 
-def normed(x: Tensor, width: int) -> Tensor:
+def layer_norm(x: Tensor, width: int) -> Tensor:
     return functional.layer_norm(x, (width,))
 
 
-def joined(parts: list[Tensor]) -> Tensor:
+def concat(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
@@ -59,7 +59,7 @@ class HyperLayer(nn.Module):
         return functional.silu(y.reshape(-1, self.outputs) + self.bias)
 
     def _weights_for(self, goal: Tensor) -> Tensor:
-        weights: Tensor = self.weights(normed(self.code(goal), self.outputs))
+        weights: Tensor = self.weights(layer_norm(self.code(goal), self.outputs))
         return weights.reshape(-1, self.inputs, self.outputs)
 
     def _by_kind(self, row: Tensor, goal: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class HyperLayer(nn.Module):
         return row @ self._weights_for(goal)
 
 
-class Twins(nn.Module):
+class TwinMLP(nn.Module):
     """Two MLPs with a linear head, evaluated as one batched product."""
 
     def __init__(self, inputs: int, hidden: int, layers: int, outputs: int) -> None:

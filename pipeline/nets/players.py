@@ -8,17 +8,18 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from pipeline.data.arrays import Array, grown, needed
+from pipeline.data.arrays import Array, grown, required_length
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
 from pipeline.nets.batch import tensor
-from pipeline.nets.plain import FEW, PlainPolicy
-from pipeline.nets.policy import CLIP, Policy
+from pipeline.nets.policy import Policy
 from pipeline.state import Stateful
 
 
 class Player(Protocol):
+    """Chooses actions for a batch of agents. Its state goes into checkpoints."""
+
     def act(self, step: Step, age: Array) -> Actions:
         """Decide for every agent in `step`. Those of `age` 0 are new, and remember nothing."""
 
@@ -27,7 +28,7 @@ class Player(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class _Remembering(Stateful):
+class _PlayerWithMemory(Stateful):
     """A player with a random generator, and a memory for each slot."""
 
     saved = ("rng", "memories")
@@ -36,10 +37,10 @@ class _Remembering(Stateful):
         self.spec, self.rng = spec, np.random.default_rng(seed)
         self.memories = np.zeros((0, memory_size), np.float32)
 
-    def recall(self, step: Step, age: Array) -> Array:
+    def memory_of(self, step: Step, age: Array) -> Array:
         if not self.memories.shape[1]:
             return np.empty((len(age), 0), np.float32)
-        self.memories = grown(self.memories, needed(step.slot))
+        self.memories = grown(self.memories, required_length(step.slot))
         return np.asarray(self.memories[step.slot] * (age > 0)[:, None])
 
 
@@ -54,25 +55,27 @@ def _best(scores: Array, mask: Array | None, spec: ActionSpec) -> Array:
 
 @dataclass(slots=True)
 class Decision:
+    """What a policy did for N agents, with all that a learner may want to store of it."""
+
     actions: Actions
     raw: Array  # [N, continuous] the Gaussian's sample, before it was squashed
     outputs: Array  # [N, ...] the policy's
     memory: Array  # [N, size] what the agent remembered before this decision
 
 
-class Actor(_Remembering):
+class Actor(_PlayerWithMemory):
     """Plays a policy. It samples in NumPy, which for a few agents is far faster than torch."""
 
     def __init__(self, policy: Policy, seed: int, deterministic: bool = False) -> None:
         super().__init__(policy.spec, seed, policy.settings.memory_size)
         self.policy, self.deterministic = policy, deterministic
-        self._device, self._plain = policy.device, PlainPolicy.of(policy)
+        self._device = policy.device
 
     def act(self, step: Step, age: Array) -> Actions:
         return self.decide(step, age).actions
 
     def decide(self, step: Step, age: Array) -> Decision:
-        spec, memory = self.spec.actions, self.recall(step, age)
+        spec, memory = self.spec.actions, self.memory_of(step, age)
         (outputs, after), size = self._step(step.obs, memory), spec.continuous
         if memory.size:
             self.memories[step.slot] = after
@@ -82,23 +85,19 @@ class Actor(_Remembering):
             if not self.deterministic:
                 noise = self.rng.standard_normal(raw.shape, np.float32)
                 raw = raw + np.exp(outputs[:, size : 2 * size]) * noise
-            squashed = self.policy.squash == "tanh"
-            unit = np.tanh(raw) if squashed else np.minimum(np.maximum(raw / CLIP, -1), 1)
-            continuous = spec.middle + spec.reach * unit
+            continuous = spec.middle + spec.reach * self.policy.squashed(raw)
         if spec.branches and not self.deterministic:  # The Gumbel-max trick.
             scores = scores - np.log(self.rng.standard_exponential(scores.shape))
         return Decision(Actions(continuous, _best(scores, step.mask, spec)), raw, outputs, memory)
 
     def _step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
-        if self._plain is not None and len(memory) <= FEW:
-            return self._plain.step(obs, memory)
         with torch.inference_mode():
             seen = [tensor(values, self._device) for values in obs]
             outputs, after = self.policy.step(seen, tensor(memory, self._device))
         return outputs.cpu().numpy(), after.cpu().numpy()
 
 
-class RandomPlayer(_Remembering):
+class RandomPlayer(_PlayerWithMemory):
     def act(self, step: Step, age: Array) -> Actions:
         spec = self.spec.actions
         unit = self.rng.uniform(-1, 1, (len(step), spec.continuous)).astype(np.float32)
@@ -115,7 +114,8 @@ class ScriptedPlayer(Stateful):
         self._script, self.spec = script, spec
 
     def act(self, step: Step, age: Array) -> Actions:
-        given, actions = self._script(step.obs, step.mask), Actions.zeros(len(step), self.spec)
+        given = self._script(step.obs[: len(self.spec.sensors)], step.mask)
+        actions = Actions.zeros(len(step), self.spec)
         try:
             if not isinstance(given, Actions):
                 flat, size = np.reshape(given, (len(step), -1)), self.spec.actions.continuous
@@ -132,7 +132,7 @@ class ScriptedPlayer(Stateful):
         return actions
 
 
-class OnnxPlayer(_Remembering):
+class OnnxPlayer(_PlayerWithMemory):
     """Plays a model that follows Unity's contract, ours or ML-Agents'.
 
     It takes the deterministic outputs: the noise inside a model cannot be seeded or saved.
@@ -165,10 +165,10 @@ class OnnxPlayer(_Remembering):
             )
 
     def act(self, step: Step, age: Array) -> Actions:
-        spec, memory = self.spec.actions, self.recall(step, age)
+        spec, memory = self.spec.actions, self.memory_of(step, age)
         feed = {
             f"obs_{i}": values / np.float32(255) if values.dtype == np.uint8 else values
-            for i, values in enumerate(step.obs)
+            for i, values in enumerate(step.obs[: len(self.spec.sensors)])
         }
         if spec.branches:
             allowed = np.ones((len(step), spec.choices)) if step.mask is None else step.mask

@@ -1,30 +1,34 @@
-"""The actor."""
+"""The policy network, or actor."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
 from pipeline.nets.encoders import Body
-from pipeline.nets.inputs import ActionInputs, Inputs
 from pipeline.nets.layers import linear
-from pipeline.nets.memory import Memory, Runs
+from pipeline.nets.lstm import LSTM, Sequences
+from pipeline.nets.preprocessing import ActionPreprocessor, Preprocessor
 from pipeline.nets.settings import NetworkSettings
 
+Values = TypeVar("Values", Tensor, Array)
 Squash = Literal["clip", "tanh"]
 #: Under `clip`, a raw action of this size is the end of the range.
 CLIP = 3.0
 
 
 class Policy(nn.Module):
-    """Its outputs are [N, mean + log std + logits].
+    """Maps observations to [N, mean + log std + logits]: a Gaussian, and a softmax a branch.
 
-    `squash` says how a raw Gaussian sample becomes an action in -1..1. With `clip` it is
-    clip(u, -3, 3) / 3 and the spread is the same in every state; with `tanh` it depends on it.
+    `squash` says how a raw Gaussian sample u becomes an action in -1..1. With `clip` it is
+    clip(u, -3, 3) / 3 and the deviation is the same in every state, as in ML-Agents' PPO. With
+    `tanh` the deviation depends on the state, as in SAC.
     """
 
     def __init__(self, spec: BehaviorSpec, settings: NetworkSettings, squash: Squash) -> None:
@@ -32,17 +36,20 @@ class Policy(nn.Module):
         actions = spec.actions
         if not actions.continuous + actions.choices:
             raise PipelineError("The agent has no actions. Give it at least one.")
+        hidden = {sensor.name for sensor in spec.sensors if sensor.role == "critic"}
+        encoders = {name: path for name, path in settings.encoders.items() if name not in hidden}
+        spec, settings = spec.for_policy, settings.model_copy(update={"encoders": encoders})
         self.spec, self.settings, self.squash = spec, settings, squash
-        self.inputs = Inputs(spec.sensors, settings.normalize)
-        self.actions = ActionInputs(actions)
+        self.inputs = Preprocessor(spec.sensors, settings.normalize)
+        self.actions = ActionPreprocessor(actions)
         self.body = Body(spec.sensors, settings)
-        self.memory = Memory(self.body.width, settings.memory_size) if settings.memory else None
+        self.memory = LSTM(self.body.width, settings.memory_size) if settings.memory else None
         self.width = self.memory.width if self.memory else self.body.width
-        self.mean = self.log_std = self.spread = self.logits = None
+        self.mean = self.log_std = self.log_std_head = self.logits = None
         if actions.continuous:
             self.mean = linear(self.width, actions.continuous, 0.2)
             if squash == "tanh":
-                self.spread = linear(self.width, actions.continuous, 0.2)
+                self.log_std_head = linear(self.width, actions.continuous, 0.2)
             else:
                 self.log_std = nn.Parameter(torch.zeros(1, actions.continuous))
         if actions.branches:
@@ -52,18 +59,13 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self.actions.middle.device
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is vectors, plain layers and any LSTM, on the CPU. That has faster paths."""
-        vectors = all(sensor.kind in ("vector", "categories") for sensor in self.spec.sensors)
-        extras = self.body.hyper or self.settings.encoders
-        return vectors and not extras and self.device.type == "cpu"
-
-    def forward(self, inputs: Sequence[Tensor], runs: Runs | None, memory: Tensor | None) -> Tensor:
-        """Outputs for whole runs of rows. `inputs` have been through `self.inputs`."""
+    def forward(
+        self, inputs: Sequence[Tensor], sequences: Sequences | None, memory: Tensor | None
+    ) -> Tensor:
+        """Outputs for whole sequences of rows. `inputs` have been through `self.inputs`."""
         features = self.body.forward(inputs)
         if self.memory is not None:
-            features = self.memory(features, runs, memory)
+            features = self.memory(features, sequences, memory)
         return self._outputs(features)
 
     def step(self, obs: Sequence[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,19 +79,23 @@ class Policy(nn.Module):
         parts = []
         if self.mean is not None:
             mean = self.mean.forward(features)
-            if self.spread is not None:
-                parts += [mean, self.spread.forward(features).clamp(-20.0, 2.0)]
+            if self.log_std_head is not None:
+                parts += [mean, self.log_std_head.forward(features).clamp(-20.0, 2.0)]
             elif self.log_std is not None:  # Not expand(): older Unity lacks its operators.
                 parts += [mean, mean.detach() * 0.0 + self.log_std]
         if self.logits is not None:
             parts.append(self.logits.forward(features))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def squashed(self, raw: Tensor) -> Tensor:
-        return raw.tanh() if self.squash == "tanh" else raw.clamp(-CLIP, CLIP) / CLIP
+    def squashed(self, raw: Values) -> Values:
+        """A raw Gaussian sample as an action in -1..1, for acting, learning and export alike."""
+        if self.squash == "clip":
+            clipped: Values = raw.clip(-CLIP, CLIP) / CLIP
+            return clipped
+        return raw.tanh() if isinstance(raw, Tensor) else np.asarray(np.tanh(raw))
 
-    def described(self) -> dict[str, Any]:
-        """All that `from_description` needs, as a checkpoint holds it."""
+    def to_checkpoint(self) -> dict[str, Any]:
+        """All that `from_checkpoint` needs, as a checkpoint holds it."""
         return {
             "spec": dataclasses.asdict(self.spec),
             "network": self.settings.plain(),
@@ -98,9 +104,9 @@ class Policy(nn.Module):
         }
 
     @classmethod
-    def from_description(cls, described: dict[str, Any]) -> Self:
-        spec = BehaviorSpec.from_plain(described["spec"])
+    def from_checkpoint(cls, saved: dict[str, Any]) -> Self:
+        spec = BehaviorSpec.from_plain(saved["spec"])
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb a run's random state.
-            policy = cls(spec, NetworkSettings.parse(described["network"]), described["squash"])
-        policy.load_state_dict(described["weights"])
+            policy = cls(spec, NetworkSettings.parse(saved["network"]), saved["squash"])
+        policy.load_state_dict(saved["weights"])
         return policy

@@ -4,26 +4,26 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pipeline.settings import Count, Settings
+from pipeline.settings import Count, Fixed, Settings
 
 
 class BodySettings(Settings):
-    hidden_units: Count
-    num_layers: Count
-    normalize: bool
-    vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"]
-    goal_conditioning_type: Literal["hyper", "none"]
-    encoders: dict[str, str]
+    hidden_units: Fixed[Count]
+    num_layers: Fixed[Count]
+    normalize: Fixed[bool]
+    vis_encode_type: Fixed[Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"]]
+    goal_conditioning_type: Fixed[Literal["hyper", "none"]]
+    encoders: Fixed[dict[str, str]]
 
 
 class MemorySettings(Settings):
     block = "memory"
     sequence_length: Count
-    memory_size: Annotated[int, Field(ge=2, multiple_of=2)]
+    memory_size: Fixed[Annotated[int, Field(ge=2, multiple_of=2)]]
 
 
 class NetworkSettings(BodySettings):
-    memory: MemorySettings | None
+    memory: Fixed[MemorySettings | None]
     deterministic: bool
 
     @property

@@ -14,24 +14,25 @@ from pipeline.demos.reading import load_demonstrations
 from pipeline.nets.batch import tensor
 from pipeline.nets.encoders import Encoder
 from pipeline.nets.layers import MLP, linear
-from pipeline.rewards.signal import LearntSettings, LearntSignal, Metrics, Surroundings
+from pipeline.rewards.signal import LearnedSettings, LearnedSignal, Metrics, SignalContext
+from pipeline.settings import Fixed
 
 _PENALTY, _CODE, _INFORMATION, _BETA_RATE = 10.0, 128, 0.5, 0.0005
 
 
-class GAILSettings(LearntSettings):
+class GAILSettings(LearnedSettings):
     demo_path: str
-    use_actions: bool
-    use_vail: bool
+    use_actions: Fixed[bool]
+    use_vail: Fixed[bool]
 
 
 class Discriminator(nn.Module):
     beta: Tensor
 
-    def __init__(self, settings: GAILSettings, surroundings: Surroundings) -> None:
+    def __init__(self, settings: GAILSettings, context: SignalContext) -> None:
         super().__init__()
-        network, actions = settings.network, surroundings.spec.actions
-        self.encoder = Encoder(surroundings.spec.sensors, network)
+        network, actions = settings.network, context.spec.actions
+        self.encoder = Encoder(context.spec.sensors, network)
         extra = actions.continuous + actions.choices + 1 if settings.use_actions else 0
         self.mlp = MLP(self.encoder.width + extra, network.hidden_units, network.num_layers)
         self.code = linear(network.hidden_units, _CODE, 0.1) if settings.use_vail else None
@@ -48,37 +49,47 @@ class Discriminator(nn.Module):
         return self.out(mean + self.sigma * torch.randn_like(mean) if noisy else mean)[:, 0], mean
 
 
-class GAIL(LearntSignal):
-    saved = (*LearntSignal.saved, "rng")
+class GAIL(LearnedSignal):
+    """Pays -log(1 - D), where the discriminator D tells demonstrations from the policy's play.
 
-    def __init__(self, settings: GAILSettings, surroundings: Surroundings) -> None:
-        self.judge = Discriminator(settings, surroundings)
-        super().__init__(settings, surroundings, judge=self.judge)
-        self.settings, self.rng = settings, np.random.default_rng(surroundings.seed)
-        self.expert = load_demonstrations(settings.demo_path, surroundings.spec)
+    As in ML-Agents, D has a gradient penalty, and sees no actions unless `use_actions` is set.
+    """
+
+    saved = (*LearnedSignal.saved, "rng")
+
+    def __init__(self, settings: GAILSettings, context: SignalContext) -> None:
+        self.discriminator = Discriminator(settings, context)
+        super().__init__(settings, context, discriminator=self.discriminator)
+        self.settings, self.rng = settings, np.random.default_rng(context.seed)
+        self.expert = load_demonstrations(settings.demo_path, context.spec)
         self.expert_rows = self.expert.transitions()
-        self.inputs.learn(self.expert.obs, self.expert_rows)
+        self.inputs.update(self.expert.obs, self.expert_rows)
 
-    def notice(self, table: Table, rows: Array) -> None:
+    def update_normalizers(self, table: Table, rows: Array) -> None:
         """The normaliser knows the expert only."""
 
-    def _parts(self, table: Table, rows: Array) -> list[Tensor]:
-        parts = [x / 255.0 if x.dtype == torch.uint8 else x for x in self.seen(table, rows)]
+    def _inputs(self, table: Table, rows: Array) -> list[Tensor]:
+        parts = [x / 255.0 if x.dtype == torch.uint8 else x for x in self.encode_obs(table, rows)]
         if not self.settings.use_actions:
             return [*parts, torch.zeros(len(rows), 0, device=self.device)]
         ended = tensor(table["status"][table["next"][rows], None] == TERMINATED, self.device)
-        return [*parts, torch.cat([self.done(table, rows), ended], 1)]
+        return [*parts, torch.cat([self.encode_actions(table, rows), ended], 1)]
 
     @torch.no_grad()
     def reward(self, table: Table, rows: Array) -> Tensor:
-        belief = self.judge.forward(self._parts(table, rows), noisy=False)[0].sigmoid()
-        return -self.strength * (1 - belief * (1 - 1e-7)).log()
+        probability = self.discriminator.forward(self._inputs(table, rows), noisy=False)[
+            0
+        ].sigmoid()
+        return -self.strength * (1 - probability * (1 - 1e-7)).log()
 
     def update(self, table: Table, rows: Array) -> Metrics:
-        judge = self.judge
-        ours = self._parts(table, rows)
-        theirs = self._parts(self.expert, self.rng.choice(self.expert_rows, len(rows)))
-        (policy, policy_code), (expert, expert_code) = judge(ours, True), judge(theirs, True)
+        discriminator = self.discriminator
+        ours = self._inputs(table, rows)
+        theirs = self._inputs(self.expert, self.rng.choice(self.expert_rows, len(rows)))
+        (policy, policy_code), (expert, expert_code) = (
+            discriminator(ours, True),
+            discriminator(theirs, True),
+        )
         loss = (functional.softplus(-expert) + functional.softplus(policy)).mean()
         penalty = self._gradient_penalty(ours, theirs)
         metrics: Metrics = {
@@ -87,21 +98,28 @@ class GAIL(LearntSignal):
             "Policy/GAIL Expert Estimate": expert.detach().sigmoid().mean(),
             "Policy/GAIL Grad Mag Loss": penalty.detach(),
         }
-        if judge.code is not None:
-            variance = judge.sigma.square()
+        if discriminator.code is not None:
+            variance = discriminator.sigma.square()
             codes = (policy_code.square() + expert_code.square()) / 2
             divergence = (variance + codes - 1 - variance.log()).sum(1).mean()
-            loss = loss + judge.beta * (divergence - _INFORMATION)
-            judge.beta = (judge.beta + _BETA_RATE * (divergence.detach() - _INFORMATION)).relu()
-            metrics |= {"Losses/GAIL KL Loss": divergence.detach(), "Policy/GAIL Beta": judge.beta}
+            loss = loss + discriminator.beta * (divergence - _INFORMATION)
+            discriminator.beta = (
+                discriminator.beta + _BETA_RATE * (divergence.detach() - _INFORMATION)
+            ).relu()
+            metrics |= {
+                "Losses/GAIL KL Loss": divergence.detach(),
+                "Policy/GAIL Beta": discriminator.beta,
+            }
         self.adam.minimise(loss + penalty, self.learning_rate)
         return metrics
 
     def _gradient_penalty(self, ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
-        """Keeps the belief's slope near 1 between the two, over every input."""
+        """Keeps the output's gradient norm near 1 between the two, over every input."""
         pairs = zip(ours, theirs, strict=True)
         mixed = [a.lerp(b, torch.rand_like(a)).requires_grad_() for a, b in pairs]
-        belief = self.judge.forward(mixed, noisy=True)[0].sigmoid().sum()
-        slopes = torch.autograd.grad(belief, mixed, create_graph=True, materialize_grads=True)
-        squares = torch.cat([slope.flatten(1) for slope in slopes], 1).square().sum(1)
+        probability = self.discriminator.forward(mixed, noisy=True)[0].sigmoid().sum()
+        gradients = torch.autograd.grad(
+            probability, mixed, create_graph=True, materialize_grads=True
+        )
+        squares = torch.cat([gradient.flatten(1) for gradient in gradients], 1).square().sum(1)
         return _PENALTY * ((squares + 1e-7).sqrt() - 1).square().mean()

@@ -1,4 +1,4 @@
-"""Random network distillation (Burda et al. 2018): novelty is a fixed network's surprise."""
+"""Random network distillation (Burda et al. 2018): a reward for novel observations."""
 
 import torch
 from torch import Tensor
@@ -6,20 +6,25 @@ from torch import Tensor
 from pipeline.data.arrays import Array
 from pipeline.data.table import Table
 from pipeline.nets.encoders import Body
-from pipeline.rewards.signal import LearntSettings, LearntSignal, Metrics, Surroundings
+from pipeline.rewards.signal import LearnedSettings, LearnedSignal, Metrics, SignalContext
 
 
-class RND(LearntSignal):
+class RND(LearnedSignal):
+    """Pays a predictor's error against a fixed random network.
+
+    As in ML-Agents, and unlike in the paper, the reward is not divided by its running deviation.
+    """
+
     episodic = False
 
-    def __init__(self, settings: LearntSettings, surroundings: Surroundings) -> None:
-        self.predictor = Body(surroundings.spec.sensors, settings.network)
-        self.frozen = Body(surroundings.spec.sensors, settings.network).requires_grad_(False)
-        super().__init__(settings, surroundings, predictor=self.predictor, frozen=self.frozen)
+    def __init__(self, settings: LearnedSettings, context: SignalContext) -> None:
+        self.predictor = Body(context.spec.sensors, settings.network)
+        self.target = Body(context.spec.sensors, settings.network).requires_grad_(False)
+        super().__init__(settings, context, predictor=self.predictor, target=self.target)
 
     def _error(self, table: Table, rows: Array) -> Tensor:
-        inputs = self.seen(table, rows)
-        return (self.predictor.forward(inputs) - self.frozen.forward(inputs)).square().sum(1)
+        inputs = self.encode_obs(table, rows)
+        return (self.predictor.forward(inputs) - self.target.forward(inputs)).square().sum(1)
 
     @torch.no_grad()
     def reward(self, table: Table, rows: Array) -> Tensor:

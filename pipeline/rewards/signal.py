@@ -9,13 +9,14 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
+from pipeline.aliases import released_names, with_released_methods
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
 from pipeline.errors import choices
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import read, tensor
-from pipeline.nets.inputs import ActionInputs, Inputs
+from pipeline.nets.preprocessing import ActionPreprocessor, Preprocessor
 from pipeline.nets.settings import BodySettings
 from pipeline.settings import (
     Component,
@@ -23,8 +24,8 @@ from pipeline.settings import (
     Share,
     as_declared_by_target,
     conf_file,
+    invalid,
     merged,
-    wrong,
 )
 from pipeline.state import Stateful
 
@@ -32,7 +33,7 @@ Metrics = dict[str, float | Tensor]
 
 
 class SignalSettings(Component):
-    """The target is called as `target(settings, surroundings)`."""
+    """The target is called as `target(settings, context)`."""
 
     gamma: Share
     strength: float
@@ -46,13 +47,13 @@ def _with_defaults(given: Any) -> Any:
     for name, block in given.items():
         block = {} if block is True else block
         if name not in known and not (isinstance(block, Mapping) and "_target_" in block):
-            raise wrong(name, f"there is no such signal. {choices(name, known)}")
+            raise invalid(name, f"there is no such signal. {choices(name, known)}")
         if block is not None:
             signals[name] = (
                 merged(known.get(name, {}), block) if isinstance(block, Mapping) else block
             )
     if not signals:
-        raise wrong("", "at least one signal is needed, or there is nothing to learn from.")
+        raise invalid("", "at least one signal is needed, or there is nothing to learn from.")
     return signals
 
 
@@ -63,21 +64,24 @@ Signals = Annotated[
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class SignalContext:
+    """What the run tells a reward signal that it is about to make."""
+
     spec: BehaviorSpec
     seed: int
     device: torch.device
 
 
+@with_released_methods
 class RewardSignal(Stateful):
-    """`rows` are always rows of `table` that have an outcome."""
+    """One stream of rewards. `rows` are always rows of `table` that have an outcome."""
 
     #: False for a reward that a termination does not end, such as novelty.
     episodic = True
 
-    def __init__(self, settings: SignalSettings, surroundings: Surroundings) -> None:
+    def __init__(self, settings: SignalSettings, context: SignalContext) -> None:
         self.gamma, self.strength = settings.gamma, settings.strength
-        self.device = surroundings.device
+        self.device = context.device
 
     def reward(self, table: Table, rows: Array) -> Tensor:
         """[rows] on the device: what each transition earns for the agent, times the strength."""
@@ -87,7 +91,7 @@ class RewardSignal(Stateful):
         """[rows] what it earns for the group. Unlike `reward`, this is never pooled."""
         return np.zeros(len(rows), np.float32)
 
-    def notice(self, table: Table, rows: Array) -> None:
+    def update_normalizers(self, table: Table, rows: Array) -> None:
         """See new rows, each once."""
 
     def update(self, table: Table, rows: Array) -> Metrics:
@@ -108,37 +112,40 @@ class Extrinsic(RewardSignal):
         return np.asarray(self.strength * table["group_reward"][table["next"][rows]])
 
 
-class LearntSettings(SignalSettings):
+class LearnedSettings(SignalSettings):
     learning_rate: Positive
     network: BodySettings
 
 
-class LearntSignal(RewardSignal):
+class LearnedSignal(RewardSignal):
     """A signal with networks and a normaliser of its own."""
 
     saved: ClassVar[tuple[str, ...]] = ("networks", "adam")
 
     def __init__(
-        self, settings: LearntSettings, surroundings: Surroundings, **networks: nn.Module
+        self, settings: LearnedSettings, context: SignalContext, **networks: nn.Module
     ) -> None:
-        super().__init__(settings, surroundings)
-        spec = surroundings.spec
-        self.inputs = Inputs(spec.sensors, settings.network.normalize)
-        self.actions = ActionInputs(spec.actions)
+        super().__init__(settings, context)
+        spec = context.spec
+        self.inputs = Preprocessor(spec.sensors, settings.network.normalize)
+        self.actions = ActionPreprocessor(spec.actions)
         self.networks = nn.ModuleDict(dict(networks, inputs=self.inputs, actions=self.actions))
         self.networks.to(self.device)
         self.adam = Adam(p for p in self.networks.parameters() if p.requires_grad)
         self.learning_rate = settings.learning_rate
 
-    def seen(self, table: Table, rows: Array) -> tuple[Tensor, ...]:
+    def encode_obs(self, table: Table, rows: Array) -> tuple[Tensor, ...]:
         return self.inputs.forward(read(table, table.sensors, rows, self.device))
 
-    def done(self, table: Table, rows: Array) -> Tensor:
+    def encode_actions(self, table: Table, rows: Array) -> Tensor:
         """[rows, width] the actions."""
         return self.actions.forward(*read(table, ("continuous", "discrete"), rows, self.device))
 
-    def notice(self, table: Table, rows: Array) -> None:
-        self.inputs.learn(table.obs, rows)
+    def update_normalizers(self, table: Table, rows: Array) -> None:
+        self.inputs.update(table.obs, rows)
 
     def check(self) -> None:
         self.adam.check(f"the {type(self).__name__} reward")
+
+
+__getattr__ = released_names(__name__)

@@ -4,32 +4,34 @@ import itertools
 import logging
 from pathlib import Path
 
+from pipeline.envs.protocol import Animated, Renderable
 from pipeline.errors import StoppedError
+from pipeline.evaluation.environments import EvalEnvFactory
+from pipeline.evaluation.evaluation import player_factory
+from pipeline.evaluation.matches import Match
 from pipeline.files import safe_name
 from pipeline.nets.export import export
 from pipeline.nets.policy import Policy
+from pipeline.persistence import checkpoints
+from pipeline.seeds import derived_seed
 from pipeline.tracking import pictures
 from pipeline.tracking.run import Run
-from pipeline.training import checkpoints
-from pipeline.training.evaluation import casting
-from pipeline.training.play import Match, Venue
-from pipeline.training.session import Session
-from pipeline.training.trainer import derived_seed
+from pipeline.training.runner import Runner
 
 log = logging.getLogger(__name__)
 _GIF_EPISODES, _GIF_FRAMES = 6, 200
 
 
-def publish(session: Session) -> None:
-    run, trainer, settings = session.run, session.trainer, session.settings
+def publish(runner: Runner) -> None:
+    run, trainer, settings = runner.run, runner.trainer, runner.settings
     summary: dict[str, object] = {}
     if episodes := settings.evaluation.final_episodes:
-        evaluation = session.evaluate(episodes, "final evaluation")
-        session.record(evaluation, trainer.steps)
+        evaluation = runner.evaluator.evaluate(episodes, "final evaluation")
+        runner.evaluator.record(evaluation, trainer.steps)
         if evaluation.score is not None:
             run.metrics({"eval_return": evaluation.score}, trainer.steps)
         if settings.env is not None:
-            kind = "" if session.venue else " (the latest from training)"
+            kind = "" if runner.evaluator.envs else " (the latest from training)"
             log.info("Score: %s%s", evaluation, kind)
         summary = {"eval_return": evaluation.score, "evaluation": evaluation.metrics()}
     for behavior in trainer.behaviors.values():
@@ -37,15 +39,19 @@ def publish(session: Session) -> None:
         for name, value in results.items():
             log.info("%s: %.4g", name, value)
     lessons = trainer.curriculum.metrics()
-    run.summarise(**summary, best_return=session.best, curriculum=lessons, seconds=trainer.seconds)
+    run.summarise(
+        **summary, best_return=runner.evaluator.best, curriculum=lessons, seconds=trainer.seconds
+    )
     publish_models(run, final=False)
 
     pictures.draw_learning_curve(run.folder, settings.name, curve := run.folder / "curve.png")
     run.artifact(curve)
-    if session.venue and settings.evaluation.gif:
+    if runner.evaluator.envs and settings.evaluation.gif:
         policies = {name: behavior.learner.policy for name, behavior in trainer.behaviors.items()}
         seed, gif = derived_seed(settings.seed, "gif"), run.folder / "agents.gif"
-        if film(session.venue, policies, seed, settings.evaluation.deterministic, gif):
+        if record_gif(
+            runner.evaluator.envs, policies, seed, settings.evaluation.deterministic, gif
+        ):
             run.artifact(gif)
 
 
@@ -76,26 +82,33 @@ def export_all(
 ) -> dict[str, Path]:
     files = {name: folder / f"{safe_name(name)}{suffix}.onnx" for name in checkpoint["policies"]}
     for name, path in files.items():
-        export(Policy.from_description(checkpoint["policies"][name]), path)
+        export(Policy.from_checkpoint(checkpoint["policies"][name]), path)
     return files
 
 
-def film(
-    venue: Venue, policies: dict[str, Policy], seed: int, deterministic: bool, path: Path
+def record_gif(
+    eval_envs: EvalEnvFactory,
+    policies: dict[str, Policy],
+    seed: int,
+    deterministic: bool,
+    path: Path,
 ) -> bool:
     """Write a GIF, if the environment renders."""
-    if venue.settings.behaviors_may_come_late:  # Unity draws for itself.
+    if eval_envs.settings.copies_are_processes:
         return False
     frames = []
     try:
-        with venue.open(seed, 1, render=True) as env:
-            render = getattr(env, "render", lambda: None)
-            match = Match(env, _GIF_EPISODES, casting(policies, seed, deterministic))
+        with eval_envs.open(seed, 1, render=True) as env:
+            if not isinstance(env, Renderable):
+                return False
+            match = Match(env, _GIF_EPISODES, player_factory(policies, seed, deterministic))
             for _ in itertools.islice(match.ticks(), _GIF_FRAMES):
-                if (frame := render()) is None:
+                if (frame := env.render()) is None:
                     return False
                 frames.append(pictures.small(frame))
-            pictures.save_gif(frames, path, getattr(env, "frames_per_second", 20))
+            pictures.save_gif(
+                frames, path, env.frames_per_second if isinstance(env, Animated) else 20
+            )
     except StoppedError:
         raise
     except Exception as error:  # Rendering has needs of its own, and the run is complete without.

@@ -9,22 +9,22 @@ import numpy as np
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
+from pipeline.evaluation.matches import PlayerFactory
 from pipeline.files import write_json
 from pipeline.nets.players import Player
-from pipeline.stages.trained import venue_of
+from pipeline.persistence import checkpoints
+from pipeline.persistence.sources import load_player
+from pipeline.seeds import derived_seed
+from pipeline.stages.trained import eval_envs_of
 from pipeline.tracking.pictures import new_figure
 from pipeline.tracking.run import Run
-from pipeline.training import checkpoints
-from pipeline.training.play import Casting
 from pipeline.training.settings import RunSettings
-from pipeline.training.sources import load_player
-from pipeline.training.trainer import derived_seed
 
 log = logging.getLogger(__name__)
 _MEAN_RATING, _RESAMPLES, _MOST_CHECKPOINTS = 1200.0, 200, 8
 
 
-def entrants_of(folder: Path) -> dict[str, str]:
+def players_of(folder: Path) -> dict[str, str]:
     """A random player, and a run's checkpoints, evenly spaced if there are many."""
     saved = list(checkpoints.listed(folder).items())
     chosen = np.unique(np.linspace(0, len(saved) - 1, _MOST_CHECKPOINTS).round().astype(int))
@@ -47,23 +47,25 @@ def fit_ratings(points: Array, games: Array) -> Array:
     return np.asarray(_MEAN_RATING + 400 * np.log10(strength))
 
 
-def tournament(settings: RunSettings, entrants: dict[str, str], games: int, run: Run) -> None:
-    if len(entrants) < 2:
+def tournament(settings: RunSettings, players: dict[str, str], games: int, run: Run) -> None:
+    if len(players) < 2:
         raise PipelineError("A tournament needs two players or more, as in players=[RUN,random].")
-    names, venue = list(entrants), venue_of(settings, run.folder)
+    names, eval_envs = list(players), eval_envs_of(settings, run.folder)
 
-    def casting(index: int) -> Casting:
-        def cast(behavior: str, spec: BehaviorSpec) -> Player:
+    def player_factory(index: int) -> PlayerFactory:
+        def make(behavior: str, spec: BehaviorSpec) -> Player:
             # Sampled, or a pair would play the same game every time.
             seed = derived_seed(settings.seed, index)
-            return load_player(entrants[names[index]], behavior, spec, settings.output_dir, seed)
+            return load_player(players[names[index]], behavior, spec, settings.output_dir, seed)
 
-        return cast
+        return make
 
     results: dict[tuple[int, int], Array] = {}
     for pair in itertools.combinations(range(len(names)), 2):
         seed = derived_seed(settings.seed, *pair)
-        scores = venue.contest(casting(pair[0]), casting(pair[1]), seed, games)
+        scores = eval_envs.play_against(
+            player_factory(pair[0]), player_factory(pair[1]), seed, games
+        )
         results[pair] = np.array([result for part in scores.values() for result in part.result])
 
     rng = np.random.default_rng(settings.seed)

@@ -4,37 +4,38 @@ import contextlib
 import logging
 from pathlib import Path
 
-from pipeline.algos.threads import choose_threads
+from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
 from pipeline.errors import PipelineError
+from pipeline.evaluation.environments import EvalEnvFactory
+from pipeline.evaluation.evaluation import evaluate, player_factory
+from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.files import safe_name, write_json
 from pipeline.nets.policy import Policy
+from pipeline.persistence.checkpoints import Checkpoint
+from pipeline.seeds import derived_seed
 from pipeline.stages.results import export_all
-from pipeline.training.checkpoints import Checkpoint
-from pipeline.training.curriculum import Curriculum
-from pipeline.training.evaluation import casting, evaluate
-from pipeline.training.play import Casting, Match, Venue
+from pipeline.training import machine
 from pipeline.training.settings import RunSettings
-from pipeline.training.trainer import derived_seed
 
 log = logging.getLogger(__name__)
 
 
-def venue_of(settings: RunSettings, folder: Path | None = None) -> Venue:
+def eval_envs_of(settings: RunSettings, folder: Path | None = None) -> EvalEnvFactory:
     """The run's environment, at its target difficulty."""
     if settings.env is None:
         raise PipelineError("The run had no environment. Give one, such as env=gym env.id=NAME.")
-    choose_threads(settings.threads)
+    machine.configure(settings)
     target = Curriculum(settings.curriculum, 0).target()
     logs = folder and folder / "run_logs" / "evaluation"
-    return Venue(settings.env, target, settings.evaluation.max_ticks, logs)
+    return EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
 
 
-def players_in(checkpoint: Checkpoint, seed: int, deterministic: bool) -> Casting:
-    policies = {name: Policy.from_description(p) for name, p in checkpoint["policies"].items()}
-    return casting(policies, seed, deterministic)
+def players_in(checkpoint: Checkpoint, seed: int, deterministic: bool) -> PlayerFactory:
+    policies = {name: Policy.from_checkpoint(p) for name, p in checkpoint["policies"].items()}
+    return player_factory(policies, seed, deterministic)
 
 
 def evaluate_run(
@@ -42,13 +43,11 @@ def evaluate_run(
 ) -> float | None:
     seed = derived_seed(settings.seed, "final evaluation")
     ours = players_in(checkpoint, seed, settings.evaluation.deterministic)
-    contested = any(
-        getattr(settings.algo_for(b), "self_play", None) for b in checkpoint["policies"]
-    )
-    venue = venue_of(settings, folder)
+    competitive = any(settings.algo_for(b).self_play_settings for b in checkpoint["policies"])
+    eval_envs = eval_envs_of(settings, folder)
     if checkpoint.get("endless_groups"):
-        venue = venue.with_endless_groups()
-    evaluation = evaluate(venue, ours, seed, episodes, contested)
+        eval_envs = eval_envs.with_endless_groups()
+    evaluation = evaluate(eval_envs, ours, seed, episodes, competitive)
     log.info("Score at step %s: %s", f"{checkpoint['steps']:,}", evaluation)
     result = {"steps": checkpoint["steps"], "eval_return": evaluation.score}
     write_json(folder / "evaluation.json", result | {"evaluation": evaluation.metrics()})
@@ -60,20 +59,24 @@ def export_run(checkpoint: Checkpoint, folder: Path) -> None:
         log.info("Model: %s", path)
 
 
-def record(venue: Venue, players: Casting, seed: int, episodes: int, folder: Path) -> list[Path]:
+def record(
+    eval_envs: EvalEnvFactory, players: PlayerFactory, seed: int, episodes: int, folder: Path
+) -> list[Path]:
     """Write one `.demo` file for each behaviour. An earlier recording is never overwritten."""
     writers: dict[str, DemoWriter] = {}
     with contextlib.ExitStack() as stack:
-        env = stack.enter_context(venue.open(seed, episodes))
+        env = stack.enter_context(eval_envs.open(seed, episodes))
 
         def watch(name: str, step: Step, actions: Actions | None, scored: Array) -> None:
             if name not in writers:
                 path = _unused(folder, safe_name(name))
-                writers[name] = stack.enter_context(DemoWriter(path, name, env.specs[name]))
+                writers[name] = stack.enter_context(
+                    DemoWriter(path, name, env.specs[name].for_policy)
+                )
             writers[name].add(step, actions, scored)
 
-        scores = Match(env, episodes, players, None, venue.settings.endless_groups, watch).play(
-            venue.max_ticks
+        scores = Match(env, episodes, players, None, eval_envs.settings.endless_groups, watch).play(
+            eval_envs.max_ticks
         )
     for name, writer in writers.items():
         returns = scores[name].score

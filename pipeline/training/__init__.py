@@ -1,1 +1,1 @@
-"""The one loop, and all that it drives."""
+"""The training loop: a collector plays, a trainer learns, and a rollout joins them."""

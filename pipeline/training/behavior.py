@@ -1,103 +1,107 @@
-"""One behaviour in training: its agents, who plays each, and what they earn."""
+"""One behaviour in training: its learner, its opponents, and the statistics of its episodes."""
 
 import logging
-from collections import Counter, deque
+from collections import deque
 
 import numpy as np
 
-from pipeline.algos.learner import Learner
+from pipeline.algos.base import Learner
+from pipeline.algos.recording import RecordingActor
+from pipeline.curriculum.curriculum import UNCOUNTED
 from pipeline.data.arrays import Array
-from pipeline.data.ledger import Entry, Episodes, Ledger
-from pipeline.data.step import Actions, Step
+from pipeline.data.episodes import Episodes
+from pipeline.data.metrics import MetricAccumulator
+from pipeline.data.specs import BehaviorSpec
+from pipeline.fast.acting import make_actor
+from pipeline.self_play.opponents import LEARNER, OpponentPool
 from pipeline.state import Stateful
-from pipeline.training.curriculum import UNCOUNTED
-from pipeline.training.opponents import LEARNER, Roster
-from pipeline.training.tally import Tally
+from pipeline.training.collector import Report
+from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 _ENOUGH_EPISODES = 32
 
 
 class Behavior(Stateful):
+    """A behaviour is a kind of agent, as in Unity: all its agents share one policy."""
+
     saved = (
-        "learner",
-        "ledger",
-        "tally",
-        "roster",
-        "recent",
-        "recent_stages",
-        "grouped",
-        "reported",
+        *("learner", "opponents", "metrics", "reported"),
+        *("recent", "recent_phases", "grouped", "endless"),
     )
 
     def __init__(
-        self, name: str, learner: Learner, ledger: Ledger, summary_freq: int, remembered: int
+        self, name: str, spec: BehaviorSpec, learner: Learner, settings: RunSettings, seed: int
     ) -> None:
-        self.name, self.learner, self.summary_freq = name, learner, summary_freq
-        self.spec = learner.policy.spec
-        self.ledger, self.tally = ledger, Tally()
-        self.roster: Roster | None = None  # with self-play
-        self.recent: deque[float] = deque(maxlen=remembered)  # the latest episodes' scores
-        self.recent_stages: deque[int] = deque(maxlen=remembered)  # and their curriculum tags
-        self.grouped = False
-        self.updated = False  # since the run started or resumed
+        self.name, self.spec, self.learner, self._seed = name, spec, learner, seed
+        self.summary_freq = settings.algo_for(name).summary_freq or settings.summary_freq
+        self.opponents: OpponentPool | None = None  # with self-play
+        self.metrics = MetricAccumulator()
         self.reported = 0  # the step of the latest report
-        self._learning = True  # whether the learner saw this tick's reports
+        kept = max(settings.evaluation.final_episodes, settings.evaluation.episodes)
+        self.recent: deque[float] = deque(maxlen=kept)  # the latest episodes' scores
+        self.recent_phases: deque[int] = deque(maxlen=kept)  # and their curriculum tags
+        self.grouped, self.endless = False, bool(settings.env and settings.env.endless_groups)
+        self.updated = False  # since the run started or resumed
         self._cancelled = 0  # episodes in a row whose members' rewards added up to nothing
 
-    def record(self, step: Step, tag: int | Array) -> Entry:
-        endless = self.ledger.endless
-        entry = self.ledger.record(step, tag)
-        if self.ledger.endless and not endless:
+    def recording_actor(self) -> RecordingActor:
+        policy = self.learner.policy
+        actor = make_actor(policy, self._seed, policy.settings.deterministic)
+        return self.learner.recording_actor(actor)
+
+    def receive(self, report: Report) -> Episodes | None:
+        """Tell the learner of its new rows. Returns the episodes of its agents that ended."""
+        if report.endless and not self.endless:
             self.recent.clear()
-            self.recent_stages.clear()
+            self.recent_phases.clear()
             log.warning(
                 "The groups of '%s' do not end: their members end one at a time. From now on, an "
                 "episode is one life for each member.%s If the groups do end later, set "
                 "env.endless_groups=false.",
                 self.name,
-                " Self-play cannot rate a game that never ends." * bool(self.roster),
+                " Self-play cannot rate a game that never ends." * bool(self.opponents),
             )
-        return entry
+        self.endless = report.endless
+        if report.rows is not None:
+            self.learner.receive(report.rows)
+        return self._score(report) if report.step.ended else None
 
-    def observe(self, step: Step, entry: Entry, players: Array | None) -> Episodes | None:
-        """Hand the learner its agents' reports. Returns the episodes of theirs that ended."""
-        own = None if players is None else players == LEARNER
-        self._learning = not self.learner.finished
-        if not self._learning:
-            self.learner.table.abandon()
-        elif own is None:
-            self.learner.observe(step, entry)
-        elif np.count_nonzero(own):
-            (rows,) = own.nonzero()
-            self.learner.observe(step[rows], entry.among(rows))
-        return self._score(step, entry, own) if step.ended else None
+    def learn(self) -> None:
+        if metrics := self.learner.learn():
+            self.learner.version += 1
+            self.updated = True
+            for name, value in metrics.items():
+                self.metrics.add(name, value)
 
-    def _score(self, step: Step, entry: Entry, own: Array | None) -> Episodes | None:
-        tally, episodes, ended = self.tally, entry.finished, slice(step.ended)
-        earned, length = entry.earned, entry.age[ended]
-        if (shown := self.learner.demonstrated(step.arena[ended])) is not None:
-            tally.add("Teacher/Cumulative Reward", earned[shown])
-            tally.add("Teacher/Episode Length", length[shown])
-            own = ~shown
+    def _score(self, report: Report) -> Episodes | None:
+        metrics, episodes, ended = self.metrics, report.info.finished, slice(report.step.ended)
+        earned, length = report.info.earned, report.info.age[ended]
+        own = None if report.players is None else report.players == LEARNER
+        if (demonstrated := report.demonstrated) is not None:
+            metrics.add("Teacher/Cumulative Reward", earned[demonstrated])
+            metrics.add("Teacher/Episode Length", length[demonstrated])
+            own = ~demonstrated
         if own is not None:
             earned, length = earned[own[ended]], length[own[ended]]
             episodes = None if episodes is None else episodes[own[episodes.last]]
-        tally.add("Environment/Cumulative Reward", earned, "spread")
-        tally.add("Environment/Episode Length", length)
+        metrics.add("Environment/Cumulative Reward", earned, "distribution")
+        metrics.add("Environment/Episode Length", length)
         if not episodes:
             return None
         self._check_for_opponents(episodes, earned)
         counted = episodes.tag != UNCOUNTED  # Not those that revisit an easier lesson.
         self.recent.extend(episodes.score[counted].tolist())
-        self.recent_stages.extend(episodes.tag[counted].tolist())
+        self.recent_phases.extend(episodes.tag[counted].tolist())
         self.grouped = self.grouped or bool(
             np.count_nonzero(episodes.members > 1) or np.count_nonzero(episodes.group_reward)
         )
-        tally.add("Environment/Return", episodes.score)
-        tally.add("Environment/Episodes", len(episodes), "sum")
+        metrics.add("Environment/Return", episodes.score)
+        metrics.add("Environment/Episodes", len(episodes), "sum")
         if self.grouped:
-            tally.add("Environment/Group Cumulative Reward", episodes.group_reward, "spread")
+            metrics.add(
+                "Environment/Group Cumulative Reward", episodes.group_reward, "distribution"
+            )
         return episodes
 
     def _check_for_opponents(self, episodes: Episodes, earned: Array) -> None:
@@ -115,32 +119,6 @@ class Behavior(Stateful):
                     self.name,
                 )
 
-    def learn(self) -> None:
-        if self._learning:
-            for name, value in self.learner.learn().items():
-                self.tally.add(name, value)
-                self.updated = True
-
-    def act(self, step: Step, entry: Entry, players: Array | None) -> Actions:
-        """Decide for the agents that ask, with one batch for each player."""
-        learner = self.learner if self._learning else self.learner.actor
-        if players is None or self.roster is None:
-            return learner.act(step.deciding, entry.age[step.ended :])
-        # In order of player, so that each one's agents are a slice.
-        order = players[step.ended :].argsort(kind="stable")
-        rows = order + step.ended
-        deciding, age, start = step[rows], entry.age[rows], 0
-        actions = Actions.zeros(len(rows), self.spec)
-        for number, count in Counter(players[rows].tolist()).items():
-            player = learner if number == LEARNER else self.roster.opponents[number].player
-            own, start = slice(start, start + count), start + count
-            actions[order[own]] = player.act(deciding[own], age[own])
-        return actions
-
-    def abandon(self, slots: Array | None) -> None:
-        self.ledger.abandon(slots)
-        self.learner.table.abandon(slots)
-
     def report(self, final: bool) -> tuple[dict[str, float], int] | None:
         """The metrics and their step, if a report is due. Steps are multiples of the period."""
         steps = self.learner.steps
@@ -148,6 +126,6 @@ class Behavior(Stateful):
         if step <= self.reported:
             return None
         self.reported = step
-        if self.roster:
-            self.tally.add("Self-play/ELO", self.roster.elo)
-        return self.tally.report(), step
+        if self.opponents:
+            self.metrics.add("Self-play/ELO", self.opponents.elo)
+        return self.metrics.report(), step

@@ -1,4 +1,4 @@
-"""The device and the allocator."""
+"""The device, the threads and the allocator."""
 
 import ctypes
 import platform
@@ -6,6 +6,9 @@ import platform
 import torch
 
 from pipeline.errors import PipelineError
+from pipeline.fast import switch
+from pipeline.fast.threads import choose_threads
+from pipeline.training.settings import RunSettings
 
 
 def choose_device(name: str) -> torch.device:
@@ -20,8 +23,11 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each large temporary back to the system, and the next must be paged in again."""
+def configure(settings: RunSettings) -> None:
+    """Apply the settings that hold for the whole process."""
+    switch.enabled = settings.fast_paths
+    choose_threads(settings.threads)
+    # glibc hands each large temporary back to the system, and the next must be paged in again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-1, 256 * 2**20)  # M_TRIM_THRESHOLD

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from pipeline.algos.settings import AlgoSettings, AnyAlgoSettings
+from pipeline.curriculum.settings import CurriculumSettings
 from pipeline.envs.protocol import AnyEnvSettings
 from pipeline.errors import PipelineError
-from pipeline.settings import Count, Natural, Positive, Settings, merged, wrong
+from pipeline.settings import Count, Natural, Positive, Settings, invalid, merged
 from pipeline.tracking.run import TrackingSettings
-from pipeline.training.lessons import CurriculumSettings
 
 
 class EvaluationSettings(Settings):
@@ -27,7 +27,7 @@ class EvaluationSettings(Settings):
     @model_validator(mode="after")
     def _a_target_is_watched(self) -> Self:
         if self.target is not None and not self.interval:
-            raise wrong("target", "it can only be reached if evaluation.interval is above 0.")
+            raise invalid("target", "it can only be reached if evaluation.interval is above 0.")
         return self
 
 
@@ -56,6 +56,9 @@ class RunSettings(Settings):
     output_dir: Path
     device: str
     threads: Count | None
+    # These two have defaults, since the first release's runs do not name them.
+    fast_paths: bool = True
+    rollout: Literal["lockstep"] = "lockstep"
     evaluation: EvaluationSettings
     tracking: TrackingSettings
     algo: AnyAlgoSettings | None
@@ -80,7 +83,7 @@ class RunSettings(Settings):
     def _a_device(cls, device: str) -> str:
         kind, _, number = device.partition(":")
         if kind not in ("auto", "cpu", "cuda") or (number and not number.isdecimal()):
-            raise wrong("", f"should be auto, cpu, cuda or cuda:N, not '{device}'.")
+            raise invalid("", f"should be auto, cpu, cuda or cuda:N, not '{device}'.")
         return device
 
     @field_validator("output_dir", mode="before")
@@ -88,30 +91,32 @@ class RunSettings(Settings):
     def _absolute(cls, given: Any) -> Path:
         path = Path(str(given)).expanduser().absolute()
         if given is None or re.search(r"%[0-9a-fA-F]{2}|\?", str(path)):
-            raise wrong("", "name a folder with no ? or %XX in its path: MLflow reads it as a URL.")
+            raise invalid(
+                "", "name a folder with no ? or %XX in its path: MLflow reads it as a URL."
+            )
         return path
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         algos = [algo for algo in (self.algo, *self.behaviors.values()) if algo]
         if self.demos and not any(algo.takes_demos for algo in algos):
-            raise wrong(
+            raise invalid(
                 "demos",
                 "only offline bc reads this. Other learners take behavioral_cloning.demo_path or "
                 "reward_signals.gail.demo_path.",
             )
         if not self.demos and any(algo.takes_demos for algo in algos):
-            raise wrong("demos", "bc needs demos=PATH, or algo.teacher=SOURCE and an env.")
+            raise invalid("demos", "bc needs demos=PATH, or algo.teacher=SOURCE and an env.")
         if self.demos and self.max_ticks:
-            raise wrong("max_ticks", "offline bc plays no ticks. Use max_steps.")
+            raise invalid("max_ticks", "offline bc plays no ticks. Use max_steps.")
         if self.env is None and not self.demos:
-            raise wrong("env", "choose one, such as env=gym. Only offline bc needs none.")
+            raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
         return self
 
     @property
     def name(self) -> str:
         algos = [self.algo] if self.algo else self.behaviors.values()
-        where = getattr(self.env, "id", None) or (self.env.name if self.env else "demos")
+        where = self.env.label if self.env else "demos"
         return self.run_name or f"{'+'.join(dict.fromkeys(algo.name for algo in algos))}-{where}"
 
     @property

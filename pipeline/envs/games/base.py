@@ -10,7 +10,7 @@ from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvSettings, Launch, Statistic, Tick
+from pipeline.envs.protocol import EnvContext, EnvSettings, Statistic, Tick
 from pipeline.errors import PipelineError, choices
 from pipeline.state import Stateful
 
@@ -32,16 +32,16 @@ class VectorGame(Stateful):
     teams: ClassVar[tuple[int, ...]]  # the team of each seat; each team is one group
     limits: ClassVar[dict[str, tuple[float, float]]]  # the range of each parameter
 
-    def __init__(self, settings: EnvSettings, launch: Launch) -> None:
+    def __init__(self, settings: EnvSettings, context: EnvContext) -> None:
         self.specs = {self.behavior: self.spec}
-        self.rng = np.random.default_rng(launch.seed)
+        self.rng = np.random.default_rng(context.seed)
         self.count = count = settings.num_envs
         self.alive = np.zeros((count, len(self.teams)), bool)
         self.clock = np.zeros(count, np.int64)
         self.world = self.empty_world()
         self._defaults = settings.kwargs
         self._parameters: Parameters = {}
-        self._check([*settings.kwargs, *launch.parameters], settings.kwargs)
+        self._check([*settings.kwargs, *context.parameters], settings.kwargs)
         self.drawn = {name: np.zeros(count) for name in self.limits}  # for each arena's episode
 
     def empty_world(self) -> dict[str, Array]:

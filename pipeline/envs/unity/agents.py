@@ -21,7 +21,7 @@ def split_key(key: str) -> tuple[str, int]:
     return (name, int(team)) if marked and team.removeprefix("-").isdecimal() else (key, 0)
 
 
-class Roll:
+class AgentRegistry:
     """Gives the living agents of one process their slots, and their groups numbers.
 
     Unity does not say who shares a game, so each group is an arena of its own.
@@ -35,34 +35,34 @@ class Roll:
 
     def enter(self, key: str, agent: int, group_id: int) -> tuple[int, int, int]:
         """An agent can be put in a group, or taken out of one, before any of its reports."""
-        seat = self.living.get((key, agent))
-        if seat is None or seat[2] != group_id:
-            if seat is not None:
-                self._left.append((key, agent, seat[2]))
-            group = self.groups.take(_group_key(key, agent, group_id), member=agent)
-            seat = self.living[key, agent] = (self.slots.take((key, agent)), group, group_id)
-        return seat
+        entry = self.living.get((key, agent))
+        if entry is None or entry[2] != group_id:
+            if entry is not None:
+                self._left.append((key, agent, entry[2]))
+            group = self.groups.take(_group_key(key, agent, group_id), member=(key, agent))
+            entry = self.living[key, agent] = (self.slots.take((key, agent)), group, group_id)
+        return entry
 
     def leave(self, key: str, agent: int, group_id: int) -> tuple[int, int, int]:
         """A game may unregister an agent just before it ends. It still ends in its group."""
-        seat = self.enter(key, agent, group_id or self.living[key, agent][2])
+        entry = self.enter(key, agent, group_id or self.living[key, agent][2])
         del self.living[key, agent]
         self.slots.release((key, agent))
-        self._left.append((key, agent, seat[2]))
-        return seat
+        self._left.append((key, agent, entry[2]))
+        return entry
 
     def free_empty_groups(self) -> None:
         """Only after a whole message, so that no number means two groups within one step."""
         for key, agent, group_id in set(self._left):
-            seat = self.living.get((key, agent))
-            if seat is None or seat[2] != group_id:
-                self.groups.release(_group_key(key, agent, group_id), member=agent)
+            entry = self.living.get((key, agent))
+            if entry is None or entry[2] != group_id:
+                self.groups.release(_group_key(key, agent, group_id), member=(key, agent))
         self._left.clear()
 
 
-def _group_key(key: str, agent: int, group_id: int) -> tuple[str, int, int | None]:
-    """Unity's group 0 is no group."""
-    return key, group_id, None if group_id else agent
+def _group_key(key: str, agent: int, group_id: int) -> int | tuple[str, int]:
+    """Unity's group ids hold across behaviours. Its group 0 is no group."""
+    return group_id or (key, agent)
 
 
 class AgentList:
@@ -76,7 +76,7 @@ class AgentList:
         self.encoder = ActionEncoder(self.spec.actions, protocol[:4] in ("1.0.", "1.1.", "1.2."))
         self.asking = 0  # how many actions the last list wants
 
-    def step(self, data: bytes, team: int, roll: Roll) -> Step | None:
+    def step(self, data: bytes, team: int, registry: AgentRegistry) -> Step | None:
         key, agents = self.key, AgentInfoList.FromString(data).value
         obs, mask = self._decoder.decode(data, agents, self.spec.actions.choices)
         ids, done, interrupted, group_ids, reward, group_reward = zip(
@@ -84,20 +84,20 @@ class AgentList:
         )
         # Ends come first, since an id can end and begin again in one list. An end with no
         # earlier decision, as after a reset, means nothing.
-        order, seats, status = [], [], []
+        order, entries, status = [], [], []
         if any(done):
             for index, agent in enumerate(ids):
-                if done[index] and (key, agent) in roll.living:
+                if done[index] and (key, agent) in registry.living:
                     order.append(index)
-                    seats.append(roll.leave(key, agent, group_ids[index]))
+                    entries.append(registry.leave(key, agent, group_ids[index]))
                     status.append(TRUNCATED if interrupted[index] else TERMINATED)
         deciding = [index for index, ended in enumerate(done) if not ended]
-        seats += [roll.enter(key, ids[i], group_ids[i]) for i in deciding]
+        entries += [registry.enter(key, ids[i], group_ids[i]) for i in deciding]
         self.asking = len(deciding)
-        if not seats:
+        if not entries:
             return None
         rows = np.array(order + deciding) if len(deciding) < len(ids) else slice(None)
-        slot, group, _ = zip(*seats, strict=True)
+        slot, group, _ = zip(*entries, strict=True)
         groups = np.array(group, np.int64)
         return Step(
             slot=np.array(slot, np.int64),
@@ -108,7 +108,7 @@ class AgentList:
             group=groups,
             group_reward=np.array(group_reward, np.float32)[rows],
             arena=groups,
-            team=np.array([team] * len(seats), np.int64),
+            team=np.array([team] * len(entries), np.int64),
             outcome=None,
             ended=len(order),
         )

@@ -66,7 +66,7 @@ class Build:
                 "and be executable (chmod +x)."
             ) from None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """The end of its log and of its own output."""
         text = ""
         for path in self._logs:

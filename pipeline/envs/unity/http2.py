@@ -47,7 +47,9 @@ class Connection:
     def open(self) -> None:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         settings = struct.pack(">HI", _INITIAL_WINDOW_SIZE, _LARGEST_WINDOW)
-        self._send(_frame(_SETTINGS, 0, 0, settings) + _more_room(_LARGEST_WINDOW - _FIRST_WINDOW))
+        self._send(
+            _frame(_SETTINGS, 0, 0, settings) + _window_update(_LARGEST_WINDOW - _FIRST_WINDOW)
+        )
         while len(self._received) < len(_PREFACE):
             self._received += self._read(len(_PREFACE) - len(self._received))
         if self._received != _PREFACE:
@@ -69,7 +71,7 @@ class Connection:
             payload = bytes(received[_FRAME.size : end])
             del received[:end]
             try:
-                answers += self._obey(kind, flags, stream, payload)
+                answers += self._handle_frame(kind, flags, stream, payload)
             except (struct.error, hpack.HPACKError) as error:
                 raise ConnectionError("the client sent a malformed frame") from error
             if kind == _DATA and flags & _END_STREAM:
@@ -91,14 +93,14 @@ class Connection:
             return data
         raise ConnectionError("the client has gone")
 
-    def _obey(self, kind: int, flags: int, stream: int, payload: bytes) -> bytes:
+    def _handle_frame(self, kind: int, flags: int, stream: int, payload: bytes) -> bytes:
         """Act on a frame. Returns the frame that answers it, if any does."""
         if kind == _DATA:
             self._message += _unpadded(flags, payload)
             self._taken += len(payload)
             if self._taken > _LARGEST_WINDOW // 2:
                 room, self._taken = self._taken, 0
-                return _more_room(room)
+                return _window_update(room)
         elif kind == _HEADERS:
             if not self._stream:  # Later calls only refer back to the first one's headers.
                 block = _unpadded(flags, payload)[5 if flags & _PRIORITY else 0 :]
@@ -136,7 +138,7 @@ class Connection:
             self.socket.sendall(frames)
 
 
-def _more_room(size: int) -> bytes:
+def _window_update(size: int) -> bytes:
     return _frame(_WINDOW_UPDATE, 0, 0, struct.pack(">I", size))
 
 

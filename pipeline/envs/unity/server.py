@@ -13,21 +13,21 @@ from pipeline.envs.unity.messages import UnityMessage
 from pipeline.errors import PipelineError
 
 METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
-_GOODBYE: bytes = UnityMessage(header={"status": 400}).SerializeToString()
+_QUIT: bytes = UnityMessage(header={"status": 400}).SerializeToString()
 #: So that a game that has frozen cannot hold the trainer.
 _SECONDS_TO_TAKE_A_REPLY = 10
 
 
-class Switchboard(queue.SimpleQueue[Any]):
+class RequestQueue(queue.SimpleQueue[Any]):
     """The calls of all the games. Whoever waits for one reads their sockets itself."""
 
     def __init__(self) -> None:
-        self.lines = selectors.DefaultSelector()  # Each has the function that reads it.
+        self.sockets = selectors.DefaultSelector()  # Each has the function that reads it.
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if self.empty() and self.lines.get_map():
-            for line, _ in self.lines.select(timeout if block else 0):
-                line.data()
+        if self.empty() and self.sockets.get_map():
+            for ready, _ in self.sockets.select(timeout if block else 0):
+                ready.data()
             block = False
         return super().get(block, timeout)
 
@@ -35,20 +35,20 @@ class Switchboard(queue.SimpleQueue[Any]):
 class Server:
     """Hands each request to `deliver`, and holds the call open until `reply`.
 
-    Unity dials only once, so a thread takes its first call even while the trainer is busy. That
+    Unity connects only once, so a thread takes its first call even while the trainer is busy. That
     caller is the game, and any other is turned away.
     """
 
     def __init__(
-        self, host: str | None, port: int, board: Switchboard, deliver: Callable[[bytes], None]
+        self, host: str | None, port: int, requests: RequestQueue, deliver: Callable[[bytes], None]
     ) -> None:
-        self._lines, self._deliver = board.lines, deliver
-        self._vacancy = threading.Lock()  # Taken for good, by the game or by `close`.
+        self._sockets, self._deliver = requests.sockets, deliver
+        self._claimed = threading.Lock()  # Taken for good, by the game or by `close`.
         self._game: Connection | None = None
         self._waiting = False  # whether the game waits for a reply
-        self.hung_up = False
+        self.disconnected = False
         self._listeners: list[socket.socket] = []
-        # Unity dials "localhost", which can mean either.
+        # Unity connects to "localhost", which can mean either.
         for address in [host] if host else ["127.0.0.1", *["[::1]"] * _has_ipv6_loopback()]:
             try:
                 self._listeners.append(_listen(address.strip("[]"), port))
@@ -69,23 +69,23 @@ class Server:
             try:
                 self._game.reply(data)
             except OSError:
-                self._hang_up()
+                self._disconnect()
 
-    def say_goodbye(self, patience: float) -> None:
+    def request_quit(self, patience: float) -> None:
         """Answer the game's call with the order to quit. It may first have a step to finish."""
         self._deliver = lambda request: None
         if self._game is not None and patience:
             self._game.socket.settimeout(patience)
             while self._game is not None and not self._waiting:
                 self._read()
-        self.reply(_GOODBYE)
+        self.reply(_QUIT)
 
     def close(self) -> None:
-        self._vacancy.acquire(blocking=False)
+        self._claimed.acquire(blocking=False)
         for listener in self._listeners:
             with listener, contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # On Linux, closing does not end an `accept`.
-        self._hang_up()
+        self._disconnect()
 
     def _accept(self, listener: socket.socket) -> None:
         while listener.fileno() != -1:
@@ -99,11 +99,11 @@ class Server:
             client.open()
             while request is None:
                 request = client.receive()
-        if request is None or not self._vacancy.acquire(blocking=False):
+        if request is None or not self._claimed.acquire(blocking=False):
             client.close()
             return
         client.socket.settimeout(_SECONDS_TO_TAKE_A_REPLY)
-        self._lines.register(client.socket, selectors.EVENT_READ, self._read)
+        self._sockets.register(client.socket, selectors.EVENT_READ, self._read)
         self._game, self._waiting = client, True
         self._deliver(request)
 
@@ -111,18 +111,18 @@ class Server:
         try:
             request = None if self._game is None else self._game.receive()
         except OSError:
-            self._hang_up()  # The worker says what became of the game.
+            self._disconnect()  # The worker says what became of the game.
             return
         if request is not None:
             self._waiting = True
             self._deliver(request)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         game, self._game = self._game, None
         if game is not None:
-            self._lines.unregister(game.socket)
+            self._sockets.unregister(game.socket)
             game.close()
-            self.hung_up = True
+            self.disconnected = True
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pipeline.envs.protocol import EnvSettings
-from pipeline.settings import Count, Positive, Settings, wrong
+from pipeline.settings import Count, Positive, Settings, invalid
 
 Int32 = Annotated[int, Field(ge=-1, lt=2**31)]
 
@@ -22,7 +22,7 @@ class EngineSettings(Settings):
 
 
 class UnitySettings(EnvSettings):
-    behaviors_may_come_late = True
+    behaviors_may_come_late = copies_are_processes = groups_span_behaviors = True
 
     path: str | None
     args: tuple[str, ...]
@@ -34,16 +34,22 @@ class UnitySettings(EnvSettings):
     max_message_mb: Positive
     side_channels: tuple[str, ...]
 
+    @property
+    def uses_fixed_ports(self) -> bool:
+        return self.base_port is not None
+
     @model_validator(mode="after")
     def _possible(self) -> Self:
         if self.path is None and self.num_envs > 1:
-            raise wrong("num_envs", "the Editor is one environment. Give a build's path for more.")
+            raise invalid(
+                "num_envs", "the Editor is one environment. Give a build's path for more."
+            )
         if self.path is None and self.args:
-            raise wrong("args", "only a build takes arguments. Give its path.")
+            raise invalid("args", "only a build takes arguments. Give its path.")
         if self.separate_evaluation and (self.path is None or self.base_port):
-            raise wrong("separate_evaluation", "this needs a build's path, and no base_port.")
+            raise invalid("separate_evaluation", "this needs a build's path, and no base_port.")
         if self.num_workers:
-            raise wrong("num_workers", "each build is a process already. Use num_envs.")
+            raise invalid("num_workers", "each build is a process already. Use num_envs.")
         if self.kwargs:
-            raise wrong("kwargs", "a build takes args, or the curriculum's parameters.")
+            raise invalid("kwargs", "a build takes args, or the curriculum's parameters.")
         return self

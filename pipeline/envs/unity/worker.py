@@ -12,12 +12,12 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.pool import Pool, WorkerLostError
-from pipeline.envs.protocol import Environment, Launch, Tick
+from pipeline.envs.protocol import EnvContext, Environment, Tick
 from pipeline.envs.unity import side_channels
-from pipeline.envs.unity.agents import AgentList, Roll, split_key
+from pipeline.envs.unity.agents import AgentList, AgentRegistry, split_key
 from pipeline.envs.unity.builds import Build, find_build
 from pipeline.envs.unity.messages import UnityMessage
-from pipeline.envs.unity.server import Server, Switchboard
+from pipeline.envs.unity.server import RequestQueue, Server
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.settings import locate
@@ -25,7 +25,7 @@ from pipeline.settings import locate
 log = logging.getLogger(__name__)
 
 PROTOCOL, EDITOR_PORT = "1.5.0", 5004
-_CARRY_ON, _RESET = 200, 1
+_OK, _RESET = 200, 1
 _CAPABILITIES = dict.fromkeys(
     (
         "base",
@@ -39,29 +39,29 @@ _CAPABILITIES = dict.fromkeys(
 )
 
 
-def make(settings: UnitySettings, launch: Launch) -> Environment:
+def make(settings: UnitySettings, context: EnvContext) -> Environment:
     if settings.path is not None:
         find_build(settings.path)
-    board = Switchboard()
+    requests = RequestQueue()
 
     def start(
-        index: int, life: int, parameters: Parameters, deliver: Callable[[Any], None]
+        index: int, restarts: int, parameters: Parameters, deliver: Callable[[Any], None]
     ) -> UnityWorker:
-        seed = (launch.seed + index + life * settings.num_envs) % 2**31
+        seed = (context.seed + index + restarts * settings.num_envs) % 2**31
         port = settings.base_port + index if settings.base_port else 0
         server = Server(
-            settings.host, port or (0 if settings.path else EDITOR_PORT), board, deliver
+            settings.host, port or (0 if settings.path else EDITOR_PORT), requests, deliver
         )
-        return UnityWorker(settings, launch, index, seed, parameters, server)
+        return UnityWorker(settings, context, index, seed, parameters, server)
 
-    return Pool(start, settings.num_envs, settings.restarts, board, lockstep=False)
+    return Pool(start, settings.num_envs, settings.restarts, requests, lockstep=False)
 
 
 class UnityWorker:
     def __init__(
         self,
         settings: UnitySettings,
-        launch: Launch,
+        context: EnvContext,
         index: int,
         seed: int,
         parameters: Parameters,
@@ -79,23 +79,23 @@ class UnityWorker:
         self._brains: dict[str, Any] = {}
         self._lists: dict[str, AgentList] = {}
         self._asking: list[tuple[str, AgentList]] = []
-        self._roll = Roll()
+        self._registry = AgentRegistry()
 
         self._server, self._build = server, None
         if settings.path is None:
             log.info("Listening on port %d. Press Play in the Unity Editor.", self._server.port)
             return
         try:
-            self._build = Build(settings, index, self._server.port, launch.log_dir)
+            self._build = Build(settings, index, self._server.port, context.log_dir)
         except BaseException:
             self._server.close()
             raise
 
     def send(self, actions: Mapping[str, Actions] | None, parameters: Parameters | None) -> None:
         message = UnityMessage()
-        message.header.status = _CARRY_ON
-        orders = message.unity_input.rl_input
-        orders.SetInParent()
+        message.header.status = _OK
+        rl_input = message.unity_input.rl_input
+        rl_input.SetInParent()
         side = side_channels.engine_frames(self._settings.engine) if self._calls == 2 else b""
         if parameters is not None:
             # Sending a sampler restarts its sequence, so it must not get the same seed again.
@@ -104,14 +104,14 @@ class UnityWorker:
             self._parameters_sent += 1
         for channel in self._channels:
             side += b"".join(side_channels.frame(channel.channel_id, p) for p in channel.outgoing())
-        orders.side_channel = side
+        rl_input.side_channel = side
         if actions is None:
-            orders.command, self._roll = _RESET, Roll()
+            rl_input.command, self._registry = _RESET, AgentRegistry()
         else:
             taken: dict[str, int] = defaultdict(int)
             for name, agents in self._asking:
                 own = actions[name][taken[name] : taken[name] + agents.asking]
-                orders.agent_actions[agents.key] = agents.encoder.encode(own)
+                rl_input.agent_actions[agents.key] = agents.encoder.encode(own)
                 taken[name] += agents.asking
         self._server.reply(message.SerializeToString())
 
@@ -128,15 +128,15 @@ class UnityWorker:
                 f"{self.name} sent a malformed message. Check that it is an ML-Agents game."
             ) from None
         self._calls += 1
-        if parsed.header.status != _CARRY_ON:
+        if parsed.header.status != _OK:
             if self._build is None:
                 raise StoppedError("Play was stopped in the Unity Editor.")
-            raise WorkerLostError(f"{self.name} quit.{self._build.last_words()}")
+            raise WorkerLostError(f"{self.name} quit.{self._build.log_tail()}")
         introduction = parsed.unity_output.rl_initialization_output
         for brain in introduction.brain_parameters:
             self._brains[brain.brain_name] = brain
         if self._calls == 1:
-            self._welcome(introduction)
+            self._handshake(introduction)
         elif self._calls == 2:
             self.send(None, self._first_parameters)
         else:
@@ -146,8 +146,8 @@ class UnityWorker:
     def check(self, silent_seconds: float) -> None:
         build, timeout = self._build, self._settings.restarts.timeout_wait
         if build is not None and (code := build.process.poll()) is not None:
-            raise WorkerLostError(f"{self.name} exited with code {code}.{build.last_words()}")
-        if build is None and self._server.hung_up:
+            raise WorkerLostError(f"{self.name} exited with code {code}.{build.log_tail()}")
+        if build is None and self._server.disconnected:
             raise PipelineError(f"{self.name} closed its connection. See Editor.log for a crash.")
         if silent_seconds <= timeout:
             return
@@ -159,17 +159,17 @@ class UnityWorker:
         silence = f"{self.name} {problem} within {timeout:g} s (timeout_wait). {advice}"
         if build is None:
             raise PipelineError(silence)
-        raise WorkerLostError(silence + build.last_words())
+        raise WorkerLostError(silence + build.log_tail())
 
     def close(self, at_once: bool) -> None:
         timeout = min(self._settings.restarts.timeout_wait, 10 if self._build else 1)
         patience = 0 if at_once or not self._calls else timeout
-        self._server.say_goodbye(patience)
+        self._server.request_quit(patience)
         if self._build is not None:
             processes.stop(self._build.process, patience)
         self._server.close()
 
-    def _welcome(self, hello: Any) -> None:
+    def _handshake(self, hello: Any) -> None:
         self._versions = (hello.communication_version, hello.package_version)
         if hello.communication_version.split(".")[0] != PROTOCOL.split(".", maxsplit=1)[0]:
             raise PipelineError(
@@ -185,7 +185,7 @@ class UnityWorker:
             "num_areas": self._settings.num_areas,
         }
         message = UnityMessage(
-            header={"status": _CARRY_ON}, unity_input={"rl_initialization_input": welcome}
+            header={"status": _OK}, unity_input={"rl_initialization_input": welcome}
         )
         self._server.reply(message.SerializeToString())
 
@@ -198,8 +198,8 @@ class UnityWorker:
             name, team = split_key(key)
             who = f"{self.name}, behaviour '{name}'"
             try:
-                agents = self._lists.get(key) or self._meet(key, name, data)
-                step = agents.step(data, team, self._roll)
+                agents = self._lists.get(key) or self._add_agent_list(key, name, data)
+                step = agents.step(data, team, self._registry)
             except PipelineError as error:
                 raise PipelineError(f"{who}: {error}") from None
             except (DecodeError, IndexError, ValueError):
@@ -208,18 +208,18 @@ class UnityWorker:
                 steps[name].append(step)
             if agents.asking:
                 self._asking.append((name, agents))
-        self._roll.free_empty_groups()
+        self._registry.free_empty_groups()
         tick = Tick({name: Step.join(parts) for name, parts in steps.items()}, 1, checked=True)
         for name, step in tick.steps.items():  # Here, so that the message can name the worker.
             step.check(self.specs[name], f"{self.name}, behaviour '{name}'")
         if output.side_channel:
             try:
-                self._hear(output.side_channel, tick)
+                self._read_side_channels(output.side_channel, tick)
             except PipelineError as error:
                 raise PipelineError(f"{self.name}: {error}") from None
         return tick
 
-    def _meet(self, key: str, name: str, data: bytes) -> AgentList:
+    def _add_agent_list(self, key: str, name: str, data: bytes) -> AgentList:
         if key not in self._brains:
             raise PipelineError("its agents reported before its parameters came.")
         agents = AgentList(
@@ -230,7 +230,7 @@ class UnityWorker:
         self._lists[key] = agents
         return agents
 
-    def _hear(self, data: bytes, tick: Tick) -> None:
+    def _read_side_channels(self, data: bytes, tick: Tick) -> None:
         for channel_id, payload in side_channels.frames(data):
             if channel_id == side_channels.STATISTICS:
                 tick.statistics.append(side_channels.read_statistic(payload))

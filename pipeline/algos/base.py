@@ -1,0 +1,117 @@
+"""What the training loop asks of an algorithm."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from pipeline.algos.recording import RecordingActor
+from pipeline.algos.settings import AlgoSettings, scheduled
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.table import Table
+from pipeline.memory import check_fits
+from pipeline.nets.players import Actor, Player
+from pipeline.nets.policy import Policy
+from pipeline.rewards.signal import Metrics, SignalContext
+from pipeline.state import Stateful
+
+
+@dataclass(frozen=True)
+class LearnerContext(SignalContext):
+    """What the run tells a learner that it is about to make."""
+
+    max_steps: int
+    demos: str | None
+    load_player: Callable[[str], Player]  # from a run, an ONNX file or a function's name
+    tick_progress: Callable[[], float] = lambda: 0.0  # the share of `max_ticks` that is used
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
+
+    def new_seed(self) -> int:
+        return int(self.rng.integers(2**63))
+
+
+class Learner(Stateful):
+    """Improves a policy from the rows that a collector writes to its table.
+
+    It is handed its parts, and knows no environment. `build` makes the usual parts from settings.
+    """
+
+    saved: ClassVar[tuple[str, ...]] = ("policy", "table", "rng", "steps", "version")
+
+    def __init__(
+        self, settings: AlgoSettings, context: LearnerContext, policy: Policy, table: Table
+    ) -> None:
+        self.policy, self.table, self.rng = policy, table, context.rng
+        self.device, self.max_steps = context.device, context.max_steps
+        self._tick_progress = context.tick_progress
+        self._rate = (settings.learning_rate_schedule, settings.learning_rate)
+        self.steps = 0
+        self.version = 0  # of the policy's weights and normaliser; it rises when they change
+
+    @classmethod
+    def build(cls, settings: Any, context: LearnerContext) -> "Learner":
+        policy = Policy(context.spec, settings.network, "clip").to(context.device)
+        return cls(settings, context, policy, Table(context.spec))
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.max_steps or self._tick_progress() >= 1
+
+    @property
+    def progress(self) -> float:
+        return min(max(self.steps / self.max_steps, self._tick_progress()), 1.0)
+
+    @property
+    def learning_rate(self) -> float:
+        return scheduled(*self._rate, 1e-10, self.progress)
+
+    def networks(self) -> dict[str, nn.Module]:
+        """What `init_from` may fill."""
+        return {"policy": self.policy}
+
+    def recording_actor(self, actor: Actor) -> RecordingActor:
+        """What a collector acts and writes rows with, given an actor that plays the policy."""
+        return RecordingActor(actor, self.table)
+
+    def receive(self, rows: slice) -> int:
+        """Take note of the table's new rows. Returns how many transitions they complete."""
+        completed = int(np.count_nonzero(self.table["age"][rows]))
+        self.steps += completed
+        return completed
+
+    def learn(self) -> dict[str, float]:
+        """Update if it is time to, and return the metrics of that."""
+        raise NotImplementedError
+
+    def results(self) -> dict[str, float]:
+        """Figures for the run's summary."""
+        return {}
+
+
+def check_fits_in_memory(spec: BehaviorSpec, rows: int, **extra: int) -> None:
+    size = rows * Table.row_bytes(spec, **extra)
+    check_fits(size, f"buffer_size: a buffer of {rows:,} rows", "Make it smaller.")
+
+
+class MinibatchMetrics:
+    """Means over an update's minibatches. They are read back from the device once."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[float | Tensor]] = defaultdict(list)
+
+    def add(self, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            self._values[name].append(value)
+
+    def means(self) -> Metrics:
+        return {name: sum(v[1:], v[0]) / len(v) for name, v in self._values.items()}
+
+    def read(self) -> dict[str, float]:
+        return {name: float(mean) for name, mean in self.means().items()}

@@ -1,0 +1,84 @@
+"""The losses of `ppo`, `mappo` and `coma`. `algo.loss` names a subclass to use instead."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipeline.data.credit import Credit
+from pipeline.nets.batch import select_rows, tensor
+from pipeline.nets.critics import Critic
+from pipeline.nets.distributions import Distribution
+from pipeline.nets.lstm import Sequences
+from pipeline.nets.policy import Policy
+from pipeline.rewards.signal import Metrics
+
+
+@dataclass(slots=True)
+class RolloutBatch:
+    """The table's R rows on the device, with all that stays fixed during an update."""
+
+    credit: Credit
+    inputs: tuple[Tensor, ...]  # [R, ...] for each sensor, preprocessed for the policy
+    critic_inputs: tuple[Tensor, ...]  # the same for the critic
+    mask: Tensor | None  # [R, choices]
+    raw: Tensor  # [R, continuous] the Gaussian samples, before they were squashed
+    discrete: Tensor  # [R, branches]
+    actions: Tensor  # [R, continuous + choices] as a critic takes them
+    log_probs: Tensor  # [R, continuous + branches] when the action was chosen
+    memory: Tensor  # [R, size] the policy's, before each row
+    critic_memory: Tensor  # [R, outputs, size]
+    advantage: Tensor  # [R, 1]
+    target: Tensor  # [R, streams] the lambda-return, on the value head's scale
+
+
+class PPOLoss:
+    """Schulman et al. 2017, eq. 9, negated for descent.
+
+    As in ML-Agents, each continuous value and each branch has a probability ratio of its own.
+    Unlike there, the value loss is not clipped.
+    """
+
+    def __init__(self, policy: Policy, critic: Critic) -> None:
+        self.policy, self.critic = policy, critic
+
+    def surrogate(self, ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
+        """The clipped surrogate objective (eq. 7), for ratios [N, parts] and advantages [N, 1]."""
+        return torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+
+    def policy_loss(
+        self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
+    ) -> tuple[Tensor, Metrics]:
+        """Minus the surrogate, and minus `beta` times the entropy."""
+        index = tensor(minibatch.rows, self.policy.device)
+        parts = (batch.raw, batch.discrete, batch.log_probs, batch.advantage)
+        raw, discrete, old_log_probs, advantage = select_rows(parts, index)
+        mask = None if batch.mask is None else batch.mask.index_select(0, index)
+        memory = minibatch.starts(batch.memory) if self.policy.memory else None
+        outputs = self.policy.forward(select_rows(batch.inputs, index), minibatch, memory)
+        distribution = Distribution(self.policy.spec.actions, outputs, mask)
+
+        log_ratio = distribution.log_probs(raw, discrete) - old_log_probs
+        ratio = log_ratio.exp()
+        surrogate = self.surrogate(ratio, advantage, epsilon).mean()
+        entropy = distribution.entropy()
+        with torch.no_grad():
+            metrics: Metrics = {
+                "Losses/Policy Loss": surrogate.abs(),
+                "Policy/Entropy": entropy.detach(),
+                "Policy/KL": (ratio - 1 - log_ratio).mean(),
+            }
+        return -surrogate - beta * entropy, metrics
+
+    def value_loss(self, batch: RolloutBatch, minibatch: Sequences) -> tuple[Tensor, Metrics]:
+        """The value and any baseline are both fitted to the lambda-return."""
+        rows = minibatch.rows
+        features = self.critic.features(batch.critic_inputs, batch.actions, batch.credit, rows)
+        estimates = self.critic.forward(features, minibatch, batch.critic_memory)
+        target = batch.target.index_select(0, tensor(rows, self.policy.device))
+        value, *baseline = (estimates - target[:, None]).square().mean((0, 2)).unbind()
+        metrics: Metrics = {"Losses/Value Loss": value.detach()}
+        if not baseline:
+            return 0.5 * value, metrics
+        metrics["Losses/Baseline Loss"] = baseline[0].detach()
+        return 0.5 * (value + 0.5 * baseline[0]), metrics

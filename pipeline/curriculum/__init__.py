@@ -1,0 +1,1 @@
+"""Curricula: environment parameters that get harder as the policy gets better."""

@@ -1,0 +1,176 @@
+"""Two ways through a range of difficulty: written lessons, and one that tunes itself."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from pipeline.curriculum.settings import AutoSettings, Criteria, Lesson
+from pipeline.data.arrays import Array
+from pipeline.envs.parameters import Constant, Sampler, Uniform
+from pipeline.state import Stateful
+
+Progress = Callable[[str | None], float]
+"""The share of its steps that a behaviour has taken."""
+
+
+class Schedule(Protocol):
+    """Sets some parameters, by a `level` that rises from 0 to `max_level`."""
+
+    name: str
+    level: float
+    max_level: float
+    #: True if each level is judged afresh, by episodes that began at it.
+    in_phases: bool
+
+    def parameters(self, level: float) -> dict[str, Sampler]: ...
+
+    def measure(self) -> tuple[str, str | None] | None:
+        """The measure and the behaviour that it wants values of now."""
+
+    def record(self, values: Array) -> None: ...
+
+    def clear(self) -> None:
+        """Drop the values taken so far."""
+
+    def advance(self, progress: Progress) -> bool:
+        """Change level if it is time to."""
+
+    def earlier_level(self, rng: np.random.Generator) -> float:
+        """A level to revisit."""
+
+    def metrics(self) -> dict[str, float]: ...
+
+    def describe(self, progress: Progress) -> str: ...
+
+
+class LessonSchedule(Stateful):
+    """ML-Agents' curriculum: a list of lessons, each of which ends when its criteria are met."""
+
+    saved = ("level", "window", "smoothed")
+    in_phases = True
+
+    def __init__(self, name: str, lessons: Sequence[Lesson]) -> None:
+        self.name, self.lessons = name, lessons
+        self.level: float = 0
+        self.max_level: float = len(lessons) - 1
+        self.window: list[float] = []
+        self.smoothed: float | None = None
+
+    @property
+    def criteria(self) -> Criteria | None:
+        return (
+            self.lessons[int(self.level)].completion_criteria
+            if self.level < self.max_level
+            else None
+        )
+
+    def parameters(self, level: float) -> dict[str, Sampler]:
+        """A lesson keeps whatever it does not set."""
+        lessons = self.lessons[: int(level) + 1]
+        return {name: value for lesson in lessons for name, value in lesson.parameters.items()}
+
+    def measure(self) -> tuple[str, str | None] | None:
+        if self.criteria is None:
+            return None
+        # Progress has no values of its own, but its episodes are counted.
+        measure = "reward" if self.criteria.measure == "progress" else self.criteria.measure
+        return measure, self.criteria.behavior
+
+    def record(self, values: Array) -> None:
+        assert self.criteria is not None
+        needed = max(self.criteria.min_lesson_length, 1)
+        self.window = (self.window + values.tolist())[-needed:]
+        if len(self.window) == needed:
+            now = self.window[-1] if self.criteria.measure == "elo" else sum(self.window) / needed
+            smooth = self.criteria.signal_smoothing and self.smoothed is not None
+            self.smoothed = 0.25 * (self.smoothed or 0.0) + 0.75 * now if smooth else now
+
+    def clear(self) -> None:
+        self.window, self.smoothed = [], None
+
+    def _measured(self, criteria: Criteria, progress: Progress) -> float | None:
+        if criteria.measure != "progress":
+            return self.smoothed
+        enough = len(self.window) >= criteria.min_lesson_length
+        return progress(criteria.behavior) if enough else None
+
+    def advance(self, progress: Progress) -> bool:
+        if self.criteria is None:
+            return False
+        measured = self._measured(self.criteria, progress)
+        passed = measured is not None and measured > self.criteria.threshold
+        self.level += passed
+        return passed
+
+    def earlier_level(self, rng: np.random.Generator) -> float:
+        return int(rng.integers(max(int(self.level), 1)))
+
+    def metrics(self) -> dict[str, float]:
+        return {f"Environment/Lesson Number/{self.name}": self.level}
+
+    def describe(self, progress: Progress) -> str:
+        level = int(min(self.level, self.max_level))
+        text = f"{self.name}: lesson {level} of 0-{self.max_level} ({self.lessons[level].name})"
+        if (criteria := self.criteria) is None:
+            return f"{text}, the last"
+        measured, needed = self._measured(criteria, progress), max(criteria.min_lesson_length, 1)
+        now = (
+            f"{len(self.window)} of {needed} episodes"
+            if measured is None
+            else f"now {measured:.3g}"
+        )
+        return f"{text} waits for {criteria.measure} > {criteria.threshold:g} ({now})"
+
+
+class AdaptiveSchedule(Stateful):
+    """Holds the share of successes near `aim`, by moving one difficulty between 0 and 1."""
+
+    saved = ("level", "window", "success")
+    name, in_phases = "auto", False
+
+    def __init__(self, settings: AutoSettings) -> None:
+        self.settings = settings
+        self.level, self.max_level = 0.0, 1.0
+        self.window: deque[bool] = deque()
+        self.success: float | None = None
+
+    def parameters(self, level: float) -> dict[str, Sampler]:
+        parameters: dict[str, Sampler] = {}
+        for name, span in self.settings.parameters.items():
+            ends = np.atleast_1d(span.target) * level + span.easy * (1 - level)
+            low, high = float(ends.min()), float(ends.max())
+            parameters[name] = (
+                Uniform(min_value=low, max_value=high) if low < high else Constant(value=low)
+            )
+        return parameters
+
+    def measure(self) -> tuple[str, str | None]:
+        return "reward", self.settings.behavior
+
+    def record(self, values: Array) -> None:
+        self.window.extend((values > self.settings.success).tolist())
+
+    def clear(self) -> None:
+        self.window.clear()
+
+    def advance(self, progress: Progress) -> bool:
+        settings, before = self.settings, self.level
+        if len(self.window) < settings.window:
+            return False
+        self.success = sum(self.window) / len(self.window)
+        self.level = min(max(before + settings.rate * (self.success - settings.aim), 0.0), 1.0)
+        self.clear()
+        return self.level != before
+
+    def earlier_level(self, rng: np.random.Generator) -> float:
+        return float(rng.uniform(0, self.level))
+
+    def metrics(self) -> dict[str, float]:
+        success = {} if self.success is None else {"Environment/Success": self.success}
+        return {"Environment/Difficulty": self.level, **success}
+
+    def describe(self, progress: Progress) -> str:
+        now = "none yet" if self.success is None else f"now {self.success:.0%}"
+        return f"difficulty {self.level:.2f} rises while success > {self.settings.aim:.0%} ({now})"

@@ -1,0 +1,1 @@
+"""Playing episodes without learning: to evaluate, to record, and for matches."""

@@ -1,0 +1,184 @@
+"""Playing a number of episodes, and scoring them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipeline.data.arrays import Array
+from pipeline.data.episodes import EpisodeTracker, StepInfo
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import Actions, Step
+from pipeline.envs.protocol import Environment, Tick
+from pipeline.errors import PipelineError
+from pipeline.nets.players import Player
+from pipeline.self_play.sides import Sides, sides_of
+
+log = logging.getLogger(__name__)
+
+PlayerFactory = Callable[[str, BehaviorSpec], Player]
+"""Makes the player of a behaviour."""
+StepCallback = Callable[[str, Step, Actions | None, Array], None]
+"""Sees a behaviour's step, the actions that answer it, and which of its agents are scored."""
+
+
+@dataclass
+class Scores:
+    """One behaviour's episodes."""
+
+    score: list[float] = field(default_factory=list)
+    length: list[int] = field(default_factory=list)
+    result: list[float] = field(default_factory=list)  # 1 won, 0.5 drawn, 0 lost
+
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores(
+            self.score + other.score, self.length + other.length, self.result + other.result
+        )
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Plays every other team, counting from `parity` in the order in which teams first appear."""
+
+    player_factory: PlayerFactory
+    parity: int
+    ranks: dict[int, int]  # by team id, which can be any number
+
+    def plays(self, team: Array) -> Array:
+        """[N] 1 where it plays, and 0 elsewhere."""
+        teams, index = np.unique(team, return_inverse=True)
+        ranks = np.array([self.ranks.setdefault(each, len(self.ranks)) for each in teams.tolist()])
+        return np.asarray((ranks[index] + self.parity) % 2)
+
+
+class Match:
+    """Scores the first `episodes` to begin. The first to end would favour the short ones."""
+
+    def __init__(
+        self,
+        env: Environment,
+        episodes: int,
+        ours: PlayerFactory,
+        rival: Rival | None = None,
+        endless: bool | None = None,
+        watcher: StepCallback | None = None,
+    ) -> None:
+        self._env, self._wanted, self._rival, self._watcher = env, episodes, rival, watcher
+        self._factories = [ours] if rival is None else [ours, rival.player_factory]
+        self._players: dict[str, list[Player]] = {}
+        self._played: set[int] = set()  # the factories that have played
+        self._one_sided = 0  # ticks on which agents ended before all of them had
+        self._trackers: dict[str, EpisodeTracker] = defaultdict(lambda: EpisodeTracker(endless))
+        self._open: dict[str, set[int]] = defaultdict(set)  # scored episodes that have not ended
+        self._sides = Sides()
+        # By side, the behaviours of scored episodes whose teammates still play.
+        self._undecided: dict[int, list[str]] = defaultdict(list)
+        self.scores: dict[str, Scores] = defaultdict(Scores)
+
+    def ticks(self) -> Iterator[None]:
+        """Yields whenever the environment is in a new state, until the episodes have ended."""
+        tick = self._env.reset()
+        while True:
+            actions = self._act(tick)
+            if self._enough() and not any(self._open.values()) and not self._undecided:
+                return
+            yield
+            tick = self._env.step(actions)
+
+    def play(self, max_ticks: int) -> dict[str, Scores]:
+        """`max_ticks` is how long to go on with no scored episode ending."""
+        scored = waited = 0
+        for _ in self.ticks():
+            before, scored = scored, sum(len(scores.score) for scores in self.scores.values())
+            waited = waited + 1 if scored == before else 0
+            if waited > max_ticks:
+                log.warning(
+                    "No episode ended in %d ticks (evaluation.max_ticks). Those still running are "
+                    "scored as they stand.",
+                    max_ticks,
+                )
+                self._score_unfinished()
+                break
+        return dict(self.scores)
+
+    def _score_unfinished(self) -> None:
+        for name, episodes in self._open.items():
+            for episode, score, length in zip(*self._trackers[name].unfinished(), strict=True):
+                if episode in episodes:
+                    self.scores[name] += Scores([float(score)], [int(length)], [0.5])
+        self._record_results(dict.fromkeys(self._undecided, 0.5))
+
+    def _begun(self, name: str) -> int:
+        return len(self._open[name]) + len(self.scores[name].score)
+
+    def _enough(self) -> bool:
+        return any(self._begun(name) >= self._wanted for name in self._players) or not self._wanted
+
+    def _act(self, tick: Tick) -> dict[str, Actions]:
+        for name, slots in tick.lost.items():
+            self._trackers[name].abandon(slots)
+            self._open[name].intersection_update(self._trackers[name].unfinished()[0].tolist())
+            self._record_results(dict.fromkeys(self._sides.abandon(name, slots), 0.5))
+        reports = {}
+        for name, step in tick.steps.items():
+            step.check(spec := self._env.specs[name], f"Behaviour '{name}'")
+            if name not in self._players:
+                self._players[name] = [make(name, spec.for_policy) for make in self._factories]
+            reports[name] = step, (info := self._trackers[name].record(step))
+            self._open[name].difference_update(info.merged.tolist())
+        admitting = not self._enough()
+        actions = {
+            name: self._score_and_act(name, *both, admitting) for name, both in reports.items()
+        }
+        if self._rival:
+            changes = self._sides.record(reports)
+            self._record_results(dict.fromkeys(changes.emptied, 0.5) | changes.results)
+            self._one_sided += len(self._played) < 2 and any(s.ended for s in tick.steps.values())
+            if self._one_sided > self._wanted:
+                raise PipelineError("A match needs a game of two teams, and this one has only one.")
+        return {name: answer for name, answer in actions.items() if answer is not None}
+
+    def _score_and_act(
+        self, name: str, step: Step, info: StepInfo, admitting: bool
+    ) -> Actions | None:
+        """Score the episodes that end, take up those that begin, and decide."""
+        side = self._rival.plays(step.team) if self._rival else np.zeros(len(step), np.int64)
+        self._played.update(side[info.starters].tolist())
+        running = self._open[name]
+
+        def admit(begun: Array) -> None:
+            if admitting and len(begun):
+                ours = info.episode[begun[side[begun] == 0]]
+                running.update(ours[: self._wanted - self._begun(name)].tolist())
+
+        admit(info.starters)
+        scored = np.isin(info.episode, [*running]) if self._watcher or info.finished else None
+        if info.finished is not None and scored is not None:
+            episodes = info.finished[scored[info.finished.last]]
+            running.difference_update(info.episode[episodes.last].tolist())
+            self.scores[name] += Scores(episodes.score.tolist(), episodes.length.tolist())
+            for each in sides_of(step)[episodes.last].tolist() if self._rival else ():
+                self._undecided[each].append(name)
+            admit(info.restarted)
+        asking = len(step) > step.ended
+        actions = self._decide(name, step, info, side[step.ended :]) if asking else None
+        if self._watcher and scored is not None:
+            self._watcher(name, step, actions, scored)
+        return actions
+
+    def _record_results(self, results: Mapping[int, float]) -> None:
+        for side, result in results.items():
+            for name in self._undecided.pop(side, ()):
+                self.scores[name].result.append(result)
+
+    def _decide(self, name: str, step: Step, info: StepInfo, side: Array) -> Actions:
+        players, deciding, age = self._players[name], step.deciding, info.age[step.ended :]
+        if len(players) == 1:
+            return players[0].act(deciding, age)
+        actions = Actions.zeros(len(deciding), self._env.specs[name])
+        for index, player in enumerate(players):
+            if len(rows := np.flatnonzero(side == index)):
+                actions[rows] = player.act(deciding[rows], age[rows])
+        return actions

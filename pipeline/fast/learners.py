@@ -1,0 +1,33 @@
+"""Putting fast paths in place of a learner's methods."""
+
+from functools import partial
+
+from pipeline.algos.base import Learner
+from pipeline.algos.ppo import PPO
+from pipeline.algos.sac import SAC
+from pipeline.fast import attention, switch
+from pipeline.fast.networks import is_plain
+from pipeline.fast.ppo import FastPPO
+from pipeline.fast.sac import FastSAC
+from pipeline.nets.critics import GroupCritic
+
+
+def accelerate(learner: Learner) -> bool:
+    """Returns whether the learner now has work for the helper thread."""
+    policy, spec = learner.policy, learner.table.spec
+    if policy.device.type != "cpu" or not switch.applies_to(learner, *learner.networks().values()):
+        return False
+    if isinstance(learner, SAC):
+        if is_plain(policy, spec.sensors) and not (spec.actions.branches or policy.memory):
+            sac = FastSAC(learner)
+            vars(learner).update(
+                critic_gradients=sac.critic_gradients, policy_gradients=sac.policy_gradients
+            )
+    elif isinstance(learner, PPO):
+        if isinstance(critic := learner.critic, GroupCritic):
+            vars(critic).update(attend=partial(attention.attend, critic.attend))
+        if switch.applies_to(learner.loss) and not learner.settings.shared_critic:
+            ppo = FastPPO(learner)
+            vars(learner).update(compute_gradients=ppo.compute_gradients, map_chunks=ppo.map_chunks)
+            return True
+    return False

@@ -1,0 +1,149 @@
+"""`PPO.compute_gradients`, by hand where the networks allow it, and on two threads."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.algos.ppo import PPO
+from pipeline.algos.ppo_loss import RolloutBatch
+from pipeline.algos.reinforcement import in_chunks
+from pipeline.data.arrays import NONE, Array
+from pipeline.fast import threads
+from pipeline.fast.networks import FusedNetwork, is_plain
+from pipeline.nets.adam import gradients_of
+from pipeline.nets.critics import AgentCritic
+from pipeline.nets.distributions import LOG_ROOT_TWO_PI
+from pipeline.nets.layers import MASKED
+from pipeline.nets.lstm import Sequences
+from pipeline.rewards.signal import Metrics
+
+#: With fewer rows times weights than this, handing a job to the helper costs more than it saves.
+_WORTH_SHARING = 2**23
+
+
+class FastPPO:
+    """For a policy and a critic that share no weights, so that their gradients are apart."""
+
+    def __init__(self, learner: PPO) -> None:
+        self._loss, self._adam = learner.loss, learner.adam
+        self._policy, self._critic = policy, critic = learner.policy, learner.critic
+        self._of_policy, self._of_critic = list(policy.parameters()), list(critic.parameters())
+        self._weights = sum(parameter.numel() for parameter in self._of_policy)
+        self.fused_policy = self.fused_critic = None
+        if is_plain(policy, learner.table.spec.sensors):
+            heads = [policy.mean, policy.logits]
+            self.fused_policy = FusedNetwork.of(policy.body, policy.memory, heads, self._adam)
+            if isinstance(critic, AgentCritic):
+                heads = [critic.head.layer]
+                self.fused_critic = FusedNetwork.of(critic.body, critic.memory, heads, self._adam)
+
+    def map_chunks(self, function: Callable[[Array], Tensor], rows: Array) -> list[Tensor]:
+        jobs = [partial(function, chunk) for chunk in in_chunks(rows)]
+        return threads.run(jobs, len(rows) * self._weights >= _WORTH_SHARING)
+
+    def compute_gradients(
+        self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
+    ) -> Metrics:
+        sharing = len(minibatch.rows) * self._weights >= _WORTH_SHARING
+        policy = partial(self._policy_gradients, batch, minibatch, epsilon, beta)
+        if self.fused_critic is not None:
+            critic = partial(self._value_gradients, self.fused_critic, batch, minibatch)
+            more, metrics = threads.run([critic, policy], sharing)
+            return metrics | more
+
+        # A critic with baselines is many times the policy's work, so it is cut in two. That holds
+        # even with no helper, so that the number of cores does not change the rounding.
+        parts = _halves(minibatch) if sharing and self._critic.outputs > 1 else [minibatch]
+        gradients: dict[int, tuple[Tensor, ...]] = {}
+
+        def critic_on(index: int) -> Metrics:
+            loss, metrics = self._loss.value_loss(batch, parts[index])
+            share = len(parts[index].rows) / len(minibatch.rows)
+            gradients[index] = gradients_of(share * loss, self._of_critic)
+            return {name: share * value for name, value in metrics.items()}
+
+        jobs = [partial(critic_on, index) for index in range(len(parts))]
+        *shares, metrics = threads.run([*jobs, policy], sharing)
+        self._adam.write(self._of_critic, *(gradients[index] for index in range(len(parts))))
+        return metrics | {name: sum(each[name] for each in shares) for name in shares[0]}
+
+    def _value_gradients(
+        self, network: FusedNetwork, batch: RolloutBatch, minibatch: Sequences
+    ) -> Metrics:
+        """Of `PPOLoss.value_loss`, for an `AgentCritic`."""
+        target, *inputs = _columns(minibatch.rows, batch.target, *batch.critic_inputs)
+        memory = batch.critic_memory
+        history = (minibatch, minibatch.starts(memory)[:, 0]) if self._critic.memory else None
+        error = network.forward(torch.from_numpy(np.concatenate(inputs)), history)[0] - target
+        network.backward([error / error.size])
+        return {"Losses/Value Loss": float((error * error).mean())}
+
+    def _policy_gradients(
+        self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
+    ) -> Metrics:
+        """Of `PPOLoss.policy_loss`."""
+        policy, network, rows = self._policy, self.fused_policy, minibatch.rows
+        if network is None:
+            loss, metrics = self._loss.policy_loss(batch, minibatch, epsilon, beta)
+            self._adam.differentiate(loss, self._of_policy)
+            return metrics
+        parts = (batch.raw, batch.discrete, batch.log_probs, batch.advantage, *batch.inputs)
+        raw, discrete, old_log_probs, advantage, *inputs = _columns(rows, *parts)
+        mask = None if batch.mask is None else _columns(rows, batch.mask)[0]
+        history = (minibatch, minibatch.starts(batch.memory)) if policy.memory else None
+        outputs = [h[0] for h in network.forward(torch.from_numpy(np.concatenate(inputs)), history)]
+
+        log_probs, entropy, branches, size = np.empty_like(old_log_probs), 0.0, [], len(raw)
+        if policy.log_std is not None:
+            std = np.exp(log_std := policy.log_std.detach().numpy().T)
+            noise = (raw - outputs[0]) / std
+            log_probs[:size] = -0.5 * noise * noise - (log_std + LOG_ROOT_TWO_PI)
+            entropy += float(log_std.mean()) + LOG_ROOT_TWO_PI + 0.5
+        for index, span in enumerate(policy.spec.actions.spans):
+            log = outputs[-1][span]
+            log = log if mask is None else np.where(mask[span], log, np.float32(MASKED))
+            log = log - log.max(0)
+            probs = np.exp(log)
+            total = probs.sum(0)
+            log, probs = log - np.log(total), probs / total
+            chosen = discrete[index] == np.arange(len(log))[:, None]
+            log_probs[size + index] = (log * chosen).sum(0)
+            entropies = -(probs * log).sum(0)
+            entropy += float(entropies.mean())
+            # The gradients in the logits: of the log-probability, and of minus the entropy.
+            branches.append((chosen - probs, probs * (log + entropies)))
+
+        log_ratio = log_probs - old_log_probs
+        ratio = np.exp(log_ratio)
+        unclipped, clipped = ratio * advantage, ratio.clip(1 - epsilon, 1 + epsilon) * advantage
+        d_log_probs = unclipped * (unclipped <= clipped) * (-1 / unclipped.size)
+
+        gradients = []
+        if policy.log_std is not None:
+            gradients.append(d_log_probs[:size] * noise / std)
+            d_log_std = (d_log_probs[:size] * (noise * noise - 1)).sum(1) - beta / size
+            self._adam.gradient_of(policy.log_std).numpy()[0] = d_log_std
+        if branches:
+            pairs = zip(d_log_probs[size:], branches, strict=True)
+            gradients.append(np.concatenate([d * a + beta / len(rows) * b for d, (a, b) in pairs]))
+        network.backward([gradient[None] for gradient in gradients])
+        return {
+            "Losses/Policy Loss": abs(float(np.minimum(unclipped, clipped).mean())),
+            "Policy/Entropy": entropy,
+            "Policy/KL": float((ratio - 1 - log_ratio).mean()),
+        }
+
+
+def _columns(rows: Array, *tensors: Tensor) -> list[Array]:
+    """Those rows of each [R, features], as [features, N]."""
+    return [np.ascontiguousarray(each.numpy().take(rows, 0).T) for each in tensors]
+
+
+def _halves(sequences: Sequences) -> list[Sequences]:
+    matrix = np.full(len(sequences.first) * sequences.length, NONE)
+    matrix[sequences.place] = sequences.rows
+    parts = np.array_split(matrix.reshape(-1, sequences.length), 2)
+    return [Sequences.of(part) for part in parts if len(part)]

@@ -1,0 +1,117 @@
+"""From raw observations and actions to what a network takes. Nothing here has a gradient."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipeline.aliases import with_released_methods
+from pipeline.data.arrays import Array
+from pipeline.data.specs import ActionSpec, Sensor
+
+#: The least deviation, in itself and as a share of the mean. Below it, variation is taken for
+#: rounding error, which must not be magnified to the size of a signal.
+_LEAST_STD, _LEAST_RELATIVE_STD = 1e-4, 1e-6
+
+
+class Normalizer(nn.Module):
+    """clip((x - mean) / std, -5, 5), with the mean and deviation of all the rows seen so far.
+
+    A feature that has never varied has no scale to learn, so its `std` is 1.
+    """
+
+    mean: Tensor
+    std: Tensor
+    totals: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("std", torch.ones(size))
+        # Count, mean and sum of squared deviations, in doubles: a run adds millions of rows.
+        self.register_buffer("totals", torch.zeros(3, size, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) / self.std).clamp(-5.0, 5.0)
+
+    def update(self, rows: Array) -> None:
+        """Merge these rows' moments into the totals (Chan et al. 1979)."""
+        if not len(rows):
+            return
+        x = torch.from_numpy(rows).to(self.totals)
+        count, mean, squares = self.totals
+        centre = x.mean(0)
+        shift, share = centre - mean, len(x) / (count + len(x))
+        squares += (x - centre).square().sum(0) + shift.square() * count * share
+        mean += shift * share
+        count += len(x)
+        least = (mean.abs() * _LEAST_RELATIVE_STD).clamp(min=_LEAST_STD)
+        self.mean.copy_(mean)
+        self.std.copy_(torch.where(squares > 0, (squares / count).sqrt().maximum(least), 1.0))
+
+
+class OneHot(nn.Module):
+    """[N, n] whole numbers, as floats, to their one-hot codes side by side."""
+
+    repeat: Tensor
+    values: Tensor
+
+    def __init__(self, ranges: Sequence[tuple[int, int]]) -> None:
+        super().__init__()
+        owner = np.repeat(np.arange(len(ranges)), [stop - start for start, stop in ranges])
+        values = [float(value) for start, stop in ranges for value in range(start, stop)]
+        self.register_buffer("repeat", torch.eye(len(ranges))[:, owner], persistent=False)
+        self.register_buffer("values", torch.tensor(values), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gap = x @ self.repeat - self.values  # Spelled with operators that Unity has.
+        return (gap * gap < 0.25).float()
+
+
+@with_released_methods
+class Preprocessor(nn.Module):
+    """Normalises vectors, if asked to, and makes categories one-hot. Images stay as they are.
+
+    Observations beyond its sensors are dropped, which is how a policy never sees a critic's.
+    """
+
+    def __init__(self, sensors: Sequence[Sensor], normalize: bool) -> None:
+        super().__init__()
+
+        def part(sensor: Sensor) -> nn.Module:
+            if sensor.kind == "categories":
+                return OneHot(sensor.choices)
+            # A goal keeps its own scale, so that a one-hot goal stays one.
+            scaled = normalize and sensor.kind == "vector" and not sensor.goal
+            return Normalizer(sensor.shape[0]) if scaled else nn.Identity()
+
+        self.parts = nn.ModuleList(map(part, sensors))
+
+    def forward(self, obs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(part.forward(x) for part, x in zip(self.parts, obs, strict=False))
+
+    def update(self, obs: Sequence[Array], rows: Array) -> None:
+        for part, values in zip(self.parts, obs, strict=False):
+            if isinstance(part, Normalizer):
+                part.update(values[rows])
+
+
+class ActionPreprocessor(nn.Module):
+    """An action as a vector: its continuous part scaled to -1..1, then its branches one-hot."""
+
+    middle: Tensor
+    reach: Tensor
+
+    def __init__(self, spec: ActionSpec) -> None:
+        super().__init__()
+        self.width = spec.continuous + spec.choices
+        self.one_hot = OneHot([(0, size) for size in spec.branches])
+        self.register_buffer("middle", torch.tensor(spec.middle), persistent=False)
+        self.register_buffer("reach", torch.tensor(spec.reach).clamp(min=1e-9), persistent=False)
+
+    def unit(self, continuous: Tensor) -> Tensor:
+        return (continuous - self.middle) / self.reach
+
+    def forward(self, continuous: Tensor, discrete: Tensor) -> Tensor:
+        return torch.cat([self.unit(continuous), self.one_hot(discrete.float())], 1)

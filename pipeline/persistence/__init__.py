@@ -1,0 +1,1 @@
+"""Checkpoints: their format, their migrations, and loading weights and players from them."""

@@ -1,0 +1,1 @@
+"""Self-play: opponent pools, matchmaking and ratings."""

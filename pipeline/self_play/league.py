@@ -1,0 +1,114 @@
+"""The run's side of self-play: which team learns, the opponent pools, and the Elo ratings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from pipeline.algos.base import Learner
+from pipeline.data.metrics import MetricAccumulator
+from pipeline.self_play.opponents import OpponentPool
+from pipeline.self_play.sides import RESULTS
+from pipeline.state import Stateful
+
+
+class Competitor(Protocol):
+    """A behaviour, as the league sees it."""
+
+    learner: Learner
+    metrics: MetricAccumulator
+    opponents: OpponentPool | None
+
+
+@dataclass(slots=True)
+class Game:
+    """One rated game, for one behaviour of the side that learnt."""
+
+    behavior: str
+    arena: int
+    result: float  # 1 won, 0.5 drawn, 0 lost
+    elo: float
+
+
+def elo_change(lead: float, result: float, k: float) -> float:
+    """What a player gains from a game, given its `lead` in rating over its opponent (Elo 1978)."""
+    return float(k * (result - 1 / (1 + 10 ** (-lead / 400))))
+
+
+class League(Stateful):
+    """One team learns at a time against frozen opponents, as in ML-Agents.
+
+    There is one league however many collectors play.
+    """
+
+    saved = ("team", "changed_at", "members")
+
+    def __init__(self, behaviors: Mapping[str, Competitor]) -> None:
+        self._behaviors = behaviors
+        self.team = self.changed_at = 0  # the team that learns, and since which step
+        self.members: dict[int, list[str]] = {}  # each team's behaviours
+
+    def includes(self, name: str) -> bool:
+        return self._behaviors[name].opponents is not None
+
+    def pool(self, name: str) -> OpponentPool:
+        pool = self._behaviors[name].opponents
+        assert pool is not None
+        return pool
+
+    def register(self, members: set[tuple[int, str]]) -> None:
+        """Take note of these (team, behaviour) pairs."""
+        for team, name in sorted(members):
+            if name not in self.members.setdefault(team, []):
+                self.members[team].append(name)
+        if self.team not in self.members:
+            self.team = min(self.members)
+
+    def rate(
+        self, team: int, opponents: Mapping[str, int], arena: int, result: float
+    ) -> list[Game]:
+        """Record the learning team's result against these opponents, given by behaviour."""
+        ours = {name: self.pool(name) for name in self.members.get(team, ())}
+        theirs = [self.pool(name).opponents[number] for name, number in opponents.items()]
+        if not ours or not theirs:
+            return []
+        anchors = (self.pool(name).anchor_name(number) for name, number in opponents.items())
+        if anchor := next(filter(None, anchors), None):  # A yardstick, which ratings leave alone.
+            for name in ours:
+                for value, word in RESULTS.items():
+                    happened = round(2 * result) / 2 == value
+                    self._behaviors[name].metrics.add(f"Self-play/{word} vs {anchor}", happened)
+            return []
+        rating = sum(pool.elo for pool in ours.values()) / len(ours)
+        lead = rating - sum(opponent.rating for opponent in theirs) / len(theirs)
+        change = elo_change(lead, result, next(iter(ours.values())).settings.elo_k)
+        for opponent in theirs:
+            opponent.rating -= change
+            opponent.learner_score += 0.02 * (result - opponent.learner_score)
+        for name, pool in ours.items():
+            pool.elo += change
+            self._behaviors[name].metrics.add("Self-play/Win Rate", result == 1)
+        return [Game(name, arena, result, pool.elo) for name, pool in ours.items()]
+
+    def refresh(self, in_play: Callable[[str], set[int]]) -> None:
+        """Take snapshots, and let the next team learn, when it is time to.
+
+        `in_play` gives a behaviour's opponents that are in mid-game, and so must be kept.
+        """
+        total = 0
+        for name, behavior in self._behaviors.items():
+            if behavior.opponents is not None:
+                total += behavior.learner.steps
+                behavior.opponents.refresh(behavior.learner.steps, partial(in_play, name))
+        if self.team not in self.members:
+            return
+        settings = self.pool(self.members[self.team][0]).settings
+        due = total - self.changed_at >= (settings.team_change or 5 * settings.save_steps)
+        unfinished = [
+            team
+            for team, names in sorted(self.members.items())
+            if not all(self._behaviors[name].learner.finished for name in names)
+        ]
+        if unfinished and (due or self.team not in unfinished):
+            self.team = next((team for team in unfinished if team > self.team), unfinished[0])
+            self.changed_at = total

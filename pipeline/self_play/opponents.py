@@ -1,0 +1,113 @@
+"""The opponents of one behaviour in self-play, and their ratings."""
+
+import copy
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.algos.settings import SelfPlaySettings
+from pipeline.fast.acting import make_actor
+from pipeline.nets.players import Actor, Player
+from pipeline.nets.policy import Policy
+
+#: In an array of players: the policy that is learning.
+LEARNER = 0
+
+
+@dataclass
+class Opponent:
+    player: Player
+    source: str | None  # None for a frozen copy of the learner
+    rating: float
+    learner_score: float = 0.5  # the learner's recent mean result against it
+
+
+class OpponentPool:
+    """Snapshots of a learning policy, as in ML-Agents' self-play, and any fixed players.
+
+    Opponents are numbered from 1. One that leaves the pool stays until its games have ended.
+    """
+
+    def __init__(
+        self, settings: SelfPlaySettings, policy: Policy, load: Callable[[str], Player], seed: int
+    ) -> None:
+        self.settings, self._policy, self._load = settings, policy, load
+        self.rng, self.elo = np.random.default_rng(seed), settings.initial_elo
+        self.opponents: dict[int, Opponent] = {}
+        self.fixed = [self._add(source) for source in settings.opponents]
+        self.anchors = [self._add(source) for source in dict.fromkeys(settings.anchors)]
+        self.latest = self._add(None)
+        self.snapshots = [self._add(None)]
+        self.steps = 0  # the learner's, when the pool was last refreshed
+
+    def _add(self, source: str | None) -> int:
+        number = max(self.opponents, default=LEARNER) + 1
+        player = self._load(source) if source else self._frozen()
+        self.opponents[number] = Opponent(player, source, self.elo)
+        return number
+
+    def _frozen(self) -> Actor:
+        return make_actor(copy.deepcopy(self._policy), int(self.rng.integers(2**63)))
+
+    def refresh(self, steps: int, playing: Callable[[], set[int]]) -> None:
+        """Take the copies that have fallen due. `playing` gives the opponents in mid-game."""
+        settings, before, self.steps = self.settings, self.steps, steps
+        saving = steps // settings.save_steps > before // settings.save_steps
+        swapping = steps // settings.swap_steps > before // settings.swap_steps
+        if saving:
+            self.snapshots = [*self.snapshots, self._add(None)][-settings.window :]
+        if swapping:
+            self.latest = self._add(None)
+        if saving or swapping:
+            kept = {self.latest, *self.snapshots, *self.fixed, *self.anchors, *playing()}
+            self.opponents = {n: opponent for n, opponent in self.opponents.items() if n in kept}
+
+    def draw(self) -> int:
+        """The opponent for a new game."""
+        settings, (anchored, latest, pick) = self.settings, self.rng.random(3).tolist()
+        if self.anchors and anchored < settings.anchor_share:
+            return self.anchors[int(pick * len(self.anchors))]
+        if latest < settings.play_against_latest_model_ratio:
+            return self.latest
+        pool = self.snapshots + self.fixed
+        if settings.sampling == "uniform":
+            return pool[int(pick * len(pool))]
+        # Prioritised fictitious self-play (Vinyals et al. 2019), with a floor.
+        bounds = list(accumulate((1 - self.opponents[n].learner_score) ** 2 + 0.01 for n in pool))
+        return pool[bisect_left(bounds, pick * bounds[-1])]
+
+    def anchor_name(self, number: int) -> str | None:
+        source = self.opponents[number].source
+        return Path(source).name if source and number in self.anchors else None
+
+    def state_dict(self) -> dict[str, Any]:
+        def described(opponent: Opponent) -> dict[str, Any]:
+            player = opponent.player
+            weights = player.policy.state_dict() if isinstance(player, Actor) else None
+            return vars(opponent) | {"player": player.state_dict(), "weights": weights}
+
+        state = {name: getattr(self, name) for name in _PLAIN}
+        opponents = {number: described(opponent) for number, opponent in self.opponents.items()}
+        return state | {"rng": self.rng.bit_generator.state, "opponents": opponents}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.opponents = {}
+        for number, saved in state["opponents"].items():
+            player = self._load(saved["source"]) if saved["source"] else self._frozen()
+            player.load_state_dict(saved["player"])
+            if isinstance(player, Actor):
+                player.policy.load_state_dict(saved["weights"])
+            self.opponents[number] = Opponent(
+                player, saved["source"], saved["rating"], saved["learner_score"]
+            )
+        for name in _PLAIN:
+            setattr(self, name, state[name])
+        self.rng.bit_generator.state = state["rng"]
+
+
+_PLAIN = ("elo", "fixed", "anchors", "latest", "snapshots", "steps")

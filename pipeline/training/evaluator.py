@@ -1,0 +1,59 @@
+"""Evaluation during a run, and the best model so far."""
+
+from pipeline.evaluation.environments import EvalEnvFactory
+from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory
+from pipeline.evaluation.matches import Scores
+from pipeline.persistence import checkpoints
+from pipeline.seeds import derived_seed
+from pipeline.training.reporter import SCORE, Reporter
+
+
+class Evaluator:
+    """It has its own environments and random numbers, so it cannot disturb training."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._trainer = reporter, reporter.trainer
+        settings, folder = self._trainer.settings, reporter.run.folder
+        self.envs = None  # Without them, scores are those of the latest training episodes.
+        if settings.env is not None and settings.env.separate_evaluation:
+            target, logs = self._trainer.curriculum.target(), folder / "run_logs" / "evaluation"
+            self.envs = EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
+        # The best model's own file is what counts, since it can be newer than any checkpoint.
+        self._path = folder / checkpoints.FOLDER / checkpoints.BEST
+        try:
+            best = checkpoints.read(self._path)
+        except checkpoints.DamagedError:
+            best = {}
+        self.best: float | None = best.get("score")
+        self._best_phase: int = best.get("phase", self._trainer.curriculum.phase if best else 0)
+
+    def evaluate(self, episodes: int, purpose: str) -> Evaluation:
+        trainer, behaviors = self._trainer, self._trainer.behaviors
+        if self.envs is None:
+            recent = {name: list(b.recent)[-episodes:] for name, b in behaviors.items()}
+            scores = {name: Scores(scores) for name, scores in recent.items() if scores}
+            phases = [min(list(behaviors[name].recent_phases)[-episodes:]) for name in scores]
+            return Evaluation(scores, phase=min(phases, default=0))
+        seed = derived_seed(trainer.settings.seed, purpose)
+        policies = {name: behavior.learner.policy for name, behavior in behaviors.items()}
+        ours = player_factory(policies, seed, trainer.settings.evaluation.deterministic)
+        envs = self.envs.with_endless_groups() if trainer.endless_groups else self.envs
+        return evaluate(envs, ours, seed, episodes, len(trainer.league.members) > 1)
+
+    def record(self, evaluation: Evaluation, step: int) -> None:
+        """Log it, and keep the policies if they are the best so far."""
+        for name, values in evaluation.metrics().items():
+            self._reporter.log(name, values, step)
+        if (score := evaluation.score) is None:
+            return
+        if len(self._trainer.behaviors) > 1:
+            self._reporter.log(None, {SCORE: score}, step)
+        self._reporter.shown["evaluation"] = f"evaluation {score:.4g}"
+        # A score from training belongs to its lesson, and a harder lesson's ranks higher.
+        phase = evaluation.phase if self.envs is None else self._best_phase
+        if self.best is None or (phase, score) >= (self._best_phase, self.best):
+            self.best, self._best_phase = score, phase
+            checkpoints.write(
+                self._path, self._trainer.policies() | {"score": score, "phase": phase}
+            )
+            self._reporter.run.artifact(self._path)  # Now, in case the run is resumed from MLflow.

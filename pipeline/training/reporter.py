@@ -1,0 +1,109 @@
+"""What a run tells its user as it trains: metrics, the progress line and warnings."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pipeline.errors import choices
+from pipeline.state import Stateful
+from pipeline.tracking.console import Standing
+from pipeline.tracking.run import Run
+from pipeline.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+SCORE = "Evaluation/Return"
+_SHOWN = {
+    "Environment/Return": "reward",
+    "Self-play/ELO": "Elo",
+    "Cloning/Held-out Loss": "held-out loss",
+}
+
+
+class Listener(Protocol):
+    """Another place that a run's results go to."""
+
+    def on_metrics(self, behavior: str | None, values: dict[str, float], step: int) -> None: ...
+
+    def on_checkpoint(self, trainer: Trainer) -> None: ...
+
+
+class Reporter(Stateful):
+    saved = ("train_seconds", "first_behavior")
+
+    def __init__(self, trainer: Trainer, run: Run, listeners: Sequence[Listener]) -> None:
+        self.trainer, self.run, self.listeners = trainer, run, listeners
+        self.train_seconds = 0.0
+        self.first_behavior: str | None = None  # one that reported while it was the only one
+        self.shown: dict[str, str] = {}  # the figures on the progress line
+        self._reported = self._opened = (0, 0.0)  # steps and seconds
+        self._checked_names = False
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._reported = self._opened = (self.trainer.steps, self.train_seconds)
+        self._checked_names = self.trainer.finished  # Then the game will not be asked for them.
+
+    def log(self, behavior: str | None, values: dict[str, float], step: int) -> None:
+        """With several behaviours, names begin with the behaviour's. No curve changes its name."""
+        several = len(self.trainer.behaviors) > 1
+        if behavior and not several:
+            self.first_behavior = behavior
+
+        def name(key: str) -> str:
+            kept = behavior == self.first_behavior and key != SCORE  # That is now the run's mean.
+            return f"{behavior}/{key}" if behavior and several and not kept else key
+
+        self.run.metrics({name(key): value for key, value in values.items()}, step)
+        for listener in self.listeners:
+            listener.on_metrics(behavior, values, step)
+
+    def report_behaviors(self, final: bool) -> None:
+        for name, behavior in self.trainer.behaviors.items():
+            if report := behavior.report(final):
+                self.log(name, *report)
+                for key, label in _SHOWN.items():
+                    if key in report[0]:
+                        label = f"{name} {label}" if len(self.trainer.behaviors) > 1 else label
+                        self.shown[label] = f"{label} {report[0][key]:.4g}"
+
+    def report_run(self, step: int) -> None:
+        trainer, (steps, seconds) = self.trainer, self._reported
+        self._reported = (trainer.steps, self.train_seconds)
+        values = trainer.metrics.report() | trainer.curriculum.metrics()
+        values |= {f"Time/{phase} Seconds": spent for phase, spent in trainer.seconds.items()}
+        values |= {"Time/Train Seconds": self.train_seconds, "Environment/Ticks": trainer.ticks}
+        if trainer.steps > steps and (elapsed := self.train_seconds - seconds) > 0:
+            values["Time/Steps per Second"] = (trainer.steps - steps) / elapsed
+        self.log(None, values, step)
+        if not self._checked_names:
+            self._checked_names = True
+            self._warn_about_absent_behaviors()
+
+    def status(self) -> Standing:
+        trainer, (steps, seconds) = self.trainer, self._opened
+        rate = (trainer.steps - steps) / max(self.train_seconds - seconds, 1e-9)
+        figures = "  ".join(self.shown.values())
+        return Standing(trainer.steps, trainer.budget, rate, figures, trainer.lessons())
+
+    def warn_about_untrained_behaviors(self) -> None:
+        for name, behavior in self.trainer.behaviors.items():
+            if behavior.learner.finished and not behavior.updated:
+                log.warning(
+                    "'%s' ended before its first update, so it has learnt nothing. Raise "
+                    "max_steps, or lower what an update waits for, such as buffer_size.",
+                    name,
+                )
+
+    def _warn_about_absent_behaviors(self) -> None:
+        """A Unity behaviour may yet appear, so a name that matches none is only a warning."""
+        trainer, settings = self.trainer, self.trainer.settings
+        found, named = trainer.behaviors, trainer.curriculum.named_behaviors()
+        if settings.algo and found.keys() - settings.behaviors.keys():
+            named |= {f"behaviors.{name}": name for name in settings.behaviors}
+        for name in found.keys() - trainer.seen:
+            log.warning("'%s' is in the checkpoint but has not appeared. The run waits.", name)
+        for key, name in named.items():
+            if name not in found:
+                log.warning(
+                    "%s: no behaviour '%s' has appeared. %s", key, name, choices(name, found)
+                )

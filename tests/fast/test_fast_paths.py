@@ -1,0 +1,186 @@
+"""Each fast path against the readable code, and the ways in which it steps aside."""
+
+import inspect
+import math
+import multiprocessing
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from helpers import SMALL, advance, learner_of, toy, trainer
+from pipeline.algos import ppo_loss, reinforcement
+from pipeline.algos.base import MinibatchMetrics
+from pipeline.algos.ppo import PPO
+from pipeline.algos.ppo_loss import PPOLoss
+from pipeline.algos.sac import SAC
+from pipeline.fast import ppo, switch, threads
+from pipeline.fast.acting import NumpyActor, make_actor
+from pipeline.nets.players import Actor
+from pipeline.nets.policy import Policy
+
+CARTPOLE = f"algo=ppo env=gym env.id=CartPole-v1 env.num_envs=4 {SMALL}"
+DIAL = toy("Dial").replace("toys.", "sac_toys.")
+DIAL += "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
+MEMORY = "{memory_size:6,sequence_length:4}"
+
+
+def gradients(adam):
+    return torch.cat([adam.gradient_of(p).flatten() for p in adam.parameters])
+
+
+def test_the_fast_paths_were_checked_against_this_source():
+    assert switch.fingerprint() == switch.FINGERPRINT.read_text().strip(), "Run `make fingerprint`."
+
+
+@pytest.mark.parametrize("network", ["{num_layers:1}", "{num_layers:3}", f"{{memory:{MEMORY}}}"])
+@pytest.mark.parametrize(
+    "task",
+    [toy("Hybrid") + "algo=ppo", toy("Aim") + "algo=ppo", CARTPOLE, "algo=coma env.num_envs=4"],
+)
+def test_ppos_gradients_match_autograd(task, network):
+    line = f"{task} {SMALL} algo.network={network} algo.reward_signals.rnd=true"
+    learner = learner_of(advance(trainer(line), 480))
+    with torch.no_grad():  # So that some ratios are clipped.
+        for parameter in learner.policy.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+    batch = learner.compute_advantages(MinibatchMetrics())
+    arguments = batch, next(learner.minibatches(batch.credit)), 0.2, 0.05
+    assert learner.compute_gradients.__self__.fused_policy is not None
+    fast_metrics, fast = learner.compute_gradients(*arguments), gradients(learner.adam)
+    vars(learner.critic).pop("attend", None)
+    slow_metrics = PPO.compute_gradients(learner, *arguments)
+    assert_close(fast, gradients(learner.adam))
+    assert slow_metrics["Policy/KL"] > 0.005 and slow_metrics.keys() == fast_metrics.keys()
+    for name, value in slow_metrics.items():
+        assert float(fast_metrics[name]) == pytest.approx(float(value), rel=1e-3, abs=1e-5)
+
+
+def test_sacs_gradients_match_autograd():
+    line = f"{DIAL} algo.reward_signals.rnd=true algo.buffer_init_steps=350"
+    fast, slow = (learner_of(advance(trainer(line), 400)) for _ in range(2))
+    del slow.critic_gradients, slow.policy_gradients
+    results = []
+    for learner in (fast, slow):
+        learner.critics.inputs.parts[0].mean += 0.3  # The critics' normaliser is their own.
+        torch.manual_seed(1)
+        metrics = [learner.update(learner.sample()) for _ in range(3)][-1]
+        moments = [learner.actor_adam.moments[0], learner.critic_adam.moments[0]]
+        results.append(({name: float(value) for name, value in metrics.items()}, moments))
+    assert results[0][0] == pytest.approx(results[1][0], rel=1e-3)
+    assert_close(results[0][1], results[1][1], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("memory", ["null", MEMORY])
+@pytest.mark.parametrize("task", [toy("Hybrid") + SMALL, DIAL])
+def test_acting_in_numpy_matches_torch(task, memory):
+    policy = learner_of(advance(trainer(f"{task} algo.network.memory={memory}"), 300)).policy
+    rng, fast = np.random.default_rng(0), make_actor(policy, 0)
+    obs = [rng.standard_normal((5, *sensor.shape), np.float32) for sensor in policy.spec.sensors]
+    state = rng.standard_normal((5, policy.settings.memory_size), np.float32)
+    assert isinstance(fast, NumpyActor)
+    assert_close(fast._step(obs, state), Actor(policy, 0)._step(obs, state))
+
+
+@pytest.mark.parametrize("memory", ["null", MEMORY])
+@pytest.mark.parametrize("algo", ["ppo", "mappo", "coma"])
+def test_two_threads_learn_what_one_does(algo, memory, monkeypatch):
+    monkeypatch.setattr(reinforcement, "CHUNK", 100)
+    results = []
+    for count, worth_sharing in ((1, math.inf), (1, 0), (2, 0)):
+        monkeypatch.setattr(ppo, "_WORTH_SHARING", worth_sharing)
+        line = f"algo={algo} {SMALL} env.num_envs=4 algo.network.memory={memory} threads={count}"
+        learner = learner_of(advance(trainer(line), 200))
+        batch = learner.compute_advantages(MinibatchMetrics())
+        minibatch = next(learner.minibatches(batch.credit))
+        assert len(threads._helpers) == count - 1
+        metrics = learner.compute_gradients(batch, minibatch, 0.2, 0.05)
+        metrics = {name: torch.tensor(float(value)) for name, value in metrics.items()}
+        results.append((batch.target, gradients(learner.adam), metrics))
+    assert_close(results[0], results[2])
+    assert_close(results[1], results[2], rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_gets_a_helper_of_its_own():
+    def work():
+        threads.choose_threads(2, helper_has_work=True)
+        first, second = threads.run([threading.get_ident] * 2, sharing=True)
+        assert first != second
+
+    work()
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def negated(method):
+    def loss(*arguments):
+        value, rest = method(*arguments)
+        return -value, rest
+
+    return loss
+
+
+class FlippedLoss(PPOLoss):
+    policy_loss = negated(PPOLoss.policy_loss)
+
+
+class FlippedSAC(SAC):
+    policy_loss = negated(SAC.policy_loss)
+
+
+def change_in_weights(line):
+    made = trainer(f"{line} algo.learning_rate=1e-4")
+    before = torch.cat([p.detach().flatten() for p in learner_of(made).policy.parameters()])
+    after = torch.cat(
+        [p.detach().flatten() for p in learner_of(advance(made, 300)).policy.parameters()]
+    )
+    return (after - before) / (after - before).norm()
+
+
+@pytest.mark.parametrize(
+    ("line", "change"),
+    [
+        (CARTPOLE, f"algo.loss={__name__}.FlippedLoss"),
+        (f"algo=coma env.num_envs=4 {SMALL}", f"algo.loss={__name__}.FlippedLoss"),
+        (f"{DIAL} algo.buffer_init_steps=280", f"algo._target_={__name__}.FlippedSAC"),
+    ],
+)
+def test_a_subclass_that_flips_the_loss_learns_the_opposite(line, change):
+    usual = change_in_weights(line)
+    assert usual @ change_in_weights(f"{line} fast_paths=false") > 0.99
+    assert usual @ change_in_weights(f"{line} {change}") < -0.8
+
+
+def test_so_does_a_replaced_method(monkeypatch):
+    usual = change_in_weights(CARTPOLE)
+    monkeypatch.setattr(PPOLoss, "policy_loss", negated(PPOLoss.policy_loss))
+    assert usual @ change_in_weights(CARTPOLE) < -0.8
+
+
+def is_fast(made):
+    (actor,) = made.collector.actors.values()
+    return "compute_gradients" in vars(learner_of(made)), isinstance(actor.actor, NumpyActor)
+
+
+def test_the_setting_and_an_edit_of_the_source_turn_every_path_off(monkeypatch, said):
+    assert (
+        is_fast(trainer(CARTPOLE + "fast_paths=false")) == (False, False) and not threads._helpers
+    )
+    assert is_fast(trainer(CARTPOLE)) == (True, True)
+    read = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda m: read(m) + "# edited" * (m is ppo_loss))
+    monkeypatch.setattr(switch, "_is_unedited", switch._is_unedited.__wrapped__)
+    assert is_fast(trainer(CARTPOLE)) == (False, False) and "were edited" in said.text
+
+
+def test_a_subclass_of_the_policy_acts_for_itself():
+    policy = learner_of(trainer(CARTPOLE)).policy
+    own = type("Own", (Policy,), {})(policy.spec, policy.settings, "clip")
+    assert type(make_actor(own, 0)) is Actor

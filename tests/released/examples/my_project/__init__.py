@@ -1,0 +1,1 @@
+"""An environment, an encoder and an algorithm that live outside `pipeline`."""
