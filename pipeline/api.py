@@ -25,6 +25,8 @@ from pipeline.tracking.console import show_log
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` returns."""
+
     folder: Path
     run_id: str | None  # None until an offline run has been synced
     steps: int

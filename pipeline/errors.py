@@ -1,11 +1,11 @@
-"""Faults that the user can mend. They are shown as one message, with no traceback."""
+"""Errors that the user can fix. They are shown as one message, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class PipelineError(Exception):
-    """Bad settings, input or surroundings. The message names the cause and the remedy."""
+    """Bad settings or input, or a missing resource. The message names the cause and the remedy."""
 
 
 class NotFiniteError(PipelineError):

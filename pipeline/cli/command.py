@@ -68,6 +68,8 @@ class StageSettings(Settings):
 
 @dataclass(frozen=True)
 class Command:
+    """A command line, composed and checked: the stage to run, and the settings to run it with."""
+
     stage: StageSettings
     settings: RunSettings
     folder: Path | None  # of the run that it resumes or uses

@@ -68,7 +68,9 @@ def job(config: DictConfig) -> float:
         name, link = label[:250] or command.settings.name, {"uid": uid, "name": parent}
         identity = Identity(name, command.settings.experiment, parent=link)
         seeds = range(command.settings.seed, command.settings.seed + command.stage.repeats)
-        return score(command, identity, folder, seeds, state.overrides.task, config_dir, thresholds)
+        return train_seeds(
+            command, identity, folder, seeds, state.overrides.task, config_dir, thresholds
+        )
     except TrialPrunedError as stop:
         log.info("%s", stop)
         update_summary(folder, status="KILLED", pruned_at=stop.step, best_return=stop.score)
@@ -82,7 +84,7 @@ def job(config: DictConfig) -> float:
         return FAILED_SCORE
 
 
-def score(
+def train_seeds(
     command: Command,
     identity: Identity,
     folder: Path,
@@ -101,7 +103,7 @@ def score(
         summary = read_json(place / SUMMARY)
         finished = summary.get("status") == "FINISHED"
         key = command.settings.budget_key
-        if finished and (saved_config(place).get(key) or 0) >= getattr(command.settings, key):
+        if finished and (saved_config(place).get(key) or 0) >= dict(command.settings)[key]:
             log.info("%s has finished already.", place)
         else:
             name = identity.name if len(seeds) == 1 else f"{identity.name[:230]} seed={seed}"

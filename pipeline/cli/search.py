@@ -13,33 +13,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline import shell
 from pipeline.cli.command import Command
-from pipeline.cli.jobs import FAILED_SCORE, THRESHOLDS, launch, score
+from pipeline.cli.jobs import FAILED_SCORE, THRESHOLDS, launch
 from pipeline.cli.overrides import (
-    command_for,
-    compose,
     key_of,
     literal,
     overridden,
     parsed,
     plain,
-    typed_by_user,
-    without_sweep_keys,
 )
 from pipeline.cli.pruning import PrunerSettings, evaluations
 from pipeline.cli.spaces import is_logarithmic, ready_space, suggest
 from pipeline.cli.trainer_file import TrainerFile
+from pipeline.cli.winner import confirm
 from pipeline.errors import PipelineError
-from pipeline.files import read_json, write_json, write_text
+from pipeline.files import read_json, write_json
 from pipeline.seeds import derived_seed
-from pipeline.settings import Component, Count, locate, within
+from pipeline.settings import Component, Count, locate
 from pipeline.tracking.folder import SUMMARY, run_folders
 from pipeline.tracking.history import PRUNED, SEARCH
-from pipeline.tracking.run import Identity, Run, flattened
+from pipeline.tracking.run import Identity, Run
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -48,8 +43,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STUDY = "optuna.log"
-#: Seeds this far from the search's own are fresh.
-_FRESH = 100_000
 #: The pruner needs evaluations to judge a trial by.
 _FEWEST_EVALUATIONS = 5
 
@@ -70,7 +63,10 @@ def is_search(config: DictConfig) -> bool:
 
 
 class Search:
-    """`overrides` hold the search space. With no sweep among them, the ready space is added."""
+    """A hyperparameter search, whose trials run in batches of `n_jobs`.
+
+    `overrides` hold the search space. With no sweep among them, the ready space is added.
+    """
 
     def __init__(
         self, config: DictConfig, overrides: Sequence[str], config_dir: str | None
@@ -79,10 +75,10 @@ class Search:
         block = OmegaConf.to_container(config.hydra.sweeper, resolve=True)
         self._settings = SearchSettings.parse(block, "hydra.sweeper")
         self._config_dir = config_dir
-        self._file = TrainerFile.of_preset(config_dir, config.hydra.runtime.choices.preset)
         self.overrides = list(overrides)
         if not any(override.is_sweep_override() for override in parsed(overrides)):
-            self.overrides += ready_space(config, overrides, self._file)
+            file = TrainerFile.of_preset(config_dir, config.hydra.runtime.choices.preset)
+            self.overrides += ready_space(config, overrides, file)
         self._space = [each for each in parsed(self.overrides) if each.is_sweep_override()]
         self._evaluate_often_enough(config)
         self._sampler(0)  # So that a mistake in it is found before a folder is made.
@@ -95,8 +91,8 @@ class Search:
             if 0 < interval < settings.evaluation.interval:
                 self.overrides.append(f"++evaluation.interval={interval}")
 
-    def run(self, run: Run, parent: Identity, placing: Sequence[str]) -> None:
-        """Run the trials that remain. `placing` are the overrides that tie a job to `run`."""
+    def run(self, run: Run, parent: Identity, placement: Sequence[str]) -> None:
+        """Run the trials that remain. `placement` are the overrides that tie a job to `run`."""
         study = _open_study(run.folder)
         while True:
             done = [trial for trial in study.trials if trial.state.is_finished()]
@@ -105,16 +101,19 @@ class Search:
                 break
             if done:
                 log.info("%d of %d trials are done.", len(done), self._settings.n_trials)
-            self._run_batch(study, done, run.folder, placing)
+            self._run_batch(study, done, run.folder, placement)
         complete = [trial for trial in done if _outcome(trial) == "finished"]
         if not complete:
             raise PipelineError("Every trial of the search failed.")
         winner = max(complete, key=lambda trial: trial.values[0])
         self._set_aside_earlier_winner(study, winner, run.folder)
-        self._confirm(run, parent, winner, len(done))
+        values, best = winner.user_attrs["values"], winner.values[0]
+        confirmed = confirm(run, parent, self._fixed(), values, best, self._config_dir)
+        run.metrics({"Search/Best Score": best, "Search/Confirmed Score": confirmed}, len(done))
+        self._write_record(run.folder, done, winner=winner.number, confirmed=confirmed)
 
     def _run_batch(
-        self, study: "Study", done: Sequence["FrozenTrial"], folder: Path, placing: Sequence[str]
+        self, study: "Study", done: Sequence["FrozenTrial"], folder: Path, placement: Sequence[str]
     ) -> None:
         from optuna.trial import Trial, TrialState
 
@@ -128,9 +127,9 @@ class Search:
             values = {each.get_key_element(): suggest(trial, each) for each in self._space}
             trial.set_user_attr("values", values)
             batch.append(trial)
-            jobs.append(_as_overrides(values))
+            jobs.append([f"{key}={value}" for key, value in values.items()])
         thresholds = literal(json.dumps(self._thresholds(done, folder)))
-        shared = overridden(self._fixed(), placing)
+        shared = overridden(self._fixed(), placement)
         shared.append(f"++hydra.job.env_set.{THRESHOLDS}={thresholds}")
         scores = launch([[*shared, *job] for job in jobs], batch[0].number, self._config_dir)
         for trial, value in zip(batch, scores, strict=True):
@@ -163,7 +162,7 @@ class Search:
         searched = {override.key_or_group for override in self._space}
         return [override for override in self.overrides if key_of(override) not in searched]
 
-    def _write_record(self, folder: Path, done: Sequence["FrozenTrial"]) -> None:
+    def _write_record(self, folder: Path, done: Sequence["FrozenTrial"], **result: float) -> None:
         """The trials so far, in a form that the report can read without Optuna."""
         trials = [
             {
@@ -175,7 +174,7 @@ class Search:
             for trial in done
         ]
         logarithmic = [each.key_or_group for each in self._space if is_logarithmic(each)]
-        write_json(folder / SEARCH, {"logarithmic": logarithmic, "trials": trials})
+        write_json(folder / SEARCH, {"logarithmic": logarithmic, "trials": trials, **result})
 
     @staticmethod
     def _set_aside_earlier_winner(study: "Study", winner: "FrozenTrial", folder: Path) -> None:
@@ -184,59 +183,6 @@ class Search:
         if earlier != winner.number and (folder / "best").exists():
             (folder / "best").rename(folder / f"best-was-trial-{earlier}")
         study.set_user_attr("winner", winner.number)
-
-    def _confirm(self, run: Run, parent: Identity, winner: "FrozenTrial", trials: int) -> None:
-        """Train the winner again on fresh seeds, since the best of many scores is partly luck."""
-        values, best = winner.user_attrs["values"], winner.values[0]
-        results = {"name": "optuna", "best_params": values, "best_value": best}
-        write_text(run.folder / "optimization_results.yaml", yaml.safe_dump(results))
-        overrides = [*self._fixed(), *_as_overrides(values)]
-        config = plain(compose(overrides, self._config_dir))
-        command = Command.of(config, overrides)
-        link = {"uid": parent.uid, "name": parent.name}
-        identity = Identity(
-            "best, on fresh seeds", parent.experiment, "", link, {"search": "confirmation"}
-        )
-        first, seeds = command.settings.seed + _FRESH, command.stage.confirmations
-        fresh = range(first, first + seeds)
-        confirmed = score(
-            command, identity, run.folder / "best", fresh, overrides, self._config_dir
-        )
-
-        repeat = command_for(overrides, self._config_dir)
-        run.tags({f"best.{key_of(key)}": v for key, v in values.items()} | {"best.command": repeat})
-        if confirmed == FAILED_SCORE:
-            raise PipelineError("The search's winner got no score on its fresh seeds.")
-        result = {"winner": winner.number, "confirmed": confirmed}
-        write_json(run.folder / SEARCH, read_json(run.folder / SEARCH) | result)
-        run.metrics({"Search/Best Score": best, "Search/Confirmed Score": confirmed}, trials)
-        run.summarise(eval_return=confirmed, search_score=best, best_command=repeat)
-        log.info(
-            "The best trial scored %.4g, and %.4g on %s. To repeat it:\n%s",
-            *(best, confirmed, f"{seeds} fresh seed{'s' * (seeds > 1)}", repeat),
-        )
-        if self._file:
-            self._write_trainer_file(run, self._file, config, overrides, values)
-
-    @staticmethod
-    def _write_trainer_file(
-        run: Run,
-        file: TrainerFile,
-        config: dict[str, Any],
-        overrides: Sequence[str],
-        searched: dict[str, Any],
-    ) -> None:
-        """It gets the searched values and the learners' fixed ones, but not the budget."""
-        typed = typed_by_user(config, without_sweep_keys(overrides))
-        keys = set(map(key_of, searched))
-        values = {k: v for k, v in typed.items() if k in keys or within(k, ("algo", "behaviors"))}
-        run.artifact(path := file.write(run.folder / "winner", flattened(values)))
-        again = shell.command(path, f"--run-id={run.folder.name}", program="pipeline-learn")
-        log.info("The winner as an ML-Agents file. Add your other flags to train it: %s", again)
-
-
-def _as_overrides(values: dict[str, Any]) -> list[str]:
-    return [f"{key}={value}" for key, value in values.items()]
 
 
 def _outcome(trial: "FrozenTrial") -> str:

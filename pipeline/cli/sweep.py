@@ -129,20 +129,20 @@ def start(
     config = {"sweep": record, "output_dir": str(settings.output_dir)}
 
     # These overrides tie each job to the sweep's folder, store and parent run.
-    placing = [f"++output_dir={literal(str(settings.output_dir))}"]
-    placing.append(f"hydra.sweep.dir={literal(str(folder))}")
+    placement = [f"++output_dir={literal(str(settings.output_dir))}"]
+    placement.append(f"hydra.sweep.dir={literal(str(folder))}")
     told = (identity.uid, identity.name, " ".join(varied), config_dir or "")
     for variable, value in zip(VARIABLES, told, strict=True):
-        placing.append(f"++hydra.job.env_set.{variable}={literal(value)}")
+        placement.append(f"++hydra.job.env_set.{variable}={literal(value)}")
 
     with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
         log.info("%s folder: %s", kind.capitalize(), folder)
         try:
             with SweepInterrupts(folder, LOG):
                 if search:
-                    search.run(run, identity, placing)
+                    search.run(run, identity, placement)
                 else:
-                    _run_grid(overridden(overrides, placing), config_dir)
+                    _run_grid(overridden(overrides, placement), config_dir)
         except (KeyboardInterrupt, StoppedError):
             raise StoppedError(f"Stopped. To go on: {shell.command(resume=folder)}") from None
         _conclude(run, command, len(labels))

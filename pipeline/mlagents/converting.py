@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 Block = dict[str, Any]
 
 
-class _Saving(Settings):
+class _Intervals(Settings):
     """Each behaviour has these in ML-Agents. Here one checkpoint holds them all."""
 
     max_steps: Count
@@ -32,6 +32,8 @@ class _Saving(Settings):
 
 
 class Checkpointing(Settings):
+    """ML-Agents' `checkpoint_settings`."""
+
     run_id: str
     results_dir: Path
     resume: bool
@@ -43,7 +45,7 @@ class Checkpointing(Settings):
 
 
 @cache
-def _ours(algo: str) -> Block:
+def _defaults(algo: str) -> Block:
     return plain(compose([f"algo={algo}", "env=unity"]))
 
 
@@ -51,23 +53,23 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
     trainers = {f"behaviors.{name}": block for name, block in resolved["behaviors"].items()}
     if resolved["default_settings"]:
         trainers["default_settings"] = resolved["default_settings"]
-    saving = [
-        _Saving.parse({name: block[name] for name in _Saving.model_fields}, key)
+    intervals = [
+        _Intervals.parse({name: block[name] for name in _Intervals.model_fields}, key)
         for key, block in trainers.items()
     ]
-    if any(each.threaded for each in saving):
+    if any(each.threaded for each in intervals):
         log.warning("threaded has no effect: updates run between ticks, so every run is on-policy.")
     if any(block["trainer_type"] == "sac" for block in trainers.values()):
         log.info("time_horizon does not apply to sac, which bootstraps at every step.")
 
-    base = {k: v for k, v in _ours("ppo").items() if k in RunSettings.model_fields}
-    kept = [each.keep_checkpoints for each in saving]
+    base = {k: v for k, v in _defaults("ppo").items() if k in RunSettings.model_fields}
+    kept = [each.keep_checkpoints for each in intervals]
     default = resolved["default_settings"]
     values = base | {
         "seed": seed,
-        "max_steps": max(each.max_steps for each in saving),
-        "summary_freq": min(each.summary_freq for each in saving),
-        "checkpoint_interval": min(each.interval for each in saving),
+        "max_steps": max(each.max_steps for each in intervals),
+        "summary_freq": min(each.summary_freq for each in intervals),
+        "checkpoint_interval": min(each.interval for each in intervals),
         "keep_checkpoints": max(kept) if min(kept) > 0 else 0,
         "run_name": where.run_id,
         "output_dir": where.results_dir,
@@ -80,13 +82,15 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
     try:
         return RunSettings.parse(merged(values, changes))
     except PipelineError as error:
-        raise PipelineError("\n".join(map(_in_their_words, str(error).splitlines()))) from None
+        raise PipelineError("\n".join(map(_with_mlagents_key, str(error).splitlines()))) from None
 
 
 def _algo(trainer: Block) -> Block:
     kind = trainer["trainer_type"]
     algo = (
-        _ours(kind)["algo"] | conf_file("mlagents")["matching"][kind] | trainer["hyperparameters"]
+        _defaults(kind)["algo"]
+        | conf_file("mlagents")["matching"][kind]
+        | trainer["hyperparameters"]
     )
     algo |= {key: trainer[key] for key in ("max_steps", "summary_freq", "self_play")}
     if kind != "sac":
@@ -141,8 +145,8 @@ def _curriculum(parameters: Block) -> Block:
     return {"parameters": fixed, "lessons": schedules}
 
 
-def _in_their_words(line: str) -> str:
-    """Name a fault's key as it stands in the user's file."""
+def _with_mlagents_key(line: str) -> str:
+    """Name an error's key as it stands in the user's file."""
     key, _, problem = line.partition(": ")
     numbers = "|".join(
         {k for keys in conf_file("mlagents")["hyperparameters"].values() for k in keys}

@@ -15,6 +15,7 @@ _OLDER_BLOCKS = ("curriculum", "parameter_randomization")
 
 
 def modernised(path: Path, document: Block) -> Block:
+    """The document in the present format. Its own format is recognised by its keys."""
     blocks = [value for value in document.values() if isinstance(value, dict)]
     if document.keys() & {*_MODERN, *_OLDER_BLOCKS, *conf_file("mlagents")["run"]}:
         curriculum, samplers = (block_at(key, document.pop(key, None)) for key in _OLDER_BLOCKS)
@@ -66,8 +67,8 @@ def _brain(name: str, flat: Block, mapped: set[str]) -> Block:
         # The old rate also depended on the number of agents, which the file does not give.
         interval = take("train_interval", "steps_per_update (multiply it by the agents)", 1)
         flat.setdefault("steps_per_update", interval / take("num_update", "steps_per_update", 1))
-    anyones = {key for keys in known["hyperparameters"].values() for key in keys} & flat.keys()
-    given = {key: flat.pop(key) for key in sorted(anyones)}
+    known_keys = {key for keys in known["hyperparameters"].values() for key in keys} & flat.keys()
+    given = {key: flat.pop(key) for key in sorted(known_keys)}
     own = {
         key: given[key] for key in given if key in known["hyperparameters"].get(str(kind), given)
     }

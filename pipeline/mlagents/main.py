@@ -5,25 +5,23 @@ import contextlib
 import logging
 import random
 import sys
-import time
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from pipeline import shell
 from pipeline.documents import block_at, read_document
-from pipeline.errors import PipelineError
-from pipeline.files import safe_name
 from pipeline.mlagents import flags
 from pipeline.mlagents.legacy import modernised
 from pipeline.mlagents.resolving import resolve
+from pipeline.mlagents.run_ids import require_run, run_folder, set_aside, source_folder
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import merged
 from pipeline.tracking.console import exit_code, show_log
 from pipeline.tracking.folder import is_run, saved_config
-from pipeline.tracking.run import Identity, holding
+from pipeline.tracking.run import Identity
 
 if TYPE_CHECKING:
     from pipeline.training.settings import RunSettings
@@ -65,11 +63,11 @@ def _run(
     from pipeline.stages.ui import how_to_open
 
     where = Checkpointing.parse(resolved["checkpoint_settings"], "checkpoint_settings")
-    folder, resuming = _folder(where.results_dir, where.run_id), where.resume or where.load_model
+    folder, resuming = run_folder(where.results_dir, where.run_id), where.resume or where.load_model
     changes: dict[str, Any] = {"tracking": {"mode": "offline"}} if options.offline else {}
     changes |= {"experiment": options.experiment} if options.experiment else {}
     if where.initialize_from:
-        changes["init_from"] = str(_source(where.results_dir, where.initialize_from))
+        changes["init_from"] = str(source_folder(where.results_dir, where.initialize_from))
     seed = resolved["env_settings"]["seed"]
     if resuming and is_run(folder):
         stored = saved_config(folder)
@@ -92,13 +90,13 @@ def _run(
         return settings
 
     if settings.init_from:
-        _require_run(Path(settings.init_from), "--initialize-from")
+        require_run(Path(settings.init_from), "--initialize-from")
     if resuming:
-        _require_run(folder, "--resume")
+        require_run(folder, "--resume")
     if where.inference:
         play_until_stopped(settings, str(folder) if resuming else None)
         return settings
-    aside = None if resuming else _make_way(folder, where.force)
+    aside = None if resuming else set_aside(folder, where.force)
     if aside and settings.init_from == str(folder):  # It starts again from its own weights.
         settings = settings.model_copy(update={"init_from": str(aside)})
     typed = shell.command(*arguments, program="pipeline-learn")
@@ -150,47 +148,3 @@ def _with_flags(
         ):
             trainer["network_settings"]["deterministic"] = True
     return resolved
-
-
-def _folder(results: Path, run_id: str) -> Path:
-    """A run id may have folders in it, as in ML-Agents, but it cannot leave the results."""
-    parts = PurePosixPath(run_id.replace("\\", "/")).parts
-    if not parts or parts[0] == "/" or ".." in parts or parts[0] == "mlartifacts":
-        raise PipelineError(f"run_id: '{run_id}' cannot name a folder of its own in {results}.")
-    return results.expanduser().absolute().joinpath(*(safe_name(part, 248) for part in parts))
-
-
-def _source(results: Path, run_id: str) -> Path:
-    """The run that --initialize-from names: by its id, or by its path from the results."""
-    with contextlib.suppress(PipelineError):
-        if (folder := _folder(results, run_id)).exists():
-            return folder
-    return (results.expanduser() / run_id).absolute()
-
-
-def _require_run(folder: Path, flag: str) -> None:
-    if is_run(folder):
-        return
-    for theirs in folder.glob("*/*.pt"):
-        raise PipelineError(
-            f"{flag}: {theirs} is an ML-Agents .pt checkpoint. Those are pickles, and are not "
-            "supported. Train again under a new --run-id, or clone its ONNX file (docs/unity.md)."
-        )
-    raise PipelineError(f"{flag}: there is no run in {folder}. Check the run id and --results-dir.")
-
-
-def _make_way(folder: Path, force: bool) -> Path | None:
-    """Returns where an earlier run in the folder has gone."""
-    if not folder.exists() or not any(path.name != "run.lock" for path in folder.iterdir()):
-        return None
-    if not force:
-        raise PipelineError(
-            f"{folder} holds an earlier run. Add --resume to go on with it, add --force to start "
-            "again, or give another --run-id."
-        )
-    with holding(folder):  # Refuses one that is still running.
-        now = time.strftime("%Y-%m-%d_%H-%M-%S")
-        aside = folder.with_name(f"{safe_name(folder.name)}.replaced-{now}")
-    folder.rename(aside)
-    log.info("The earlier run is now in %s.", aside)
-    return aside

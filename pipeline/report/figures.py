@@ -34,7 +34,7 @@ def draw(panels: Sequence[Panel], *files: Path | IO[bytes]) -> None:
             entries |= zip(labels, handles, strict=True)
         if entries:
             labels = [textwrap.fill(label.strip(), 46 * columns) for label in entries]
-            across = max(46 * columns // (sum(map(len, labels)) // len(labels) + 7), 1)
+            across = max(46 * columns // (sum(map(len, labels)) // len(labels) + 6), 1)
             figure.legend(entries.values(), labels, loc="outside lower center", ncols=across)
             lines = sum(label.count("\n") + 1 for label in labels)
             figure.set_figheight(3.0 * rows + 0.22 * math.ceil(lines / across))

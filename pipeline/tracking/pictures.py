@@ -26,7 +26,9 @@ _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.titlesize": 11,
     "grid.alpha": 0.25,
+    "legend.columnspacing": 1.2,
     "legend.frameon": False,
+    "legend.handlelength": 1.5,
     "pdf.fonttype": 42,  # Publishers refuse matplotlib's default, Type 3.
     "text.parse_math": False,  # A dollar sign in a name is only that.
 }

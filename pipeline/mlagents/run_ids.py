@@ -1,0 +1,57 @@
+"""The folders that `--run-id` and `--initialize-from` name."""
+
+import contextlib
+import logging
+import time
+from pathlib import Path, PurePosixPath
+
+from pipeline.errors import PipelineError
+from pipeline.files import safe_name
+from pipeline.tracking.folder import is_run
+from pipeline.tracking.run import holding
+
+log = logging.getLogger(__name__)
+
+
+def run_folder(results: Path, run_id: str) -> Path:
+    """A run id may have folders in it, as in ML-Agents, but it cannot leave the results."""
+    parts = PurePosixPath(run_id.replace("\\", "/")).parts
+    if not parts or parts[0] == "/" or ".." in parts or parts[0] == "mlartifacts":
+        raise PipelineError(f"run_id: '{run_id}' cannot name a folder of its own in {results}.")
+    return results.expanduser().absolute().joinpath(*(safe_name(part, 248) for part in parts))
+
+
+def source_folder(results: Path, run_id: str) -> Path:
+    """The run that --initialize-from names: by its id, or by its path from the results."""
+    with contextlib.suppress(PipelineError):
+        if (folder := run_folder(results, run_id)).exists():
+            return folder
+    return (results.expanduser() / run_id).absolute()
+
+
+def require_run(folder: Path, flag: str) -> None:
+    if is_run(folder):
+        return
+    for theirs in folder.glob("*/*.pt"):
+        raise PipelineError(
+            f"{flag}: {theirs} is an ML-Agents .pt checkpoint. Those are pickles, and are not "
+            "supported. Train again under a new --run-id, or clone its ONNX file (docs/unity.md)."
+        )
+    raise PipelineError(f"{flag}: there is no run in {folder}. Check the run id and --results-dir.")
+
+
+def set_aside(folder: Path, force: bool) -> Path | None:
+    """With `force`, move an earlier run out of the folder, and return where it has gone."""
+    if not folder.exists() or not any(path.name != "run.lock" for path in folder.iterdir()):
+        return None
+    if not force:
+        raise PipelineError(
+            f"{folder} holds an earlier run. Add --resume to go on with it, add --force to start "
+            "again, or give another --run-id."
+        )
+    with holding(folder):  # Refuses one that is still running.
+        now = time.strftime("%Y-%m-%d_%H-%M-%S")
+        aside = folder.with_name(f"{safe_name(folder.name)}.replaced-{now}")
+    folder.rename(aside)
+    log.info("The earlier run is now in %s.", aside)
+    return aside
