@@ -48,6 +48,7 @@ def test_a_game_of_one_team_gives_no_wins_and_no_ratings(said):
     assert "only one team" in said.text and "won against" not in said.text
     with pytest.raises(PipelineError, match="two teams"):
         stage(f"stage=tournament run={result.folder} episodes=4")
+    assert not list(Path("outputs").glob("*tournament*"))
 
 
 def test_a_stated_outcome_beats_the_sign_of_the_reward(said):

@@ -18,7 +18,7 @@ from pipeline.settings import Count, Settings, invalid
 from pipeline.stages import inspection, trained, ui
 from pipeline.stages.report import report
 from pipeline.stages.sync import sync
-from pipeline.stages.tournament import players_of, tournament
+from pipeline.stages.tournament import play_round_robin, players_of, publish_ratings
 from pipeline.stages.train import train
 from pipeline.tracking.folder import is_run, new_folder, run_folders, saved_config
 from pipeline.tracking.lookup import find_run
@@ -158,9 +158,15 @@ class Command:
             identity, name=f"tournament-{identity.name}", tags={"stage": "tournament"}
         )
         folder = new_folder(settings.output_dir, identity.name)
+        try:  # Before the run opens, so that a mistake leaves nothing in the store.
+            results = play_round_robin(settings, players, stage.episodes, folder)
+        except BaseException:
+            if not any(folder.iterdir()):
+                folder.rmdir()
+            raise
         config = {"players": players, "games": stage.episodes, "env": settings.plain()["env"]}
         with open_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
-            tournament(settings, players, stage.episodes, run)
+            publish_ratings(list(players), results, settings.seed, run)
         return {"folder": str(folder)}
 
 

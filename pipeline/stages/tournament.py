@@ -22,6 +22,8 @@ from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 _MEAN_RATING, _RESAMPLES, _MOST_CHECKPOINTS = 1200.0, 200, 8
+#: For each pair of players, what the first took from each game: 1, 0.5 or 0.
+Results = dict[tuple[int, int], Array]
 
 
 def players_of(folder: Path) -> dict[str, str]:
@@ -37,7 +39,7 @@ def fit_ratings(points: Array, games: Array) -> Array:
     """Bradley-Terry strengths on Elo's scale, by Hunter's (2004) iteration.
 
     `points[i, j]` is what i took from its `games[i, j]` against j. Each pair also gets one
-    imagined draw, so that a player who never loses has a finite rating.
+    virtual draw, so that a player who never loses has a finite rating.
     """
     others = 1 - np.eye(len(points))
     won, played, strength = (points + others / 2).sum(axis=1), games + others, np.ones(len(points))
@@ -47,10 +49,13 @@ def fit_ratings(points: Array, games: Array) -> Array:
     return np.asarray(_MEAN_RATING + 400 * np.log10(strength))
 
 
-def tournament(settings: RunSettings, players: dict[str, str], games: int, run: Run) -> None:
+def play_round_robin(
+    settings: RunSettings, players: dict[str, str], games: int, folder: Path
+) -> Results:
+    """`players` are sources by name. `folder` takes the game's logs."""
     if len(players) < 2:
         raise PipelineError("A tournament needs two players or more, as in players=[RUN,random].")
-    names, eval_envs = list(players), eval_envs_of(settings, run.folder)
+    names, eval_envs = list(players), eval_envs_of(settings, folder)
 
     def player_factory(index: int) -> PlayerFactory:
         def make(behavior: str, spec: BehaviorSpec) -> Player:
@@ -60,15 +65,19 @@ def tournament(settings: RunSettings, players: dict[str, str], games: int, run: 
 
         return make
 
-    results: dict[tuple[int, int], Array] = {}
+    results: Results = {}
     for pair in itertools.combinations(range(len(names)), 2):
         seed = derived_seed(settings.seed, *pair)
         scores = eval_envs.play_against(
             player_factory(pair[0]), player_factory(pair[1]), seed, games
         )
         results[pair] = np.array([result for part in scores.values() for result in part.result])
+    return results
 
-    rng = np.random.default_rng(settings.seed)
+
+def publish_ratings(names: list[str], results: Results, seed: int, run: Run) -> None:
+    """Log each player's rating with its 95% bootstrap interval, and the cross-table."""
+    rng = np.random.default_rng(seed)
     points, played = _cross_table(results, len(names))
     again = (
         {pair: rng.choice(r, len(r)) for pair, r in results.items()} for _ in range(_RESAMPLES)
@@ -92,7 +101,7 @@ def tournament(settings: RunSettings, players: dict[str, str], games: int, run: 
     log.info("Cross-table: %s", run.folder / "tournament.png")
 
 
-def _cross_table(results: dict[tuple[int, int], Array], size: int) -> tuple[Array, Array]:
+def _cross_table(results: Results, size: int) -> tuple[Array, Array]:
     points, games = np.zeros((2, size, size))
     for (first, second), result in results.items():
         points[first, second], points[second, first] = result.sum(), (1 - result).sum()
