@@ -14,7 +14,8 @@ from typing import Any
 import psutil
 
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.cli.composing import compose, plain
+from pipeline.cli.overrides import normalised
 from pipeline.training.settings import RunSettings
 
 HERE = Path(__file__).resolve().parent

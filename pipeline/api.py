@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import GROUPS, command_for, compose, literal, normalised, plain
+from pipeline.cli.composing import compose, plain
+from pipeline.cli.overrides import GROUPS, command_for, literal, normalised
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError

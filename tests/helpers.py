@@ -10,7 +10,8 @@ import torch
 
 import pipeline
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.cli.composing import compose, plain
+from pipeline.cli.overrides import normalised
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
 from pipeline.persistence import checkpoints

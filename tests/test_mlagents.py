@@ -15,7 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from helpers import PLAYER, stage, start
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.cli.composing import compose, plain
+from pipeline.cli.overrides import normalised
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.mlagents.main import run

@@ -13,8 +13,9 @@ import pytest
 import pipeline
 from helpers import PLAYER, QUIET, SMALL, settings, toy
 from pipeline import shell
+from pipeline.cli.composing import compose
 from pipeline.cli.main import run
-from pipeline.cli.overrides import as_typed, compose, normalised
+from pipeline.cli.overrides import as_typed, normalised
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
 from pipeline.mlagents import main as learn

@@ -12,8 +12,9 @@ import yaml
 
 from helpers import PLAYER, QUIET, SMALL, start, toy, wait_until
 from pipeline.cli import jobs
+from pipeline.cli.composing import compose
 from pipeline.cli.main import run
-from pipeline.cli.overrides import compose, normalised
+from pipeline.cli.overrides import normalised
 from pipeline.cli.pruning import PrunerSettings
 from pipeline.cli.search import Search
 from pipeline.errors import PipelineError

@@ -20,7 +20,8 @@ from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 import pipeline
 from helpers import QUIET, ROOT, SMALL, settings, stage, start, toy, train, wait_until, weights
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import compose, normalised, plain
+from pipeline.cli.composing import compose, plain
+from pipeline.cli.overrides import normalised
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.persistence import checkpoints

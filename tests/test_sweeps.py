@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from helpers import QUIET, ROOT, SMALL, command, stage, start, toy, train, wait_until, weights
+from pipeline.cli.composing import compose
 from pipeline.cli.main import run
-from pipeline.cli.overrides import compose
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.persistence import checkpoints

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from pipeline.cli.changes import apply_changes
-from pipeline.cli.overrides import key_of, typed_by_user
+from pipeline.cli.composing import typed_by_user
+from pipeline.cli.overrides import key_of
 from pipeline.errors import PipelineError, choices
 from pipeline.persistence.sources import read_source, split_source
 from pipeline.report.writing import ReportSettings

@@ -16,7 +16,8 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from pipeline.cli.command import Command
-from pipeline.cli.overrides import as_typed, command_for, compose, key_of, own_hydra, plain
+from pipeline.cli.composing import compose, own_hydra, plain
+from pipeline.cli.overrides import as_typed, command_for, key_of
 from pipeline.cli.pruning import Pruner, TrialPrunedError
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json

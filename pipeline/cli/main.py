@@ -10,8 +10,9 @@ from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
 from pipeline import shell
+from pipeline.cli.composing import compose, plain
 from pipeline.cli.config_files import checked_files
-from pipeline.cli.overrides import compose, key_of, normalised, parsed, plain
+from pipeline.cli.overrides import key_of, normalised, parsed
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import CONF
 from pipeline.tracking.console import exit_code, show_log

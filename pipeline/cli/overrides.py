@@ -1,34 +1,23 @@
-"""From what the user typed to a composed configuration."""
+"""Overrides as text: from what the user typed to Hydra's grammar, and back."""
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-import hydra
-import yaml
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from pipeline import shell
-from pipeline.cli.config_files import checked_files
-from pipeline.errors import PipelineError, choices
-from pipeline.settings import CONF
+from pipeline.errors import PipelineError
 
 GROUPS = ("algo", "env", "curriculum", "preset", "launcher", "search")
-_ABSENT = ("null", "None")
 #: Keys whose value is one piece of text, whatever is in it.
-_TEXT = re.compile(r"output_dir|resume|run|experiment|run_name|hydra\.sweep\.dir")
+_TEXT = ("output_dir", "resume", "run", "experiment", "run_name", "hydra.sweep.dir")
 #: Keys whose value is a path, a list of paths, or a sweep over paths.
-_PATHS = re.compile(
-    r"demos|players|env\.path|(.+\.)?(init_from|demo_path|teacher|opponents|anchors)"
-)
+_PATHS = ("demos", "players", "env.path")
+#: Such keys that can be in any block.
+_NESTED_PATHS = ("init_from", "demo_path", "teacher", "opponents", "anchors")
 #: Keys that say how a sweep runs, and not what one of its jobs does.
 _OF_A_SWEEP = re.compile(r"search|launcher|repeats|confirmations|hydra[./](?!searchpath).*")
 
@@ -62,9 +51,10 @@ def _as_text(key: str, value: str) -> str:
     """Quote paths and names, which Hydra's grammar would refuse, split, unescape or convert."""
     if value in ("", "null") or re.match(r"""(['"]).*\1$""", value):
         return value
-    if _TEXT.fullmatch(key):
+    if key in _TEXT:
         return literal(value)
-    if _PATHS.fullmatch(key) or re.match(r"\\\\|[A-Za-z]:[\\/]|[.~]*/", value):
+    declared = key in _PATHS or key.rpartition(".")[2] in _NESTED_PATHS
+    if declared or re.match(r"\\\\|[A-Za-z]:[\\/]|[.~]*/", value):
         if re.match(r"""(choice|sort|shuffle)\(|['"]|\[(.*,)? *['"\[]""", value):
             return value
         if value.startswith("[") and value.endswith("]"):
@@ -140,79 +130,3 @@ def parsed(overrides: Sequence[str]) -> list[Override]:
         ) from None
     except HydraException as error:
         raise PipelineError(str(error)) from None
-
-
-def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
-    """The configuration for normalised `overrides`, with Hydra's own part."""
-    for override in parsed(overrides):
-        if override.is_sweep_override():
-            raise PipelineError(
-                f"'{override.input_line.lstrip('+')}' has several values. Add -m to sweep over "  # type: ignore[union-attr]
-                "them, or write a list as [a,b]."
-            )
-    search = (
-        [f"hydra.searchpath=[{literal('file://' + os.path.abspath(config_dir))}]"]
-        if config_dir
-        else []
-    )
-    with own_hydra():
-        try:
-            _check_choices(overrides, config_dir)
-            return hydra.compose("config", [*overrides, *search], return_hydra_config=True)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            text = str(error).partition("Config search path")[0].strip()
-            cause = f"\n{error.__cause__}" if error.__cause__ else ""
-            raise PipelineError(text + cause) from None
-        except RecursionError:
-            raise PipelineError("A defaults list includes itself. Remove that entry.") from None
-
-
-@contextlib.contextmanager
-def own_hydra() -> Iterator[None]:
-    """A Hydra instance for the block, even inside a program that has its own."""
-    outer = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with checked_files(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = outer
-
-
-def _check_choices(overrides: Sequence[str], config_dir: str | None) -> None:
-    """Hydra silently ignores a misspelt choice in a group that is optional."""
-    roots = [CONF, *([Path(config_dir)] if config_dir else [])]
-    if not roots[-1].is_dir():
-        raise PipelineError(f"--config-dir: there is no folder '{config_dir}'.")
-    for override in overrides:
-        group, choice = key_of(override).partition("@")[0], override.partition("=")[2]
-        if group in GROUPS and not override.startswith("~") and choice not in _ABSENT:
-            valid = {path.stem for root in roots for path in (root / group).glob("*.yaml")}
-            searching = any(key_of(other) == "hydra.searchpath" for other in overrides)
-            if choice.strip("'\"") not in valid and not searching:
-                raise PipelineError(f"{group}: there is no '{choice}'. {choices(choice, valid)}")
-
-
-def plain(config: DictConfig) -> dict[str, Any]:
-    """As Python values, without Hydra's own part."""
-    try:
-        keys = [key for key in config if key != "hydra"]
-        values = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True)  # type: ignore[arg-type]
-    except OmegaConfBaseException as error:
-        raise PipelineError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    assert isinstance(values, dict)
-    return {str(key): value for key, value in values.items()}
-
-
-def typed_by_user(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """The values that `overrides` set, by dotted key."""
-    values = {}
-    for override in overrides:
-        key = key_of(override).rpartition("@")[2]
-        if key in ("launcher", "search") or key.startswith(("hydra.", "hydra/")):
-            continue
-        value: Any = config
-        for part in key.split("."):
-            value = value[int(part)] if isinstance(value, list) else (value or {}).get(part)
-        values[key] = value
-    return values

@@ -16,14 +16,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.cli.command import Command
+from pipeline.cli.composing import plain
 from pipeline.cli.jobs import FAILED_SCORE, THRESHOLDS, launch
-from pipeline.cli.overrides import (
-    key_of,
-    literal,
-    overridden,
-    parsed,
-    plain,
-)
+from pipeline.cli.overrides import key_of, literal, overridden, parsed
 from pipeline.cli.pruning import PrunerSettings, evaluations
 from pipeline.cli.spaces import is_logarithmic, ready_space, suggest
 from pipeline.cli.trainer_file import TrainerFile

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
 from omegaconf import DictConfig
 
-from pipeline.cli.overrides import can_be_typed, key_of, plain
+from pipeline.cli.composing import plain
+from pipeline.cli.overrides import can_be_typed, key_of
 from pipeline.cli.trainer_file import TrainerFile
 from pipeline.errors import PipelineError
 from pipeline.settings import conf_file

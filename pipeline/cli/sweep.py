@@ -19,18 +19,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from pipeline import shell
 from pipeline.cli.command import Command, home_of
+from pipeline.cli.composing import compose, plain
 from pipeline.cli.config_files import checked_files
 from pipeline.cli.jobs import VARIABLES, job, label_of
-from pipeline.cli.overrides import (
-    as_typed,
-    compose,
-    key_of,
-    literal,
-    normalised,
-    overridden,
-    parsed,
-    plain,
-)
+from pipeline.cli.overrides import as_typed, key_of, literal, normalised, overridden, parsed
 from pipeline.cli.search import Search, is_search
 from pipeline.cli.spaces import interval_ends
 from pipeline.errors import PipelineError, StoppedError

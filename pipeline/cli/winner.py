@@ -8,15 +8,9 @@ import yaml
 
 from pipeline import shell
 from pipeline.cli.command import Command
+from pipeline.cli.composing import compose, plain, typed_by_user
 from pipeline.cli.jobs import FAILED_SCORE, train_seeds
-from pipeline.cli.overrides import (
-    command_for,
-    compose,
-    key_of,
-    plain,
-    typed_by_user,
-    without_sweep_keys,
-)
+from pipeline.cli.overrides import command_for, key_of, without_sweep_keys
 from pipeline.cli.trainer_file import TrainerFile
 from pipeline.errors import PipelineError
 from pipeline.files import write_text

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pipeline.cli.overrides import compose, plain
+from pipeline.cli.composing import compose, plain
 from pipeline.errors import PipelineError
 from pipeline.settings import Count, Settings, conf_file, merged
 from pipeline.training.settings import RunSettings
