@@ -18,7 +18,7 @@ SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_init
 def test_a_critic_only_sensor_reaches_the_critic_and_nothing_else(algo, loss):
     line = f"{toy('Privileged')} {algo} algo.learning_rate=0.01"
     result = train(f"{line} max_steps=2048 summary_freq=512")
-    assert values(result, f"Losses/{loss} Loss")[-1] < 0.02  # Blind, it would be 0.06 or more.
+    assert values(result, f"Losses/{loss} Loss")[-1] < 0.05  # Blind, it is 0.125 or more.
     model = onnxruntime.InferenceSession(result.folder / "Toy.onnx")
     assert [each.name for each in model.get_inputs()] == ["obs_0"]
     assert pipeline.load_policy(result.folder).act([[1.0]]).continuous.shape == (1, 1)

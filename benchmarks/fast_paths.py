@@ -1,0 +1,66 @@
+"""What each fast path buys: the same work with and without it, in turn. Keep the machine idle.
+
+python benchmarks/fast_paths.py [http2] [helper-thread] ... [--repeats N]
+"""
+
+import argparse
+import json
+import shlex
+import sys
+
+from common import BARE, HERE, PLAYER, measured, scratch, spread
+from slow_twins import WITHOUT
+
+CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 max_steps=1e5"
+DUNGEON = "algo=coma max_steps=5e4"
+PENDULUM = "algo=sac env=gym env.id=Pendulum-v1 max_steps=2200"
+#: For each path, the rows on which it should matter most: overrides, or a Unity player's config.
+WORK = {
+    "all": [DUNGEON, CARTPOLE, PENDULUM],
+    "ppo-gradients": [CARTPOLE],
+    "lstm-gradients": ["recall-lstm"],
+    "sac-gradients": [PENDULUM],
+    "helper-thread": [DUNGEON],
+    "small-attention": [DUNGEON],
+    "numpy-acting": [CARTPOLE],
+    "numpy-lstm": ["recall-lstm"],
+    "flat-adam": [PENDULUM],
+    "one-hot-goals": ["sensors-ppo"],
+    "allocator": [DUNGEON, "sensors-ppo"],
+    "http2": ["reach-ppo", "recall-lstm"],
+}
+
+
+def microseconds(work: str, without: str, seed: int) -> float:
+    """Of training for each step, or that the Unity player waited for each decision."""
+    python = [sys.executable, str(HERE / "slow_twins.py"), without]
+    if "=" not in work:
+        trainer = shlex.join([*python, "pipeline.learn", "--offline"])
+        race = [sys.executable, PLAYER / "race.py", work, "--trainer", trainer, f"--seed={seed}"]
+        return json.loads(measured(race)[0].splitlines()[-1])["trainer_us_per_decision"]
+    with scratch() as folder:
+        measured(
+            [*python, "pipeline", *f"{BARE} {work} seed={seed}".split(), f"output_dir={folder}"]
+        )
+        summary = json.loads(next(folder.glob("*/summary.json")).read_text())
+    return 1e6 * summary["train_seconds"] / summary["steps"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", help=f"by default all of: {', '.join(WITHOUT)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    paths = options.paths or list(WORK)
+    for work in dict.fromkeys(work for path in paths for work in WORK[path]):
+        ratios: dict[str, list[float]] = {path: [] for path in paths if work in WORK[path]}
+        for seed in range(options.repeats):
+            usual = microseconds(work, "nothing", seed)
+            for path, values in ratios.items():
+                values.append(microseconds(work, path, seed) / usual)
+        for path, values in ratios.items():
+            print(f"{path:16} {spread(values, '.2f')} times as long without it: {work}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
