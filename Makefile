@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: train test lint setup fingerprint proto
+.PHONY: train test lint setup docs fingerprint proto
 
 train: $(READY)
 	$(BIN)/python -m pipeline +algo=coma
@@ -22,6 +22,9 @@ setup: $(READY)
 fingerprint: $(READY)
 	$(BIN)/python -m pipeline.fast.switch
 	$(BIN)/python -m pytest tests/fast
+
+docs: $(READY)
+	$(BIN)/python docs/make_settings.py
 
 proto: $(READY)
 	cd pipeline/envs/unity && ../../../$(BIN)/python -m grpc_tools.protoc -I. --descriptor_set_out=messages.desc messages.proto

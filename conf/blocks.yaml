@@ -2,23 +2,23 @@
 
 # algo.network.memory: an LSTM for the actor and the critic
 memory:
-  memory_size: 128 # even; the LSTM has half as many units
+  memory_size: 128 # the size of h and c together, so the LSTM has half as many units
   sequence_length: 16 # the steps that gradients flow back through
 
 # algo.reward_signals.NAME. Each has its own value head; null turns one off.
 reward_signals:
   extrinsic:
     _target_: pipeline.rewards.signal.Extrinsic
-    gamma: 0.99 # the discount
-    strength: 1.0 # a multiplier
+    gamma: 0.99 # the discount of this signal's return
+    strength: 1.0 # what this signal's rewards are multiplied by
   gail:
     _target_: pipeline.rewards.gail.GAIL
     gamma: 0.99
     strength: 1.0
     # demo_path is required: a .demo file, or a folder of them
-    use_actions: false # judge actions too, and not only observations
-    use_vail: false # the variational form
-    learning_rate: 3.0e-4
+    use_actions: false # the discriminator sees actions, and not only observations
+    use_vail: false # use the variational bottleneck (VAIL)
+    learning_rate: 3.0e-4 # the learning rate of this signal's networks
     network: &network # as algo.network
       hidden_units: 128
       num_layers: 2
@@ -31,45 +31,45 @@ reward_signals:
     gamma: 0.99
     strength: 0.02
     learning_rate: 3.0e-4
-    network: *network
+    network: *network # the same keys and defaults as gail's
   rnd:
     _target_: pipeline.rewards.rnd.RND
     gamma: 0.99
     strength: 0.01
     learning_rate: 1.0e-4
-    network: *network
+    network: *network # the same keys and defaults as gail's
 
 # algo.behavioral_cloning: cloning beside another learner
 behavioral_cloning:
-  # demo_path is required
+  # demo_path is required: a .demo file, or a folder of them
   strength: 1.0 # multiplies the learning rate
   steps: 0 # that rate falls to zero over this many steps; 0 keeps it
-  batch_size: null # by default the learner's
+  batch_size: null # the cloning minibatch; by default the learner's
   num_epoch: 3 # passes after each on-policy update; sac takes one minibatch after each of its own
-  samples_per_update: 0 # the most in one pass; 0 for all
+  samples_per_update: 0 # the most rows in one pass; 0 for all
 
 # algo.self_play
 self_play:
   save_steps: 20000 # learner steps between two snapshots
-  window: 10 # snapshots kept
+  window: 10 # how many snapshots are kept
   swap_steps: 10000 # learner steps between two copies of the latest policy
-  play_against_latest_model_ratio: 0.5 # the share of games against that copy
+  play_against_latest_model_ratio: 0.5 # the share of games against the latest copy
   team_change: null # learner steps before the next team learns; by default 5 * save_steps
-  sampling: uniform # prioritized favours opponents that still beat the learner
+  sampling: uniform # uniform, or prioritized to favour opponents that still beat the learner
   opponents: [] # more for the pool: runs, checkpoints, ONNX files, module:function or random
   anchors: [random] # fixed players that wins, draws and losses are logged against
-  anchor_share: 0.05 # the share of games against them
-  initial_elo: 1200.0
+  anchor_share: 0.05 # the share of games against the anchors
+  initial_elo: 1200.0 # the rating that a policy starts with
   elo_k: 1.0 # the most that one game moves a rating
 
 # The end of a lesson
 completion_criteria:
-  # progress, reward, group_reward, return, elo, win_rate, or the name of a reported statistic
+  # One of progress, reward, group_reward, return, elo, win_rate, or a reported statistic's name
   measure: reward
   behavior: null # whose results count; needed only if there are several
-  threshold: 0.0 # the measure must be above this
+  threshold: 0.0 # the lesson ends when the measure is above this
   min_lesson_length: 100 # episodes needed first, and the window that the mean is taken over
-  signal_smoothing: true
+  signal_smoothing: true # keep a quarter of the previous mean
   require_reset: false # drop all running episodes when the lesson ends
 
 # curriculum.auto
@@ -78,7 +78,7 @@ auto:
   behavior: null # whose results count; needed only if there are several
   success: 0.0 # an episode succeeds if its reward is above this
   aim: 0.6 # difficulty rises while more than this share succeed, and falls while fewer do
-  rate: 0.1 # its change, out of 1, for each unit of that gap
+  rate: 0.1 # the change in difficulty, out of 1, for each unit of distance from aim
   window: 100 # episodes between two changes
 
 # Samplers, by sampler_type

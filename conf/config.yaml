@@ -11,45 +11,45 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/help: pipeline
 
-# train, evaluate, export, record, tournament, inspect, report, sync or ui
+# What to do: train, evaluate, export, record, tournament, inspect, report, sync or ui
 stage: train
 
-seed: 0
-max_steps: 500000 # for each behaviour; a step is one decision of one agent
+seed: 0 # seeds the networks, the sampling and the environment
+max_steps: 500000 # the budget of each behaviour; a step is one decision of one agent
 max_ticks: null # a budget in environment steps, summed over the copies, in place of max_steps
 summary_freq: 10000 # steps between two points of a curve
 
 # RUN is a run's folder or its MLflow id. All but resume also take RUN@best, RUN@STEP or a file.
-resume: null # go on with this run or sweep
-init_from: null # start a new run from this one's weights
+resume: null # a run or a sweep to go on with
+init_from: null # a run whose weights a new run starts from
 run: null # the run that another stage works on
 demos: null # a .demo file or a folder of them, for algo=bc and stage=inspect
 
-checkpoint_interval: 500000 # in steps
-checkpoint_minutes: 10 # and at least this often
-keep_checkpoints: 5 # the newest, besides the best; 0 keeps all
+checkpoint_interval: 500000 # steps between two checkpoints
+checkpoint_minutes: 10 # the most minutes between two checkpoints
+keep_checkpoints: 5 # how many of the newest are kept, besides the best; 0 keeps all
 
-experiment: pipeline # in MLflow
-run_name: null # by default the algorithm and the environment
+experiment: pipeline # the MLflow experiment
+run_name: null # the run's name; by default the algorithm and the environment
 output_dir: outputs # the run folders, and the store unless MLFLOW_TRACKING_URI is set
 tracking:
   mode: live # offline only writes the run's journal, for stage=sync to send later
   patience: 120 # seconds to wait for MLflow once training has ended
 
 device: auto # cpu, cuda or cuda:N; auto takes a GPU if there is one
-threads: null # for the networks; by default one or two, or for a large network one for each core
+threads: null # torch's threads; by default one or two, or one a core for a large network
 fast_paths: true # false runs only the readable torch code, which is slower
-rollout: lockstep # how playing and learning take turns
+rollout: lockstep # how playing and learning take turns; lockstep is the only choice
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:
   interval: 50000 # steps between two evaluations; 0 for none during training
-  episodes: 32
-  final_episodes: 200 # 0 for none at the end
+  episodes: 32 # episodes in each evaluation during training
+  final_episodes: 200 # episodes in the last evaluation; 0 for none
   deterministic: false # true takes the likeliest action, which can get stuck where sampling does not
   target: null # stop once an evaluation scores this
   max_ticks: 10000 # give up on episodes when none has ended for this long
-  gif: true # film the trained agents, if the environment renders
+  gif: true # record a GIF of the trained agents, if the environment renders
 
 # Changes to `algo` for single behaviours: behaviors.NAME.learning_rate=1e-3.
 # For another algorithm altogether: algo@behaviors.NAME=ppo.
@@ -58,12 +58,12 @@ behaviors: {}
 curriculum:
   parameters: {} # for the whole run: a number or a sampler, by name
   lessons: {} # lists of lessons, by name; see curriculum/dungeon.yaml
-  auto: null # difficulty that follows success; see blocks.yaml
+  auto: null # difficulty that follows success; curriculum=auto turns it on
   revisit: 0.0 # the share of episodes that go back to an earlier lesson
 
 episodes: 100 # for stage=evaluate and stage=record, and for each pair in a tournament
 players: [] # for stage=tournament: runs, checkpoints, ONNX files, module:function or random
-port: 5000 # for stage=ui
+port: 5000 # the port of stage=ui
 report:
   metric: Evaluation/Return # the curve that runs are compared by
   target: null # for steps to a target; by default 90% of the way from the worst score to the best

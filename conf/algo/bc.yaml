@@ -10,11 +10,11 @@ learning_rate_schedule: constant
 batch_size: 128
 
 # Offline
-held_out: 0.2 # the share of episodes kept for testing
-patience: 20 # stop after this many passes with no better held-out loss
+held_out: 0.2 # offline, the share of episodes kept for validation
+patience: 20 # offline, stop after this many epochs with no better held-out loss
 
 # Online
-teacher: null # a run, a checkpoint, an ONNX file, or a function as module:name
-buffer_size: 100000 # labelled rows kept
-steps_per_round: 1024 # steps between two rounds of learning
-batches_per_round: 32
+teacher: null # for DAgger: a run, a checkpoint, an ONNX file, or a function as module:name
+buffer_size: 100000 # for DAgger, the labelled rows kept
+steps_per_round: 1024 # for DAgger, the steps between two rounds of learning
+batches_per_round: 32 # for DAgger, the gradient steps in each round

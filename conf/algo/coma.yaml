@@ -1,4 +1,5 @@
-# MAPPO with a counterfactual baseline for each agent. ML-Agents ships it as MA-POCA.
+# MAPPO with a counterfactual baseline for each agent. Unity developed it as COMA, and ships it as
+# MA-POCA. It is not the COMA of Foerster et al. (2018).
 defaults:
   - ppo
   - _self_

@@ -14,6 +14,6 @@ kwargs:
   ticks_per_cell: 4 # the time limit is this times the size
 
 difficulty:
-  size: {easy: 4, target: "${env.kwargs.size}"}
-  dragon_speed: {easy: 0, target: "${env.kwargs.dragon_speed}"}
-  dragon_cunning: {easy: 0, target: "${env.kwargs.dragon_cunning}"}
+  size: {easy: 4, target: "${env.kwargs.size}"} # its range under curriculum=auto
+  dragon_speed: {easy: 0, target: "${env.kwargs.dragon_speed}"} # the same
+  dragon_cunning: {easy: 0, target: "${env.kwargs.dragon_cunning}"} # the same

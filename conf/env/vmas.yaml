@@ -9,4 +9,4 @@ num_envs: 60
 
 id: navigation # a scenario's name, or its Python file
 kwargs: # for vmas.make_env and the scenario
-  max_steps: 100
+  max_steps: 100 # the time limit

@@ -1,5 +1,5 @@
 # What Gymnasium and PettingZoo environments have.
-id: null
+id: null # a Gymnasium id, or a PettingZoo module, class or registry id
 # Who forms a group: kind (agents of one behaviour), none, or lists of names, [[a_0,a_1],[b_0]].
 # auto is kind, except that in a turn-based game it is none. Each group is a team.
 groups: auto
