@@ -13,7 +13,6 @@ import torch
 from pipeline.envs.unity import server, worker
 from pipeline.fast import acting, attention, learners, ppo, switch
 from pipeline.nets.adam import Adam
-from pipeline.nets.layers import HyperLayer
 from pipeline.training import machine, trainer
 
 
@@ -76,11 +75,6 @@ WITHOUT = {
     "numpy-acting": (acting, "FEW", 0),
     "numpy-lstm": (acting, "is_plain", with_no_lstm),
     "flat-adam": (Adam, "step", step_with_torch_optim),
-    "one-hot-goals": (
-        HyperLayer,
-        "_by_kind",
-        lambda layer, row, goal: row @ layer._weights_for(goal),
-    ),
     "allocator": (machine.platform, "libc_ver", lambda: ("", "")),
     "http2": (worker, "Server", GrpcioServer),
 }

@@ -17,7 +17,6 @@ from pipeline.fast import attention
 from pipeline.nets.adam import Adam
 from pipeline.nets.critics import CounterfactualCritic, ValueHead
 from pipeline.nets.distributions import Distribution
-from pipeline.nets.layers import HyperLayer
 from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import Normalizer
@@ -97,11 +96,6 @@ def test_rescaling_keeps_every_prediction():
     head.rescale(returns)
     assert_close(head.layer(x) * head.std + head.mean, before, atol=1e-4, rtol=0)
     assert_close(head.mean, returns.mean(0))
-
-
-def test_one_hot_goals_take_a_shortcut_to_the_same_result():
-    layer, x, goal = HyperLayer(5, 6, 3), torch.randn(9, 5), torch.eye(3)[torch.randint(3, (9,))]
-    assert_close(layer(x, goal), torch.cat([layer(x[[i]], goal[[i]]) for i in range(9)]))
 
 
 @pytest.mark.parametrize("seats", [1, 3, 12])

@@ -51,27 +51,9 @@ class HyperLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor, goal: Tensor) -> Tensor:
-        row = x.reshape(-1, 1, self.inputs)
-        if torch.jit.is_tracing() or goal.requires_grad:  # type: ignore[attr-defined,no-untyped-call]
-            y = row @ self._weights_for(goal)
-        else:
-            y = self._by_kind(row, goal)
+        weights = self.weights(layer_norm(self.code(goal), self.outputs))
+        y = x.reshape(-1, 1, self.inputs) @ weights.reshape(-1, self.inputs, self.outputs)
         return functional.silu(y.reshape(-1, self.outputs) + self.bias)
-
-    def _weights_for(self, goal: Tensor) -> Tensor:
-        weights: Tensor = self.weights(layer_norm(self.code(goal), self.outputs))
-        return weights.reshape(-1, self.inputs, self.outputs)
-
-    def _by_kind(self, row: Tensor, goal: Tensor) -> Tensor:
-        """Goals are usually one-hot. Then weights are made for each kind, not for each row."""
-        kinds = goal.shape[1]
-        # A look waits for a GPU, so there it is only to save much memory.
-        large = len(goal) * self.inputs * self.outputs > 2**26
-        worth_a_look = kinds < len(goal) and (goal.is_cpu or large)
-        if worth_a_look and ((goal == 1).sum(1) == 1).all() and (goal != 0).sum() == len(goal):
-            weights = self._weights_for(torch.eye(kinds, device=goal.device))
-            return (goal[:, :, None] * row).flatten(1) @ weights.flatten(0, 1)
-        return row @ self._weights_for(goal)
 
 
 class TwinMLP(nn.Module):
