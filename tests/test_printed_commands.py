@@ -143,9 +143,9 @@ def test_a_stopped_runs_suggestions_run(home, said, monkeypatch):
     )
 
     served = []  # A real server takes 15 seconds to start, and has a test of its own.
-    monkeypatch.setattr(ui, "serve", lambda *arguments: served.append(arguments[:2]))
-    paste(*suggested(ui.how_to_open(folder, home / "runs", AWKWARD)))
-    assert served == [(home / "runs", AWKWARD)]
+    monkeypatch.setattr(ui, "serve", lambda *arguments: served.append(arguments[::3]))
+    paste(*suggested(ui.how_to_open(folder, home / "runs")))
+    assert served == [(home / "runs", folder)]
 
 
 @pytest.mark.parametrize("kind", ["-m", "search=optuna hydra.sweeper.n_trials=1 confirmations=1"])

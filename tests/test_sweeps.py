@@ -46,7 +46,7 @@ def test_a_multirun_is_one_parent_with_named_children_and_a_report():
     assert code == 0 and "No winner" in output, output
     client, parent, children = family()
     assert [each.info.run_name for each in children] == [
-        f"algo={algo} seed={seed}" for algo in ("ppo", "coma") for seed in (0, 1)
+        f"{algo} seed={seed}" for algo in ("ppo", "coma") for seed in (0, 1)
     ]
     assert {each.info.status for each in (parent, *children)} == {"FINISHED"}
     attached = {each.path for each in client.list_artifacts(parent.info.run_id, "report")}

@@ -22,7 +22,6 @@ from stores import (
     assert_every_point_arrived_once,
     client_of,
     free_port,
-    is_up,
     mlflow_server,
     runs_in,
 )
@@ -238,18 +237,3 @@ def test_the_status_is_true_after_sigterm_sigkill_and_an_exception():
         assert summary["status"] == "KILLED" and summary["steps"] >= 50 * points(alive)
     finally:
         living.kill()
-
-
-@posix_only
-def test_the_ui_opens_on_the_runs_table_and_ends_with_its_terminal():
-    train(f"{toy('Echo')} algo=ppo max_steps=32")
-    process = start("stage=ui", f"port={(port := free_port())}")
-    try:
-        line = next(line for line in process.stdout if line.startswith("Open"))
-        assert f"http://127.0.0.1:{port}/#/experiments/1/runs?workflowType=machine_learning" in line
-        wait_until(lambda: is_up(port))
-        assert len(runs_in(mlflow.MlflowClient(f"http://127.0.0.1:{port}"))) == 1
-    finally:
-        process.send_signal(signal.SIGHUP)
-        process.communicate()
-    assert not is_up(port)

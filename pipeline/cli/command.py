@@ -10,17 +10,18 @@ from pydantic import Field, model_validator
 
 from pipeline.cli.changes import apply_changes
 from pipeline.cli.composing import typed_by_user
-from pipeline.cli.overrides import key_of
+from pipeline.cli.overrides import as_typed, key_of
 from pipeline.errors import PipelineError, choices
 from pipeline.persistence.sources import read_source, split_source
 from pipeline.report.writing import ReportSettings
 from pipeline.seeds import derived_seed
-from pipeline.settings import Count, Settings, invalid
+from pipeline.settings import Count, Settings, invalid, within
 from pipeline.stages import inspection, trained, ui
 from pipeline.stages.report import report
 from pipeline.stages.sync import sync
 from pipeline.stages.tournament import play_round_robin, players_of, publish_ratings
 from pipeline.stages.train import train
+from pipeline.tracking.description import short_name
 from pipeline.tracking.folder import is_run, new_folder, run_folders, saved_config
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, open_run
@@ -35,7 +36,7 @@ Stage = Literal[
 #: The keys that only some stages read.
 _READ_BY = {
     "resume": ("train",),
-    "run": ("evaluate", "export", "record", "tournament", "report", "sync"),
+    "run": ("evaluate", "export", "record", "tournament", "report", "sync", "ui"),
     "players": ("tournament",),
 }
 
@@ -75,6 +76,7 @@ class Command:
     settings: RunSettings
     folder: Path | None  # of the run that it resumes or uses
     demos: str | None
+    overrides: Sequence[str]
 
     @classmethod
     def of(cls, config: dict[str, Any], overrides: Sequence[str]) -> Self:
@@ -94,7 +96,7 @@ class Command:
             output_dir = Path(str(values["output_dir"])).expanduser().absolute()
             folder = _folder_of(source, output_dir, whole_run=bool(stage.resume))
             typed = typed_by_user(config, overrides)
-            if stage.stage not in ("report", "sync"):
+            if stage.stage not in ("report", "sync", "ui"):
                 values = _with_changes(folder, typed, output_dir)
             elif "output_dir" not in typed:
                 values["output_dir"] = home_of(folder, output_dir)
@@ -102,7 +104,7 @@ class Command:
             if stage.stage == "evaluate" and counts:
                 raise PipelineError(f"{min(counts)}: stage=evaluate takes episodes=N instead.")
         try:
-            return cls(stage, RunSettings.parse(values), folder, demos)
+            return cls(stage, RunSettings.parse(values), folder, demos, overrides)
         except PipelineError as error:
             if {"preset", "algo"} <= set(map(key_of, overrides)) and "algo." in str(error):
                 raise PipelineError(f"{error}\nA preset's settings are for its own algo.") from None
@@ -117,7 +119,7 @@ class Command:
             case "inspect":
                 inspection.inspect(str(self.demos))
             case "ui":
-                ui.serve(settings.output_dir, settings.experiment, stage.port)
+                ui.serve(settings.output_dir, settings.experiment, stage.port, folder)
             case "sync":
                 everything = (
                     [folder, *run_folders(folder)] if folder else run_folders(settings.output_dir)
@@ -132,7 +134,15 @@ class Command:
         return {}
 
     def identity(self, command: str) -> Identity:
-        return Identity(self.settings.name, self.settings.experiment, command)
+        """A new run's name has the overrides that bear on learning: `ppo lr=0.01 dungeon`."""
+        name, algo = self.settings.name, self.settings.algo
+        unnamed = (*RunSettings.incidental, "hydra", "env.id", "env.path", "evaluation")
+        typed = [as_typed(each) for each in self.overrides if not within(key_of(each), unnamed)]
+        typed = [each for each in typed if key_of(each) not in ("algo", "env", "stage")]
+        if algo and typed and not (self.settings.run_name or self.folder):
+            typed.sort(key=lambda each: not within(key_of(each), ("algo", "seed")))
+            name = f"{algo.name} {short_name(typed)} {name.removeprefix(f'{algo.name}-')}"[:240]
+        return Identity(name, self.settings.experiment, command)
 
     def _use_checkpoint(self) -> dict[str, Any]:
         settings, stage, folder = self.settings, self.stage, self.folder
@@ -156,7 +166,7 @@ class Command:
         players = players_of(self.folder) if self.folder else {}
         players |= {player: player for player in stage.players}
         identity = replace(
-            identity, name=f"tournament-{identity.name}", tags={"stage": "tournament"}
+            identity, name=f"tournament-{settings.name}", tags={"stage": "tournament"}
         )
         folder = new_folder(settings.output_dir, identity.name)
         try:  # Before the run opens, so that a mistake leaves nothing in the store.

@@ -23,6 +23,7 @@ from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json
 from pipeline.stages.train import train
 from pipeline.tracking.console import show_log
+from pipeline.tracking.description import short_name
 from pipeline.tracking.folder import SUMMARY, saved_config, update_summary
 from pipeline.tracking.run import Identity
 
@@ -66,7 +67,8 @@ def job(config: DictConfig) -> float:
     try:
         command = Command.of(plain(config), state.overrides.task)
         log.info("%s", title)
-        name, link = label[:250] or command.settings.name, {"uid": uid, "name": parent}
+        differing = [as_typed(o) for o in state.overrides.task if key_of(o) in varied.split()]
+        name, link = short_name(differing) or command.settings.name, {"uid": uid, "name": parent}
         identity = Identity(name, command.settings.experiment, parent=link)
         seeds = range(command.settings.seed, command.settings.seed + command.stage.repeats)
         return train_seeds(

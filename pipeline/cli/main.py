@@ -64,7 +64,7 @@ def run(arguments: Sequence[str]) -> None:
         summary = command.run(command.identity(typed))
         if "folder" in summary:
             settings = command.settings
-            log.info(how_to_open(Path(summary["folder"]), settings.output_dir, settings.experiment))
+            log.info(how_to_open(Path(summary["folder"]), settings.output_dir))
 
 
 def _nothing(config: DictConfig) -> None:

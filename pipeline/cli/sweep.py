@@ -138,7 +138,7 @@ def start(
         except (KeyboardInterrupt, StoppedError):
             raise StoppedError(f"Stopped. To go on: {shell.command(resume=folder)}") from None
         _conclude(run, command, len(labels))
-    log.info(how_to_open(folder, settings.output_dir, settings.experiment))
+    log.info(how_to_open(folder, settings.output_dir))
 
 
 def _with_sweeper_params(overrides: Sequence[str], config_dir: str | None) -> list[str]:

@@ -106,7 +106,7 @@ def _run(
         train(
             settings, Identity(where.run_id, settings.experiment, typed), folder, [results], again
         )
-    log.info(how_to_open(folder, settings.output_dir, settings.experiment))
+    log.info(how_to_open(folder, settings.output_dir))
     return settings
 
 

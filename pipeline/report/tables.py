@@ -13,6 +13,7 @@ from pipeline.data.arrays import Array
 from pipeline.report.comparison import Comparison, Group, normalised
 from pipeline.report.grouping import LabelledRun
 from pipeline.report.statistics import Estimate
+from pipeline.tracking.description import markdown_text
 from pipeline.tracking.history import AXES, Axis
 
 #: Rows of cells, with the heading first.
@@ -78,10 +79,6 @@ def as_text(table: Table) -> str:
 def as_markdown(table: Table) -> str:
     head, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in table)
     return "\n".join([head, "|---" * len(table[0]) + "|", *body])
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~#\n]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def as_latex(title: str, table: Table) -> str:

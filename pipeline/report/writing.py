@@ -20,6 +20,7 @@ from pipeline.report.comparison import (
 )
 from pipeline.report.grouping import LabelledRun
 from pipeline.settings import Settings
+from pipeline.tracking.description import markdown_text
 from pipeline.tracking.history import AXES, PRUNED, Axis
 
 PAGE = "report.html"
@@ -103,9 +104,9 @@ class Report:
         return "\n\n".join([*parts, "\n".join([*(text for text, _ in self.notes), self.headline])])
 
     def markdown(self, link: str) -> str:
-        parts = [f"**{tables.markdown_text(self.headline)}** [Open the report]({link})."]
+        parts = [f"**{markdown_text(self.headline)}** [Open the report]({link})."]
         for section in self.sections:
-            parts += [tables.markdown_text(section.title), tables.as_markdown(section.table)]
+            parts += [markdown_text(section.title), tables.as_markdown(section.table)]
         return "\n\n".join(parts)
 
     def write(self, folder: Path, title: str) -> list[Path]:

@@ -30,6 +30,7 @@ def publish(runner: Runner) -> None:
         runner.evaluator.record(evaluation, trainer.steps)
         if evaluation.score is not None:
             run.metrics({"eval_return": evaluation.score}, trainer.steps)
+            run.score_models(evaluation.score)
         if settings.env is not None:
             kind = "" if runner.evaluator.envs else " (the latest from training)"
             log.info("Score: %s%s", evaluation, kind)
@@ -73,7 +74,8 @@ def _publish(run: Run, kind: str, weights: Path, folder: Path) -> None:
     files = export_all(checkpoint, folder)
     for name, path in files.items():
         run.artifact(path)
-        run.model(kind if len(files) == 1 else f"{kind}-{name}", path, weights, checkpoint["steps"])
+        title = kind if len(files) == 1 else f"{kind}-{name}"
+        run.model(title, path, weights, checkpoint["steps"], checkpoint.get("score"))
         log.info("%s: %s", "Model" if kind == "model" else "Best model", path)
 
 

@@ -43,7 +43,7 @@ def train(
     if checkpoint:
         _refuse_fixed_changes(checkpoint, settings)
     is_new, config = folder is None, settings.plain()
-    folder = folder or new_folder(settings.output_dir, identity.name)
+    folder = folder or new_folder(settings.output_dir, settings.name)
     with contextlib.ExitStack() as stack:
         # Before the run opens, so that a mistake leaves nothing in the store.
         try:

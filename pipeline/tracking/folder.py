@@ -74,7 +74,7 @@ def _config_copies(folder: Path) -> Iterator[dict[str, Any]]:
             yield tree["settings"]
 
 
-def has_news(folder: Path) -> bool:
+def has_unsent_events(folder: Path) -> bool:
     """Whether the journal has changed since it was last sent."""
     cursor = read_json(folder / CURSOR)
     offset = cursor.get("offset", 0)

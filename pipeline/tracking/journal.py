@@ -83,8 +83,10 @@ class Journal:
             self._file.write(b"\n")
 
     def write(self, event: str, **fields: Any) -> None:
-        line = json.dumps({"event": event, "time": int(1000 * time.time()), **fields})
-        self._file.write(line.encode() + b"\n")
+        record = {"event": event, "time": int(1000 * time.time()), **fields}
+        self._file.write(json.dumps(record).encode() + b"\n")
+        if event == "start":
+            self.starts.append(record)
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
         """A resumed run goes over some steps again. Those keep the values that they had."""

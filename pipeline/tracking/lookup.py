@@ -9,10 +9,9 @@ from pathlib import Path
 
 from pipeline.errors import PipelineError
 from pipeline.files import read_json, write_json
-from pipeline.tracking.delivery import UID
 from pipeline.tracking.folder import CONFIG, CURSOR, is_run, new_folder, run_folders
 from pipeline.tracking.journal import Journal, checksum
-from pipeline.tracking.store import connect, store_file, store_uri
+from pipeline.tracking.store import UID, connect, store_file, store_uri
 
 log = logging.getLogger(__name__)
 #: The artifact that a run's newest checkpoint is uploaded as.
@@ -72,7 +71,7 @@ def _download(run_id: str, output_dir: Path) -> Path:
             parent=None,
             resumes=resumes,
             params={},
-            tags={},
+            tags={key: run.data.tags[key] for key in ["command"] if key in run.data.tags},
         )
         for key, points in history.items():
             for point in sorted(points, key=lambda point: point.step):

@@ -1,7 +1,9 @@
 """An ONNX file as a logged MLflow model. Nothing in it is pickled."""
 
+import contextlib
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +11,65 @@ import mlflow.onnx
 import numpy as np
 import onnx
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput
+from mlflow.entities import LoggedModelOutput, Metric
+from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
-from pipeline.tracking.journal import Event
+from pipeline.tracking.journal import Event, read, safe_key
+from pipeline.tracking.store import LONGEST_VALUE
 
-_EVENT = "pipeline.logged_at"
+_LOGGED_AT, _CONTENTS = "pipeline.logged_at", "pipeline.contents"
 
 
-def log_model(client: MlflowClient, cursor: dict[str, Any], folder: Path, event: Event) -> None:
-    """MLflow's model names allow few characters, so `event["name"]` is one that it takes."""
-    if not (folder / event["path"]).exists():
+def log_model(client: MlflowClient, run_id: str, folder: Path, event: Event) -> None:
+    """Log it with its score, step and settings. Doing that twice makes only one model."""
+    if not (path := folder / event["path"]).exists():
         return
-    run_id, experiment, stamp = cursor["run_id"], cursor["experiment_id"], str(event["time"])
-    earlier = client.search_logged_models([experiment], f"source_run_id = '{run_id}'")
-    same = [m for m in earlier if m.name == event["name"] and m.tags.get(_EVENT) == stamp]
-    logged = same[0] if same else None
-    logged = logged or client.create_logged_model(
-        experiment, event["name"], run_id, {_EVENT: stamp}
-    )
+    run, name, step = client.get_run(run_id), event["name"], event["step"]
+    tags = {_LOGGED_AT: str(event["time"]), _CONTENTS: f"{step}-{zlib.crc32(path.read_bytes())}"}
+    found = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run_id}'")
+    namesakes = [model for model in found if model.name == name]
+    logged = next((model for model in namesakes if model.tags.items() & tags.items()), None)
+    if logged is None:
+        starts = [each["params"] for each, _ in read(folder) if each["event"] == "start"]
+        latest = starts[-1] if starts else run.data.params  # A resume may have changed some.
+        settings = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in latest.items()}
+        logged = client.create_logged_model(run.info.experiment_id, name, run_id, tags, settings)
+    if logged.status != "READY":
+        _upload(client, run_id, logged.model_id, path, folder / event["weights"])
+    values = {"Score": event.get("score"), "Step": step}
+    metrics = [
+        Metric(key, value, event["time"], step, logged.model_id)
+        for key, value in values.items()
+        if value is not None
+    ]
+    client.log_batch(run_id, metrics)
+    if not run.outputs or all(out.model_id != logged.model_id for out in run.outputs.model_outputs):
+        client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step)])
+    client.set_tag(run_id, f"model.{name}", logged.model_uri)
+    for older in {model.model_id for model in namesakes} - {logged.model_id}:
+        with contextlib.suppress(MlflowException):  # A store may have no registry to ask.
+            if not client.search_model_versions(f"source_path LIKE '%{older}%'"):
+                client.delete_logged_model(older)
 
-    model = onnx.load(folder / event["path"])
+
+def _upload(client: MlflowClient, run_id: str, model_id: str, path: Path, weights: Path) -> None:
+    model = onnx.load(path)
     with tempfile.TemporaryDirectory() as scratch:
         saved = Path(scratch, "model")
         mlflow.onnx.save_model(
             model,
             str(saved),
-            mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
+            mlflow_model=Model(run_id=run_id, model_id=model_id),
             signature=ModelSignature(_schema(model.graph.input), _schema(model.graph.output)),
             pip_requirements=["onnx", "onnxruntime"],
             onnx_execution_providers=["CPUExecutionProvider"],
             save_as_external_data=False,
         )
-        shutil.copyfile(folder / event["weights"], saved / "weights.safetensors")
-        client.log_model_artifacts(logged.model_id, str(saved))
-    client.finalize_logged_model(logged.model_id, "READY")
-    outputs = client.get_run(run_id).outputs
-    if not outputs or all(output.model_id != logged.model_id for output in outputs.model_outputs):
-        client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, event["step"])])
-    client.set_tag(run_id, f"model.{event['name']}", logged.model_uri)
+        shutil.copyfile(weights, saved / "weights.safetensors")
+        client.log_model_artifacts(model_id, str(saved))
+    client.finalize_logged_model(model_id, "READY")
 
 
 def _schema(values: Any) -> Schema:

@@ -15,6 +15,7 @@ from pipeline import processes, shell
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, safe_name
 from pipeline.settings import Positive, Settings
+from pipeline.tracking import description
 from pipeline.tracking.folder import (
     CONFIG,
     CURSOR,
@@ -24,7 +25,7 @@ from pipeline.tracking.folder import (
     update_summary,
     write_config,
 )
-from pipeline.tracking.journal import Journal
+from pipeline.tracking.journal import Event, Journal
 from pipeline.tracking.provenance import provenance
 from pipeline.tracking.store import store_uri
 
@@ -70,6 +71,8 @@ class Run:
         self._open_journal = stack.enter_context(contextlib.closing(Journal(folder)))
         blank = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
         self._summary = blank | read_json(folder / SUMMARY)
+        self._findings = ""
+        self._unscored_models: list[Event] = []
 
     def _hold_folder(self) -> None:
         self._stack.enter_context(holding(self.folder))
@@ -93,19 +96,32 @@ class Run:
     def tags(self, tags: Mapping[str, Any]) -> None:
         self.journal.write("tags", tags=dict(tags))
 
-    def describe(self, markdown: str) -> None:
-        """The description on the run's page in MLflow. It replaces any earlier one."""
-        self.tags({"mlflow.note.content": markdown})
+    def describe(self, markdown: str | None = None) -> None:
+        """Write the description on the run's page in MLflow. `markdown` follows the result."""
+        self._findings = markdown or self._findings
+        parts = [description.result(self._summary), self._findings]
+        parts += description.lessons(self.folder, self._config)
+        parts += description.commands(self.journal.starts)
+        self.tags({description.TAG: "\n\n".join(filter(None, parts))})
 
     def artifact(self, path: Path, name: str | None = None) -> None:
         """A file in the run's folder. In MLflow it has the same path, unless `name` gives one."""
         relative = path.relative_to(self.folder).as_posix()
         self.journal.write("artifact", path=relative, name=name or relative)
 
-    def model(self, name: str, onnx: Path, weights: Path, step: int) -> None:
+    def model(self, name: str, onnx: Path, weights: Path, step: int, score: float | None) -> None:
+        """Log an MLflow model, which replaces the run's earlier one of that name."""
         paths = [path.relative_to(self.folder).as_posix() for path in (onnx, weights)]
         name = safe_name(name).replace(".", "_")  # MLflow allows no dot there.
-        self.journal.write("model", name=name, path=paths[0], weights=paths[1], step=step)
+        model = {"name": name, "path": paths[0], "weights": paths[1], "step": step}
+        self.journal.write("model", **model, score=score)
+        if score is None:
+            self._unscored_models.append(model)
+
+    def score_models(self, score: float) -> None:
+        """Give the final models their score, since they are logged before they are evaluated."""
+        while self._unscored_models:
+            self.journal.write("model", **self._unscored_models.pop(), score=score)
 
     def summarise(self, **fields: Any) -> None:
         self._summary = update_summary(self.folder, **self._summary | fields)
@@ -125,6 +141,7 @@ def open_run(
         _start(run.journal, identity, config)
         run.artifact(folder / CONFIG)
         run.summarise(status="RUNNING", error=None)
+        run.describe()
         if settings.mode == "live":
             stack.enter_context(_uploading(folder, output_dir, settings.patience))
         status, problem = "FINISHED", None
@@ -140,6 +157,7 @@ def open_run(
                     run.tags({"error": problem})
                 run.journal.write("end", status=status)
                 run.summarise(status=status, error=problem)
+                run.describe()
                 run.artifact(folder / LOG)
                 run.artifact(folder / SUMMARY)
 

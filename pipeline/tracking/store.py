@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 STORE = "mlflow.db"
+#: The tag that names a run before any store has given it an id.
+UID = "pipeline.uid"
+#: MLflow's limit on a parameter's value, in characters.
+LONGEST_VALUE = 6000
 _SQLITE = "sqlite:///"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql", "file:")
 _OF_THE_STORE = ("MLFLOW_", "DATABRICKS_")
@@ -56,11 +60,6 @@ def worker_variables() -> dict[str, str]:
 
 def _home(uri: str, output_dir: Path) -> Path:
     return file.parent if (file := store_file(uri)) else output_dir
-
-
-def runs_page(experiment_id: str) -> str:
-    """Without the query, a fresh browser opens the page for generative models."""
-    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
 
 
 def creation_lock(uri: str, output_dir: Path) -> FileLock:

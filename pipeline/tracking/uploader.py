@@ -16,7 +16,7 @@ from pathlib import Path
 from pipeline.files import read_json
 from pipeline.processes import collect_garbage_seldom
 from pipeline.tracking.delivery import Delivery
-from pipeline.tracking.folder import CURSOR, has_news, mark_if_dead, run_folders
+from pipeline.tracking.folder import CURSOR, has_unsent_events, mark_if_dead, run_folders
 
 _PERIOD, _FILE_RETRY_PERIOD = 2.0, 60.0
 _LAST_TRIES = 3
@@ -30,7 +30,7 @@ def follow(folder: Path, uri: str, output_dir: Path, ended: threading.Event) -> 
     def send_records() -> None:
         if ended.is_set():
             mark_if_dead(folder)
-        if has_news(folder):
+        if has_unsent_events(folder):
             delivery().send_records()
             if files.ident is None:
                 files.start()

@@ -1,0 +1,120 @@
+"""Writing a journal's events to MLflow. Writing one twice does no harm."""
+
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+
+from pipeline.tracking import description
+from pipeline.tracking.journal import Event, safe_key
+from pipeline.tracking.store import LONGEST_VALUE, UID
+from pipeline.tracking.views import SCORE, SCORE_COPY, SWEEP, View, name_and_color
+
+#: A checksum of the description that was last sent, which tells whether the user has edited it.
+_DESCRIBED = "pipeline.described"
+
+
+class Writer:
+    """The calls to MLflow's client that each kind of event needs."""
+
+    def __init__(self, client: MlflowClient) -> None:
+        self._client = client
+
+    def find_run(self, run_id: str | None) -> Run | None:
+        try:
+            return self._client.get_run(run_id) if run_id else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def find_or_create_experiment(self, name: str, artifacts: str | None) -> str:
+        found = self._client.get_experiment_by_name(name)
+        if found is None:
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return self._client.create_experiment(name, artifacts, kind)
+        if found.lifecycle_stage == "deleted":  # It would block both its name and new runs.
+            self._client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+    def find_or_create_run(self, experiment: str, identity: Event, time: int) -> str:
+        """The id of the run with the uid in `identity`. An earlier attempt may have made it."""
+        uid = identity["uid"]
+        if found := self._client.search_runs([experiment], f"tags.`{UID}` = '{uid}'", ViewType.ALL):
+            if found[0].info.lifecycle_stage == "deleted":
+                self.restore_run(found[0])
+            return str(found[0].info.run_id)
+        name, tags = name_and_color(
+            self._client, experiment, identity["name"], identity.get("params", {})
+        )
+        return str(self._client.create_run(experiment, time, tags | {UID: uid}, name).info.run_id)
+
+    def restore_run(self, run: Run) -> None:
+        if self._client.get_experiment(run.info.experiment_id).lifecycle_stage == "deleted":
+            self._client.restore_experiment(run.info.experiment_id)
+        self._client.restore_run(run.info.run_id)
+
+    def log_start(self, run_id: str, event: Event, parent_id: str | None) -> None:
+        """The settings and tags of a run that begins or resumes."""
+        self._client.update_run(run_id, status="RUNNING")
+        run, tags, config = (
+            self._client.get_run(run_id),
+            dict(event["tags"]),
+            event.get("config", {}),
+        )
+        if "error" in run.data.tags:
+            self._client.delete_tag(run_id, "error")
+        if sweep := event["parent"] or config.get("sweep"):
+            tags[SWEEP] = sweep["uid"]
+        if parent_id:
+            tags["mlflow.parentRunId"] = parent_id
+        else:
+            View.of(config).save(self._client, run.info.experiment_id)
+        params = []
+        for key, value in event["params"].items():
+            key, value = safe_key(key), str(value)[:LONGEST_VALUE]
+            if key not in run.data.params:
+                params.append(Param(key, value))
+            elif run.data.params[key] != value:  # MLflow keeps a parameter for good.
+                tags[f"resume.{event['resumes']}.{key}"] = value
+        self._client.log_batch(run_id, params=params)
+        self.log_tags(run_id, tags)
+
+    def log_metrics(self, run_id: str, events: list[Event]) -> None:
+        """The store drops a point that it has with the same key, step, time and value."""
+        points = [
+            Metric(name, value, event["time"], event["step"])
+            for event in events
+            for key, value in event["values"].items()
+            for name in ((key, SCORE_COPY) if key == SCORE else (key,))
+        ]
+        self._client.log_batch(run_id, points)
+
+    def log_tags(self, run_id: str, values: dict[str, Any]) -> None:
+        """A description that the user has written or edited is kept."""
+        tags = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in values.items()}
+        if description.TAG in tags:
+            text, stored = tags.pop(description.TAG), self._client.get_run(run_id).data.tags
+            if not (old := stored.get(description.TAG)) or _checksum(old) == stored.get(_DESCRIBED):
+                tags |= {description.TAG: text, _DESCRIBED: _checksum(text)}
+        self._client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()])
+
+    def log_artifact(self, run_id: str, folder: Path, event: Event) -> None:
+        name = Path(event["name"])
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                copy = shutil.copyfile(folder / event["path"], Path(scratch, name.name))
+            except FileNotFoundError:  # A checkpoint that a later one has replaced.
+                return
+            self._client.log_artifact(
+                run_id, str(copy), name.parent.as_posix() if name.parent.name else None
+            )
+
+
+def _checksum(text: str) -> str:
+    return str(zlib.crc32(text.encode(errors="replace")))
