@@ -62,7 +62,13 @@ def new_figure(width: float, height: float, *files: Path | IO[bytes]) -> Iterato
 
 @cache
 def _ask_for_a_font() -> None:
-    log.info("A figure shows boxes for letters that no font here has. Install Noto Sans CJK.")
+    from matplotlib import get_cachedir
+
+    log.info(
+        "A figure shows boxes for letters that no font here has. Install Noto Sans CJK, and then "
+        "delete matplotlib's list of fonts in %s.",
+        get_cachedir(),
+    )
 
 
 def thousands(value: float, _position: float) -> str:
