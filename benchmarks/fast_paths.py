@@ -20,11 +20,11 @@ WORK = {
     "ppo-gradients": [CARTPOLE],
     "lstm-gradients": ["recall-lstm"],
     "sac-gradients": [PENDULUM],
-    "helper-thread": [DUNGEON],
+    "helper-thread": [DUNGEON, "sensors-ppo"],
     "small-attention": [DUNGEON],
     "numpy-acting": [CARTPOLE],
     "numpy-lstm": ["recall-lstm"],
-    "flat-adam": [PENDULUM],
+    "flat-adam": [CARTPOLE, PENDULUM],
     "allocator": [DUNGEON, "sensors-ppo"],
     "http2": ["reach-ppo", "recall-lstm"],
 }
