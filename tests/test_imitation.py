@@ -49,7 +49,7 @@ def written(path, lengths, seed=0):
                     [0], obs, rng.random(), rng.integers(1, 3) * (age == length), mask=mask
                 )
                 actions = Actions(rng.random((1, 1), np.float32), rng.integers(2, size=(1, 1)))
-                writer.add(step, actions, np.ones(1, bool))
+                writer.add(step, np.array([age]), actions, np.ones(1, bool))
                 history.append((step, actions))
     return history
 
@@ -268,3 +268,12 @@ def test_every_add_on_changes_the_update_and_logs_its_loss(algo):
             name = block.split(".")[1].capitalize()
             assert metrics[f"Policy/{name} Reward"] > 0
             assert any(key.startswith(f"Policy/{name} Value") for key in metrics)
+
+
+def test_a_life_that_was_lost_with_its_worker_is_not_joined_to_the_next():
+    obs = [np.zeros((1, *sensor.shape), sensor.dtype) for sensor in SPEC.sensors]
+    with DemoWriter(Path("lost.demo"), "Someone", SPEC) as writer:
+        for age, status in [(0, 0), (1, 0), (0, 0), (1, 1)]:
+            step = Step.of([0], obs, status=status)
+            writer.add(step, np.array([age]), Actions.zeros(1, SPEC), np.ones(1, bool))
+    assert parse(Path("lost.demo")).status.tolist() == [0, 1]

@@ -45,10 +45,12 @@ class DemoWriter:
         self._file = path.open("xb")
         self._file.write(self._header() + _delimited(brain))
 
-    def add(self, step: Step, actions: Actions | None, wanted: Array) -> None:
+    def add(self, step: Step, age: Array, actions: Actions | None, wanted: Array) -> None:
         """`actions` are the deciding agents'. Only lives that are `wanted` [N] are kept."""
         for index in np.flatnonzero(wanted).tolist():
             slot = int(step.slot[index])
+            if not age[index]:  # The slot's last agent may have been lost with its worker.
+                self._lives[slot], self._last[slot] = [], self._blank
             # As in Unity, a record holds the action that led to its observation.
             record = self._record(step, index, self._last.pop(slot, self._blank))
             self._lives.setdefault(slot, []).append(record)
@@ -60,11 +62,6 @@ class DemoWriter:
                 life = self._lives.pop(slot)
                 self._file.writelines(life)
                 self.records, self.lives = self.records + len(life), self.lives + 1
-
-    def forget(self, slots: Array) -> None:
-        for slot in slots.tolist():
-            self._lives.pop(slot, None)
-            self._last.pop(slot, None)
 
     def __enter__(self) -> Self:
         return self

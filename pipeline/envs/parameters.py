@@ -32,9 +32,6 @@ class Constant(Sampler):
     def mean_value(self) -> float:
         return self.value
 
-    def __str__(self) -> str:
-        return f"{self.value:g}"
-
 
 class Uniform(Sampler):
     block = "uniform"
@@ -54,9 +51,6 @@ class Uniform(Sampler):
     def mean_value(self) -> float:
         return (self.min_value + self.max_value) / 2
 
-    def __str__(self) -> str:
-        return f"{self.min_value:g} to {self.max_value:g}"
-
 
 class Gaussian(Sampler):
     block = "gaussian"
@@ -69,9 +63,6 @@ class Gaussian(Sampler):
 
     def mean_value(self) -> float:
         return self.mean
-
-    def __str__(self) -> str:
-        return f"{self.mean:g} +- {self.st_dev:g}"
 
 
 class MultiRange(Sampler):
@@ -97,9 +88,6 @@ class MultiRange(Sampler):
 
     def mean_value(self) -> float:
         return float(np.mean(self.intervals, axis=1) @ self._shares())
-
-    def __str__(self) -> str:
-        return " or ".join(f"{low:g} to {high:g}" for low, high in self.intervals)
 
 
 class Span(Settings):

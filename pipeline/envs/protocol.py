@@ -127,11 +127,6 @@ class EnvSettings(Component):
         """What a run is named after."""
         return self.name
 
-    @property
-    def uses_fixed_ports(self) -> bool:
-        """Whether two runs at once would clash."""
-        return False
-
 
 AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]
 

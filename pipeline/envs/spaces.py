@@ -14,6 +14,7 @@ from pipeline.errors import PipelineError, choices
 Path = tuple[str | int, ...]
 MASK = "action_mask"
 _MOST_CHANNELS = 4
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Spaces:
@@ -132,9 +133,7 @@ def _leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, s
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _leaves(part, (*path, key))
-    elif isinstance(
-        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    ):
+    elif isinstance(space, _LEAVES):
         yield path, space
     else:
         raise PipelineError(

@@ -37,9 +37,8 @@ class EvalEnvFactory:
 
     def play(self, ours: PlayerFactory, seed: int, episodes: int) -> dict[str, Scores]:
         with self.open(seed, episodes) as env:
-            return Match(env, episodes, ours, endless=self.settings.endless_groups).play(
-                self.max_ticks
-            )
+            match = Match(env, episodes, ours, None, self.settings.endless_groups)
+            return match.play(self.max_ticks)
 
     def play_against(
         self, ours: PlayerFactory, theirs: PlayerFactory, seed: int, games: int
@@ -49,9 +48,8 @@ class EvalEnvFactory:
         scores: dict[str, Scores] = defaultdict(Scores)
         with self.open(seed, games) as env:
             for parity, count in enumerate([games - games // 2, games // 2]):
-                match = Match(
-                    env, count, ours, Rival(theirs, parity, ranks), self.settings.endless_groups
-                )
+                rival = Rival(theirs, parity, ranks)
+                match = Match(env, count, ours, rival, self.settings.endless_groups)
                 for name, part in match.play(self.max_ticks).items():
                     scores[name] += part
         return dict(scores)

@@ -67,13 +67,11 @@ def player_factory(policies: Mapping[str, Policy], seed: int, deterministic: boo
 
 
 def evaluate(
-    eval_envs: EvalEnvFactory, ours: PlayerFactory, seed: int, episodes: int, competitive: bool
+    envs: EvalEnvFactory, ours: PlayerFactory, seed: int, episodes: int, competitive: bool
 ) -> Evaluation:
     """A `competitive` game is played against a random player: against itself, any policy draws."""
     if competitive:
-        scores = eval_envs.play_against(
-            ours, lambda _, spec: RandomPlayer(spec, seed), seed, episodes
-        )
+        scores = envs.play_against(ours, lambda _, spec: RandomPlayer(spec, seed), seed, episodes)
     else:
-        scores = eval_envs.play(ours, seed, episodes)
+        scores = envs.play(ours, seed, episodes)
     return Evaluation({name: part for name, part in scores.items() if part.score}, competitive)

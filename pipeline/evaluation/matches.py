@@ -13,15 +13,15 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.protocol import Environment, Tick
 from pipeline.errors import PipelineError
-from pipeline.nets.players import Player
+from pipeline.nets.players import Player, act_by_player
 from pipeline.self_play.sides import Sides, sides_of
 
 log = logging.getLogger(__name__)
 
 PlayerFactory = Callable[[str, BehaviorSpec], Player]
 """Makes the player of a behaviour."""
-StepCallback = Callable[[str, Step, Actions | None, Array], None]
-"""Sees a behaviour's step, the actions that answer it, and which of its agents are scored."""
+StepCallback = Callable[[str, Step, Array, Actions | None, Array], None]
+"""Sees a behaviour's step, its agents' ages, their actions, and which of them are scored."""
 
 
 @dataclass
@@ -162,23 +162,14 @@ class Match:
             for each in sides_of(step)[episodes.last].tolist() if self._rival else ():
                 self._undecided[each].append(name)
             admit(info.restarted)
-        asking = len(step) > step.ended
-        actions = self._decide(name, step, info, side[step.ended :]) if asking else None
+        actions, players, spec = None, self._players[name], self._env.specs[name]
+        if len(step) > step.ended:
+            actions = act_by_player(players.__getitem__, side, step, info.age, spec)
         if self._watcher and scored is not None:
-            self._watcher(name, step, actions, scored)
+            self._watcher(name, step, info.age, actions, scored)
         return actions
 
     def _record_results(self, results: Mapping[int, float]) -> None:
         for side, result in results.items():
             for name in self._undecided.pop(side, ()):
                 self.scores[name].result.append(result)
-
-    def _decide(self, name: str, step: Step, info: StepInfo, side: Array) -> Actions:
-        players, deciding, age = self._players[name], step.deciding, info.age[step.ended :]
-        if len(players) == 1:
-            return players[0].act(deciding, age)
-        actions = Actions.zeros(len(deciding), self._env.specs[name])
-        for index, player in enumerate(players):
-            if len(rows := np.flatnonzero(side == index)):
-                actions[rows] = player.act(deciding[rows], age[rows])
-        return actions

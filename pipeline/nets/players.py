@@ -1,5 +1,6 @@
 """Whatever can choose actions: a policy, an ONNX file, a function, or chance."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,19 @@ class Player(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def act_by_player(
+    player_of: Callable[[int], Player], numbers: Array, step: Step, age: Array, spec: BehaviorSpec
+) -> Actions:
+    """Decide for the agents of `step` that ask, in one batch for each of the `numbers` [N]."""
+    order = numbers[step.ended :].argsort(kind="stable")  # So that each one's agents are a slice.
+    rows = order + step.ended
+    deciding, age, actions, start = step[rows], age[rows], Actions.zeros(len(rows), spec), 0
+    for number, count in Counter(numbers[rows].tolist()).items():
+        own, start = slice(start, start + count), start + count
+        actions[order[own]] = player_of(number).act(deciding[own], age[own])
+    return actions
 
 
 class _PlayerWithMemory(Stateful):

@@ -14,6 +14,7 @@ from pipeline.algos.settings import SelfPlaySettings
 from pipeline.fast.acting import make_actor
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
+from pipeline.state import Stateful
 
 #: In an array of players: the policy that is learning.
 LEARNER = 0
@@ -27,11 +28,13 @@ class Opponent:
     learner_score: float = 0.5  # the learner's recent mean result against it
 
 
-class OpponentPool:
+class OpponentPool(Stateful):
     """Snapshots of a learning policy, as in ML-Agents' self-play, and any fixed players.
 
     Opponents are numbered from 1. One that leaves the pool stays until its games have ended.
     """
+
+    saved = ("rng", "elo", "fixed", "anchors", "latest", "snapshots", "steps")
 
     def __init__(
         self, settings: SelfPlaySettings, policy: Policy, load: Callable[[str], Player], seed: int
@@ -86,28 +89,21 @@ class OpponentPool:
         return Path(source).name if source and number in self.anchors else None
 
     def state_dict(self) -> dict[str, Any]:
-        def described(opponent: Opponent) -> dict[str, Any]:
+        opponents = {}
+        for number, opponent in self.opponents.items():
             player = opponent.player
             weights = player.policy.state_dict() if isinstance(player, Actor) else None
-            return vars(opponent) | {"player": player.state_dict(), "weights": weights}
-
-        state = {name: getattr(self, name) for name in _PLAIN}
-        opponents = {number: described(opponent) for number, opponent in self.opponents.items()}
-        return state | {"rng": self.rng.bit_generator.state, "opponents": opponents}
+            opponents[number] = vars(opponent) | {"player": player.state_dict(), "weights": weights}
+        return super().state_dict() | {"opponents": opponents}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.opponents = {}
         for number, saved in state["opponents"].items():
-            player = self._load(saved["source"]) if saved["source"] else self._frozen()
+            player = self._load(source) if (source := saved["source"]) else self._frozen()
             player.load_state_dict(saved["player"])
             if isinstance(player, Actor):
                 player.policy.load_state_dict(saved["weights"])
             self.opponents[number] = Opponent(
-                player, saved["source"], saved["rating"], saved["learner_score"]
+                player, source, saved["rating"], saved["learner_score"]
             )
-        for name in _PLAIN:
-            setattr(self, name, state[name])
-        self.rng.bit_generator.state = state["rng"]
-
-
-_PLAIN = ("elo", "fixed", "anchors", "latest", "snapshots", "steps")
+        super().load_state_dict(state)  # Last, since making a frozen copy draws a seed.

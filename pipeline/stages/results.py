@@ -7,8 +7,7 @@ from pathlib import Path
 from pipeline.envs.protocol import Animated, Renderable
 from pipeline.errors import StoppedError
 from pipeline.evaluation.environments import EvalEnvFactory
-from pipeline.evaluation.evaluation import player_factory
-from pipeline.evaluation.matches import Match
+from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.files import safe_name
 from pipeline.nets.export import export
 from pipeline.nets.policy import Policy
@@ -24,15 +23,15 @@ _GIF_EPISODES, _GIF_FRAMES = 6, 200
 
 def publish(runner: Runner) -> None:
     run, trainer, settings = runner.run, runner.trainer, runner.settings
-    summary: dict[str, object] = {}
+    evaluator, summary = runner.evaluator, dict[str, object]()
     if episodes := settings.evaluation.final_episodes:
-        evaluation = runner.evaluator.evaluate(episodes, "final evaluation")
-        runner.evaluator.record(evaluation, trainer.steps)
+        evaluation = evaluator.evaluate(episodes, "final evaluation")
+        evaluator.record(evaluation, trainer.steps)
         if evaluation.score is not None:
             run.metrics({"eval_return": evaluation.score}, trainer.steps)
             run.score_models(evaluation.score)
         if settings.env is not None:
-            kind = "" if runner.evaluator.envs else " (the latest from training)"
+            kind = "" if evaluator.envs else " (the latest from training)"
             log.info("Score: %s%s", evaluation, kind)
         summary = {"eval_return": evaluation.score, "evaluation": evaluation.metrics()}
     for behavior in trainer.behaviors.values():
@@ -41,18 +40,16 @@ def publish(runner: Runner) -> None:
             log.info("%s: %.4g", name, value)
     lessons = trainer.curriculum.metrics()
     run.summarise(
-        **summary, best_return=runner.evaluator.best, curriculum=lessons, seconds=trainer.seconds
+        **summary, best_return=evaluator.best, curriculum=lessons, seconds=trainer.seconds
     )
     publish_models(run, final=False)
 
     pictures.draw_learning_curve(run.folder, settings.name, curve := run.folder / "curve.png")
     run.artifact(curve)
-    if runner.evaluator.envs and settings.evaluation.gif:
-        policies = {name: behavior.learner.policy for name, behavior in trainer.behaviors.items()}
+    envs = evaluator.envs
+    if envs and settings.evaluation.gif and not envs.settings.copies_are_processes:
         seed, gif = derived_seed(settings.seed, "gif"), run.folder / "agents.gif"
-        if record_gif(
-            runner.evaluator.envs, policies, seed, settings.evaluation.deterministic, gif
-        ):
+        if record_gif(envs, evaluator.players(seed), seed, gif):
             run.artifact(gif)
 
 
@@ -88,29 +85,19 @@ def export_all(
     return files
 
 
-def record_gif(
-    eval_envs: EvalEnvFactory,
-    policies: dict[str, Policy],
-    seed: int,
-    deterministic: bool,
-    path: Path,
-) -> bool:
-    """Write a GIF, if the environment renders."""
-    if eval_envs.settings.copies_are_processes:
-        return False
+def record_gif(envs: EvalEnvFactory, players: PlayerFactory, seed: int, path: Path) -> bool:
+    """Returns whether the environment renders."""
     frames = []
     try:
-        with eval_envs.open(seed, 1, render=True) as env:
+        with envs.open(seed, 1, render=True) as env:
             if not isinstance(env, Renderable):
                 return False
-            match = Match(env, _GIF_EPISODES, player_factory(policies, seed, deterministic))
-            for _ in itertools.islice(match.ticks(), _GIF_FRAMES):
+            for _ in itertools.islice(Match(env, _GIF_EPISODES, players).ticks(), _GIF_FRAMES):
                 if (frame := env.render()) is None:
                     return False
                 frames.append(pictures.small(frame))
-            pictures.save_gif(
-                frames, path, env.frames_per_second if isinstance(env, Animated) else 20
-            )
+            rate = env.frames_per_second if isinstance(env, Animated) else 20
+            pictures.save_gif(frames, path, rate)
     except StoppedError:
         raise
     except Exception as error:  # Rendering has needs of its own, and the run is complete without.

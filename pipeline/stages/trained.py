@@ -44,10 +44,10 @@ def evaluate_run(
     seed = derived_seed(settings.seed, "final evaluation")
     ours = players_in(checkpoint, seed, settings.evaluation.deterministic)
     competitive = any(settings.algo_for(b).self_play_settings for b in checkpoint["policies"])
-    eval_envs = eval_envs_of(settings, folder)
+    envs = eval_envs_of(settings, folder)
     if checkpoint.get("endless_groups"):
-        eval_envs = eval_envs.with_endless_groups()
-    evaluation = evaluate(eval_envs, ours, seed, episodes, competitive)
+        envs = envs.with_endless_groups()
+    evaluation = evaluate(envs, ours, seed, episodes, competitive)
     log.info("Score at step %s: %s", f"{checkpoint['steps']:,}", evaluation)
     result = {"steps": checkpoint["steps"], "eval_return": evaluation.score}
     write_json(folder / "evaluation.json", result | {"evaluation": evaluation.metrics()})
@@ -60,24 +60,24 @@ def export_run(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def record(
-    eval_envs: EvalEnvFactory, players: PlayerFactory, seed: int, episodes: int, folder: Path
+    envs: EvalEnvFactory, players: PlayerFactory, seed: int, episodes: int, folder: Path
 ) -> list[Path]:
     """Write one `.demo` file for each behaviour. An earlier recording is never overwritten."""
     writers: dict[str, DemoWriter] = {}
     with contextlib.ExitStack() as stack:
-        env = stack.enter_context(eval_envs.open(seed, episodes))
+        env = stack.enter_context(envs.open(seed, episodes))
 
-        def watch(name: str, step: Step, actions: Actions | None, scored: Array) -> None:
+        def watch(
+            name: str, step: Step, age: Array, actions: Actions | None, scored: Array
+        ) -> None:
             if name not in writers:
                 path = _unused(folder, safe_name(name))
-                writers[name] = stack.enter_context(
-                    DemoWriter(path, name, env.specs[name].for_policy)
-                )
-            writers[name].add(step, actions, scored)
+                writer = DemoWriter(path, name, env.specs[name].for_policy)
+                writers[name] = stack.enter_context(writer)
+            writers[name].add(step, age, actions, scored)
 
-        scores = Match(env, episodes, players, None, eval_envs.settings.endless_groups, watch).play(
-            eval_envs.max_ticks
-        )
+        match = Match(env, episodes, players, None, envs.settings.endless_groups, watch)
+        scores = match.play(envs.max_ticks)
     for name, writer in writers.items():
         returns = scores[name].score
         mean = sum(returns) / max(len(returns), 1)

@@ -1,7 +1,6 @@
 """Playing: the collector steps an environment, tracks episodes, acts, and writes rows."""
 
 import logging
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from pipeline.data.episodes import EpisodeTracker, StepInfo
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Environment, EnvSettings, Resumable, Statistic, Tick
+from pipeline.nets.players import act_by_player
 from pipeline.self_play.league import Game, League
 from pipeline.self_play.matchmaker import Matchmaker
 from pipeline.self_play.opponents import LEARNER
@@ -117,21 +117,18 @@ class Collector(Stateful):
             report.demonstrated = actor.demonstrated(step.arena[: step.ended])
 
     def _decide(self, name: str, report: Report) -> Actions:
-        """With one batch for each player."""
         step, age, players = report.step, report.info.age, report.players
         ours = self.actors[name].actor if name in self.finished else self.actors[name]
         if players is None:
             return ours.act(step.deciding, age[step.ended :])
-        # In order of player, so that each one's agents are a slice.
-        order = players[step.ended :].argsort(kind="stable")
-        rows, pool = order + step.ended, self._league.pool(name)
-        deciding, age, start = step[rows], age[rows], 0
-        actions = Actions.zeros(len(rows), self.env.specs[name])
-        for number, count in Counter(players[rows].tolist()).items():
-            player = ours if number == LEARNER else pool.opponents[number].player
-            own, start = slice(start, start + count), start + count
-            actions[order[own]] = player.act(deciding[own], age[own])
-        return actions
+        pool = self._league.pool(name).opponents
+        return act_by_player(
+            lambda n: ours if n == LEARNER else pool[n].player,
+            players,
+            step,
+            age,
+            self.env.specs[name],
+        )
 
     def _abandon(self, name: str, slots: Array | None) -> None:
         self.trackers[name].abandon(slots)

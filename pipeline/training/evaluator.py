@@ -2,7 +2,7 @@
 
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory
-from pipeline.evaluation.matches import Scores
+from pipeline.evaluation.matches import PlayerFactory, Scores
 from pipeline.persistence import checkpoints
 from pipeline.seeds import derived_seed
 from pipeline.training.reporter import SCORE, Reporter
@@ -27,6 +27,10 @@ class Evaluator:
         self.best: float | None = best.get("score")
         self._best_phase: int = best.get("phase", self._trainer.curriculum.phase if best else 0)
 
+    def players(self, seed: int) -> PlayerFactory:
+        policies = {name: each.learner.policy for name, each in self._trainer.behaviors.items()}
+        return player_factory(policies, seed, self._trainer.settings.evaluation.deterministic)
+
     def evaluate(self, episodes: int, purpose: str) -> Evaluation:
         trainer, behaviors = self._trainer, self._trainer.behaviors
         if self.envs is None:
@@ -35,10 +39,8 @@ class Evaluator:
             phases = [min(list(behaviors[name].recent_phases)[-episodes:]) for name in scores]
             return Evaluation(scores, phase=min(phases, default=0))
         seed = derived_seed(trainer.settings.seed, purpose)
-        policies = {name: behavior.learner.policy for name, behavior in behaviors.items()}
-        ours = player_factory(policies, seed, trainer.settings.evaluation.deterministic)
         envs = self.envs.with_endless_groups() if trainer.endless_groups else self.envs
-        return evaluate(envs, ours, seed, episodes, len(trainer.league.members) > 1)
+        return evaluate(envs, self.players(seed), seed, episodes, len(trainer.league.members) > 1)
 
     def record(self, evaluation: Evaluation, step: int) -> None:
         """Log it, and keep the policies if they are the best so far."""
@@ -53,7 +55,6 @@ class Evaluator:
         phase = evaluation.phase if self.envs is None else self._best_phase
         if self.best is None or (phase, score) >= (self._best_phase, self.best):
             self.best, self._best_phase = score, phase
-            checkpoints.write(
-                self._path, self._trainer.policies() | {"score": score, "phase": phase}
-            )
+            best = self._trainer.policies() | {"score": score, "phase": phase}
+            checkpoints.write(self._path, best)
             self._reporter.run.artifact(self._path)  # Now, in case the run is resumed from MLflow.

@@ -34,10 +34,6 @@ class UnitySettings(EnvSettings):
     max_message_mb: Positive
     side_channels: tuple[str, ...]
 
-    @property
-    def uses_fixed_ports(self) -> bool:
-        return self.base_port is not None
-
     @model_validator(mode="after")
     def _possible(self) -> Self:
         if self.path is None and self.num_envs > 1:
