@@ -7,8 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from pipeline.errors import PipelineError
 from pipeline.files import safe_name
-from pipeline.tracking.folder import is_run
-from pipeline.tracking.run import holding
+from pipeline.tracking.folder import is_run, locked
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ def set_aside(folder: Path, force: bool) -> Path | None:
             f"{folder} holds an earlier run. Add --resume to go on with it, add --force to start "
             "again, or give another --run-id."
         )
-    with holding(folder):  # Refuses one that is still running.
+    with locked(folder):  # Refuses one that is still running.
         now = time.strftime("%Y-%m-%d_%H-%M-%S")
         aside = folder.with_name(f"{safe_name(folder.name)}.replaced-{now}")
     folder.rename(aside)

@@ -17,8 +17,8 @@ from pipeline.interrupts import Interrupts
 from pipeline.persistence import checkpoints
 from pipeline.seeds import derived_seed
 from pipeline.stages.results import publish, publish_models
-from pipeline.tracking.folder import SUMMARY, new_folder
-from pipeline.tracking.run import Identity, holding, open_run
+from pipeline.tracking.folder import SUMMARY, locked, new_folder
+from pipeline.tracking.run import Identity, open_run
 from pipeline.training.reporter import Listener
 from pipeline.training.rollout import ROLLOUTS
 from pipeline.training.runner import Runner
@@ -38,7 +38,7 @@ def train(
     """Returns the run's summary. A `folder` that holds a checkpoint is resumed."""
     checkpoint = None
     if folder is not None:
-        with holding(folder):
+        with locked(folder):
             checkpoint = checkpoints.read_latest(folder)
     if checkpoint:
         _refuse_fixed_changes(checkpoint, settings)

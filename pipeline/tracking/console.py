@@ -1,28 +1,20 @@
-"""What the user sees: log lines, and a progress bar where there is a terminal."""
+"""Log lines and errors on the user's terminal."""
 
 import contextlib
 import errno
 import logging
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
+from rich.console import Console
 
 from pipeline.errors import PipelineError, StoppedError
 
 log = logging.getLogger(__name__)
 _STYLES = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
-_PLAIN_PERIOD = 5.0
-_OF_THE_DISK = (errno.ENOSPC, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
+_DISK_ERRORS = (errno.ENOSPC, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 
 
 class _Output:
@@ -103,51 +95,10 @@ def exit_code(command: Callable[[], None]) -> int:
         log.error("%s", error, exc_info=log.isEnabledFor(logging.DEBUG))
         return 1
     except OSError as error:
-        if error.errno not in _OF_THE_DISK:
+        if error.errno not in _DISK_ERRORS:
             raise
         log.error("%s. Make room or choose another folder. Checkpoints are whole.", error)
         return 1
     finally:
         console.file.flush()
     return 0
-
-
-@dataclass(frozen=True)
-class Standing:
-    """How a run stands."""
-
-    steps: int
-    budget: int
-    rate: float  # steps a second
-    figures: str  # such as the latest reward
-    lessons: list[str]
-
-    def __str__(self) -> str:
-        left = round(max(self.budget - self.steps, 0) / self.rate) if self.rate else 0
-        parts = (f"{self.steps:,}/{self.budget:,} steps", f"{self.rate:,.0f}/s")
-        return "  ".join(filter(None, (*parts, f"{timedelta(seconds=left)} left", self.figures)))
-
-
-@contextlib.contextmanager
-def progress(standing: Callable[[], Standing]) -> Iterator[Callable[[], None]]:
-    """Yields a function to call often. It shows how things stand, when it is time to."""
-    live = Live(console=console, auto_refresh=False, transient=True)
-    drawn = console.is_terminal and not console.is_dumb_terminal
-    period = 0.25 if drawn else _PLAIN_PERIOD
-    due = time.monotonic() + min(period, 1.0)
-
-    def show() -> None:
-        nonlocal due
-        if time.monotonic() < due:
-            return
-        due, now = time.monotonic() + period, standing()
-        if not drawn:
-            log.info("%s", "  ".join([str(now), *now.lessons]))
-            return
-        line = Table.grid(padding=(0, 1))
-        line.add_row(ProgressBar(now.budget, now.steps, width=20), Text(printable(str(now))))
-        lessons = (Text(printable(lesson), style="cyan") for lesson in now.lessons)
-        live.update(Group(line, *lessons), refresh=True)
-
-    with live if drawn else contextlib.nullcontext():
-        yield show

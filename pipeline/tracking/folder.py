@@ -1,4 +1,4 @@
-"""A run's folder: who holds it, and how it stands."""
+"""A run's folder: its name, its lock, its saved settings and its summary."""
 
 import contextlib
 import itertools
@@ -82,9 +82,19 @@ def has_unsent_events(folder: Path) -> bool:
     return cursor.get("checksum", now) != now or any(read(folder, offset))
 
 
-def run_lock(folder: Path) -> FileLock:
+def _run_lock(folder: Path) -> FileLock:
     """Held for as long as a process trains the run. The system frees it if that process dies."""
     return FileLock(folder / "run.lock", thread_local=False)
+
+
+def locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    """Take the folder for this process, or refuse if another is training in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # The wait is for another run's uploader, which holds the lock for a moment to look.
+        return _run_lock(folder).acquire(timeout=2)
+    except Timeout:
+        raise PipelineError(f"Another process is running {folder}. Stop it first.") from None
 
 
 def update_summary(folder: Path, **fields: Any) -> dict[str, Any]:
@@ -97,7 +107,7 @@ def update_summary(folder: Path, **fields: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def if_idle(folder: Path) -> Iterator[bool]:
     """Whether nobody trains this run. If so, nobody can start to until the block ends."""
-    lock = run_lock(folder)
+    lock = _run_lock(folder)
     with contextlib.suppress(Timeout):
         lock.acquire(timeout=0)
     try:
@@ -107,7 +117,7 @@ def if_idle(folder: Path) -> Iterator[bool]:
 
 
 def mark_if_dead(folder: Path) -> bool:
-    """End the record of a run whose process died without a word."""
+    """Mark a run as KILLED if its process died without recording its end."""
     if read_json(folder / SUMMARY).get("status") != "RUNNING":
         return False
     with if_idle(folder) as idle:

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import Timeout
-
 from pipeline import processes, shell
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, safe_name
@@ -21,7 +19,7 @@ from pipeline.tracking.folder import (
     CURSOR,
     LOG,
     SUMMARY,
-    run_lock,
+    locked,
     update_summary,
     write_config,
 )
@@ -63,19 +61,22 @@ def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
 
 
 class Run:
-    """Takes a run's metrics, tags and files. `stack` holds its folder until it ends."""
+    """Records a run's metrics, tags and files in its journal and its summary.
+
+    Nothing here talks to MLflow. `stack` keeps the folder locked until the run ends.
+    """
 
     def __init__(self, folder: Path, config: dict[str, Any], stack: contextlib.ExitStack) -> None:
         self.folder, self._config, self._stack = folder, config, stack
-        self._hold_folder()
+        self._lock_folder()
         self._open_journal = stack.enter_context(contextlib.closing(Journal(folder)))
         blank = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
         self._summary = blank | read_json(folder / SUMMARY)
-        self._findings = ""
+        self._report = ""
         self._unscored_models: list[Event] = []
 
-    def _hold_folder(self) -> None:
-        self._stack.enter_context(holding(self.folder))
+    def _lock_folder(self) -> None:
+        self._stack.enter_context(locked(self.folder))
         self._stack.enter_context(_logging_to(self.folder / LOG))
         write_config(self.folder, self._config)
 
@@ -84,7 +85,7 @@ class Run:
         """Everything is written through this, so it is where a deleted folder is noticed."""
         if not self._open_journal.path.exists():
             if not (self.folder / LOG).exists():
-                self._hold_folder()
+                self._lock_folder()
             self._open_journal.recreate()
             update_summary(self.folder, **self._summary)
             log.warning("%s was deleted. The run goes on in a new folder there.", self.folder)
@@ -98,8 +99,8 @@ class Run:
 
     def describe(self, markdown: str | None = None) -> None:
         """Write the description on the run's page in MLflow. `markdown` follows the result."""
-        self._findings = markdown or self._findings
-        parts = [description.result(self._summary), self._findings]
+        self._report = markdown or self._report
+        parts = [description.result(self._summary), self._report]
         parts += description.lessons(self.folder, self._config)
         parts += description.commands(self.journal.starts)
         self.tags({description.TAG: "\n\n".join(filter(None, parts))})
@@ -135,7 +136,7 @@ def open_run(
     output_dir: Path,
     settings: TrackingSettings,
 ) -> Iterator[Run]:
-    """Hold the folder, and give the run its true status however the block ends."""
+    """Lock the folder, and give the run its true status however the block ends."""
     with contextlib.ExitStack() as stack:
         run = Run(folder, config, stack)
         _start(run.journal, identity, config)
@@ -143,7 +144,7 @@ def open_run(
         run.summarise(status="RUNNING", error=None)
         run.describe()
         if settings.mode == "live":
-            stack.enter_context(_uploading(folder, output_dir, settings.patience))
+            stack.enter_context(_uploader(folder, output_dir, settings.patience))
         status, problem = "FINISHED", None
         try:
             yield run
@@ -160,15 +161,6 @@ def open_run(
                 run.describe()
                 run.artifact(folder / LOG)
                 run.artifact(folder / SUMMARY)
-
-
-def holding(folder: Path) -> contextlib.AbstractContextManager[Any]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        # The wait is for another run's uploader, which holds the lock for a moment to look.
-        return run_lock(folder).acquire(timeout=2)
-    except Timeout:
-        raise PipelineError(f"Another process is running {folder}. Stop it first.") from None
 
 
 def _start(journal: Journal, identity: Identity, config: dict[str, Any]) -> None:
@@ -197,7 +189,7 @@ def _logging_to(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _uploading(folder: Path, output_dir: Path, patience: float) -> Iterator[None]:
+def _uploader(folder: Path, output_dir: Path, patience: float) -> Iterator[None]:
     with (folder / "uploader.log").open("ab") as errors:
         uploader = processes.start_module(
             "pipeline.tracking.uploader",

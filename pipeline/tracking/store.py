@@ -19,7 +19,7 @@ UID = "pipeline.uid"
 LONGEST_VALUE = 6000
 _SQLITE = "sqlite:///"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql", "file:")
-_OF_THE_STORE = ("MLFLOW_", "DATABRICKS_")
+_STORE_VARIABLES = ("MLFLOW_", "DATABRICKS_")
 #: MLflow reads these on import. It must call nobody but the store, and never wait long for it.
 ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -55,7 +55,7 @@ def artifact_root(uri: str, output_dir: Path) -> str | None:
 
 def worker_variables() -> dict[str, str]:
     """What a process on another machine needs to reach the same store."""
-    return {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_STORE)}
+    return {name: value for name, value in os.environ.items() if name.startswith(_STORE_VARIABLES)}
 
 
 def _home(uri: str, output_dir: Path) -> Path:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from pipeline.errors import choices
 from pipeline.state import Stateful
-from pipeline.tracking.console import Standing
+from pipeline.tracking.progress import TrainingStatus
 from pipeline.tracking.run import Run
 from pipeline.training.trainer import Trainer
 
@@ -79,11 +79,11 @@ class Reporter(Stateful):
             self._checked_names = True
             self._warn_about_absent_behaviors()
 
-    def status(self) -> Standing:
+    def status(self) -> TrainingStatus:
         trainer, (steps, seconds) = self.trainer, self._opened
         rate = (trainer.steps - steps) / max(self.train_seconds - seconds, 1e-9)
         figures = "  ".join(self.shown.values())
-        return Standing(trainer.steps, trainer.budget, rate, figures, trainer.lessons())
+        return TrainingStatus(trainer.steps, trainer.budget, rate, figures, trainer.lessons())
 
     def warn_about_untrained_behaviors(self) -> None:
         for name, behavior in self.trainer.behaviors.items():

@@ -9,8 +9,8 @@ from pipeline.errors import NotFiniteError, PipelineError, StoppedError
 from pipeline.interrupts import Interrupts
 from pipeline.persistence import checkpoints
 from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.tracking.console import progress
 from pipeline.tracking.lookup import LATEST
+from pipeline.tracking.progress import progress
 from pipeline.tracking.run import Run
 from pipeline.training.evaluator import Evaluator
 from pipeline.training.reporter import Listener, Reporter
