@@ -7,13 +7,18 @@ Each report's observation is its number in `reports`, so a test can tell which r
 from dataclasses import dataclass
 
 import numpy as np
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 
 from pipeline.data.episodes import EpisodeTracker
+from pipeline.data.returns import lambda_returns
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.data.table import Table
 from toys import vector_spec
 
 SPEC, SEATS = vector_spec(1, branches=(3,)), 4
+seeds = st.integers(0, 10**6)
+GAMMA, LAMBDA = 0.9, 0.8
 
 
 @dataclass(eq=False, repr=False)
@@ -130,3 +135,24 @@ class Lives:
             if r.episode == episode and r.status == ACTIVE and r.tick <= tick
             if r.next is None or r.next.tick > tick
         ]
+
+
+def value_of(report):
+    return np.sin(report.number)
+
+
+def fast_returns(lives, table, credit, **options):
+    rows = lives.rows(table)
+    reward = credit.pooled(*(table[name][table["next"]] for name in ("reward", "group_reward")))
+    value = np.array([value_of(r) for r in rows], np.float32)
+    returns = lambda_returns(table, credit, reward, value, gamma=GAMMA, lambd=LAMBDA, **options)
+    return {rows[row].number: returns[row] for row in table.transitions()}
+
+
+def assert_same(fast, slow):
+    assert fast.keys() == slow.keys()
+    assert_allclose([fast[key] for key in slow], list(slow.values()), atol=1e-4)
+
+
+def blank(slots, **more):
+    return Step.of(slots, [np.zeros((len(slots), 1), np.float32)], **more)

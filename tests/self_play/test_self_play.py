@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from helpers import SMALL, advance, learner_of, stage, toy, train, trainer, values
+from lives import blank
 from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import TERMINATED, TRUNCATED
 from pipeline.errors import PipelineError
@@ -15,7 +16,6 @@ from pipeline.nets.players import RandomPlayer
 from pipeline.self_play.opponents import LEARNER
 from pipeline.self_play.sides import Sides
 from pipeline.stages.tournament import fit_ratings
-from test_data import blank
 
 PLAY = SMALL + "algo.self_play={save_steps:200,swap_steps:100,team_change:400,window:3} "
 

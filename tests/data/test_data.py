@@ -1,41 +1,19 @@
-"""The table, the ledger and returns, against slow and obvious twins."""
+"""The table, the episode tracker and returns, against slow and obvious twins."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
 
-from lives import SPEC, Lives
+from lives import GAMMA, LAMBDA, SPEC, Lives, assert_same, blank, fast_returns, seeds, value_of
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import AgentCredit
 from pipeline.data.episodes import EpisodeTracker
-from pipeline.data.returns import lambda_returns
 from pipeline.data.sequences import chunks
-from pipeline.data.step import TERMINATED, TRUNCATED, Step
+from pipeline.data.step import TERMINATED, TRUNCATED
 from pipeline.data.table import Table
 from pipeline.errors import PipelineError
 from toys import vector_spec
-
-seeds = st.integers(0, 10**6)
-GAMMA, LAMBDA = 0.9, 0.8
-
-
-def value_of(report):
-    return np.sin(report.number)
-
-
-def fast_returns(lives, table, credit, **options):
-    rows = lives.rows(table)
-    reward = credit.pooled(*(table[name][table["next"]] for name in ("reward", "group_reward")))
-    value = np.array([value_of(r) for r in rows], np.float32)
-    returns = lambda_returns(table, credit, reward, value, gamma=GAMMA, lambd=LAMBDA, **options)
-    return {rows[row].number: returns[row] for row in table.transitions()}
-
-
-def assert_same(fast, slow):
-    assert fast.keys() == slow.keys()
-    assert_allclose([fast[key] for key in slow], list(slow.values()), atol=1e-4)
 
 
 @given(seeds, st.sampled_from([None, 1, 3]), st.booleans())
@@ -79,10 +57,6 @@ def test_sequences_hold_every_transition_once_and_in_order(seed, length):
         reports = [rows[row] for row in run if row != NONE]
         assert reports[0].age % length == 0
         assert [r.next for r in reports[:-1]] == reports[1:]
-
-
-def blank(slots, **more):
-    return Step.of(slots, [np.zeros((len(slots), 1), np.float32)], **more)
 
 
 def test_an_end_with_no_beginning_is_refused():

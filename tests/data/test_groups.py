@@ -5,14 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lives import SPEC, Lives
+from lives import GAMMA, LAMBDA, SPEC, Lives, assert_same, blank, fast_returns, seeds, value_of
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import GroupCredit
 from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.returns import lambda_returns
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Step
 from pipeline.data.table import Table
-from test_data import GAMMA, LAMBDA, assert_same, blank, fast_returns, seeds, value_of
 
 
 def walk(lives, episode, tick, now, horizon=None):
