@@ -1,0 +1,114 @@
+seed: 0
+max_steps: 300
+max_ticks: null
+summary_freq: 100
+checkpoint_interval: 500000
+checkpoint_minutes: 10.0
+keep_checkpoints: 5
+init_from: null
+demos: null
+experiment: pipeline
+run_name: null
+output_dir: /game/outputs
+device: cpu
+threads: null
+fast_paths: true
+rollout: lockstep
+evaluation:
+  interval: 50000
+  episodes: 32
+  final_episodes: 2
+  deterministic: false
+  target: null
+  max_ticks: 10000
+  gif: false
+tracking:
+  mode: offline
+  patience: 120.0
+algo:
+  _target_: pipeline.algos.ppo.PPO
+  name: coma
+  max_steps: null
+  summary_freq: null
+  init_from: null
+  learning_rate: 0.001
+  learning_rate_schedule: linear
+  max_grad_norm: 1.0
+  batch_size: 32
+  network:
+    hidden_units: 4
+    num_layers: 2
+    normalize: true
+    vis_encode_type: simple
+    goal_conditioning_type: hyper
+    encoders: {}
+    memory:
+      sequence_length: 4
+      memory_size: 4
+    deterministic: false
+  buffer_size: 64
+  reward_signals:
+    extrinsic:
+      _target_: pipeline.rewards.signal.Extrinsic
+      gamma: 0.99
+      strength: 1.0
+    rnd:
+      _target_: pipeline.rewards.rnd.RND
+      gamma: 0.99
+      strength: 0.01
+      learning_rate: 0.0001
+      network:
+        hidden_units: 4
+        num_layers: 2
+        normalize: true
+        vis_encode_type: simple
+        goal_conditioning_type: none
+        encoders: {}
+  behavioral_cloning: null
+  self_play:
+    save_steps: 100
+    team_change: null
+    swap_steps: 100
+    window: 2
+    play_against_latest_model_ratio: 0.5
+    initial_elo: 1200.0
+    elo_k: 1.0
+    sampling: uniform
+    opponents: []
+    anchors:
+    - random
+    anchor_share: 0.05
+  critic: counterfactual
+  shared_critic: false
+  loss: null
+  num_epoch: 4
+  lambd: 0.95
+  time_horizon: null
+  epsilon: 0.2
+  epsilon_schedule: constant
+  beta: 0.005
+  beta_schedule: linear
+  normalize_values: true
+  optimistic_critic: true
+behaviors: {}
+env:
+  _target_: pipeline.envs.games.soccer.Soccer
+  name: soccer
+  num_envs: 2
+  num_workers: 0
+  separate_evaluation: true
+  kwargs:
+    goal_width: 0.56
+    ticks: 20
+  difficulty: {}
+  restarts:
+    timeout_wait: 60.0
+    max_lifetime_restarts: 10
+    restarts_rate_limit_n: 3
+    restarts_rate_limit_period_s: 60.0
+  endless_groups: null
+curriculum:
+  parameters: {}
+  lessons: {}
+  auto: null
+  revisit: 0.0
