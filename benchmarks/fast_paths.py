@@ -25,7 +25,6 @@ WORK = {
     "numpy-acting": [CARTPOLE],
     "numpy-lstm": ["recall-lstm"],
     "flat-adam": [CARTPOLE, PENDULUM],
-    "allocator": [DUNGEON, "sensors-ppo"],
     "http2": ["reach-ppo", "recall-lstm"],
 }
 

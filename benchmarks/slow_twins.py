@@ -13,7 +13,7 @@ import torch
 from pipeline.envs.unity import server, worker
 from pipeline.fast import acting, attention, learners, ppo, switch
 from pipeline.nets.adam import Adam
-from pipeline.training import machine, trainer
+from pipeline.training import trainer
 
 
 class GrpcioServer:
@@ -75,7 +75,6 @@ WITHOUT = {
     "numpy-acting": (acting, "FEW", 0),
     "numpy-lstm": (acting, "is_plain", with_no_lstm),
     "flat-adam": (Adam, "step", step_with_torch_optim),
-    "allocator": (machine.platform, "libc_ver", lambda: ("", "")),
     "http2": (worker, "Server", GrpcioServer),
 }
 

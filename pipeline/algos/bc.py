@@ -21,6 +21,8 @@ from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
 from pipeline.settings import Count, Fixed, Share
 
+_HELD_OUT_LOSS = "Cloning/Held-out Loss"
+
 
 class BCSettings(AlgoSettings):
     held_out: Share
@@ -105,9 +107,7 @@ class OfflineCloning(_CloningLearner):
         if not len(self.validation):
             return metrics
         scores, self.epochs_since_best = self.validate(), self.epochs_since_best + 1
-        if scores["Cloning/Held-out Loss"] < self.best_scores.get(
-            "Cloning/Held-out Loss", math.inf
-        ):
+        if scores[_HELD_OUT_LOSS] < self.best_scores.get(_HELD_OUT_LOSS, math.inf):
             self.best.load_state_dict(self.policy.state_dict())
             self.best_scores, self.epochs_since_best = scores, 0
         if self.finished:
@@ -124,12 +124,11 @@ class OfflineCloning(_CloningLearner):
         for start in range(0, len(self.validation), self.size):
             sequences = Sequences.of(self.validation[start : start + self.size])
             distribution, expert = predict(self.policy, self.demos, sequences)
-            loss += float(cloning_loss(self.policy, distribution, expert, sample=False)) * len(
-                sequences.rows
-            )
+            mean = cloning_loss(self.policy, distribution, expert, sample=False)
+            loss += float(mean) * len(sequences.rows)
             for index, branch in enumerate(distribution.branches):
                 right += float((branch.argmax(0) == expert.discrete[:, index]).sum())
-        scores = {"Cloning/Held-out Loss": loss / len(rows)}
+        scores = {_HELD_OUT_LOSS: loss / len(rows)}
         if self.demos.spec.actions.branches:
             chosen, trained_on = self.demos["discrete"][rows], self.training[self.training != NONE]
             majority = [

@@ -85,10 +85,8 @@ class SAC(ReinforcementLearner):
         self.settings, self.critics, actions = settings, critics, context.spec.actions
         one_normalizer = {id(critics.inputs): critics.inputs}
         self.targets = copy.deepcopy(critics, one_normalizer).requires_grad_(False)
-        self._averaged = (
-            [p.detach() for p in self.targets.parameters()],
-            [p.detach() for p in self.critics.parameters()],
-        )
+        pairs = zip(self.targets.parameters(), critics.parameters(), strict=True)
+        self._averaged = [(target.detach(), online.detach()) for target, online in pairs]
 
         targets = [-float(actions.continuous)] * bool(actions.continuous)
         targets += [_ENTROPY_SHARE * math.log(size) for size in actions.branches]
@@ -175,7 +173,8 @@ class SAC(ReinforcementLearner):
         surplus = (entropies - self.target_entropy(batch.first.mask)) * self.shares
         self.actor_adam.gradient_of(self.log_alpha).copy_(surplus)
         self.actor_adam.step(rate)
-        torch._foreach_lerp_(*self._averaged, self.settings.tau)
+        for target, online in self._averaged:  # Polyak averaging.
+            target.lerp_(online, self.settings.tau)
 
         metrics |= {"Losses/Q1 Loss": errors[0], "Losses/Q2 Loss": errors[1]}
         metrics |= {"Losses/Policy Loss": loss, "Policy/Entropy": entropies.sum()}
@@ -204,10 +203,8 @@ class SAC(ReinforcementLearner):
         smaller twin's value of the last one.
         """
         with torch.no_grad():
-            following, discount = (
-                self.sample_policy(batch.following),
-                tensor(discounts, self.device),
-            )
+            following = self.sample_policy(batch.following)
+            discount = tensor(discounts, self.device)
             bonus = following.entropy @ (alpha * self.shares)
             bonus, last = bonus.view(len(discount), -1, 1), following.last(len(reward))  # [n, N, 1]
             q = self.targets.forward(batch.last.features(self.targets), last.action)

@@ -54,9 +54,7 @@ class Curriculum(Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A resume may have dropped some schedules, or all."""
-        kept = {
-            key: schedule for key, schedule in state["schedules"].items() if key in self.schedules
-        }
+        kept = {key: each for key, each in state["schedules"].items() if key in self.schedules}
         super().load_state_dict(state | {"schedules": kept})
 
     def lesson_parameters(self) -> Iterator[tuple[str, Parameters]]:
@@ -75,9 +73,7 @@ class Curriculum(Stateful):
 
     def target(self) -> Parameters:
         """The hardest. Evaluation uses them, so that runs with different curricula compare."""
-        return self.parameters(
-            {key: schedule.max_level for key, schedule in self.schedules.items()}
-        )
+        return self.parameters({key: each.max_level for key, each in self.schedules.items()})
 
     @property
     def tag(self) -> int:
@@ -128,12 +124,8 @@ class Curriculum(Stateful):
                 changed, new_phase = True, new_phase or schedule.in_phases
                 reset |= bool(criteria and criteria.require_reset)
         if new_phase:
-            self.phase, self.revisited, self.revisits_due, self._episodes = (
-                self.phase + 1,
-                None,
-                0.0,
-                0,
-            )
+            self.phase += 1
+            self.revisited, self.revisits_due, self._episodes = None, 0.0, 0
             for schedule in self.schedules.values():
                 schedule.clear()
         elif self.revisited and self.revisits_due <= 0:

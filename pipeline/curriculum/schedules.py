@@ -60,11 +60,8 @@ class LessonSchedule(Stateful):
 
     @property
     def criteria(self) -> Criteria | None:
-        return (
-            self.lessons[int(self.level)].completion_criteria
-            if self.level < self.max_level
-            else None
-        )
+        is_last = self.level >= self.max_level
+        return None if is_last else self.lessons[int(self.level)].completion_criteria
 
     def parameters(self, level: float) -> dict[str, Sampler]:
         """A lesson keeps whatever it does not set."""
@@ -116,11 +113,8 @@ class LessonSchedule(Stateful):
         if (criteria := self.criteria) is None:
             return f"{text}, the last"
         measured, needed = self._measured(criteria, progress), max(criteria.min_lesson_length, 1)
-        now = (
-            f"{len(self.window)} of {needed} episodes"
-            if measured is None
-            else f"now {measured:.3g}"
-        )
+        counted = f"{len(self.window)} of {needed} episodes"
+        now = counted if measured is None else f"now {measured:.3g}"
         return f"{text} waits for {criteria.measure} > {criteria.threshold:g} ({now})"
 
 

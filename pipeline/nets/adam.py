@@ -48,10 +48,8 @@ class Adam(Stateful):
 
     def write(self, parameters: Sequence[Tensor], *gradients: tuple[Tensor, ...]) -> None:
         """Write the sum of these gradients."""
-        places = [self._gradients[each] for each in parameters]
-        torch._foreach_copy_(places, gradients[0])
-        for more in gradients[1:]:
-            torch._foreach_add_(places, more)
+        for parameter, first, *more in zip(parameters, *gradients, strict=True):
+            self._gradients[parameter].copy_(sum(more, first))
 
     def minimise(self, loss: Tensor, rate: float) -> None:
         self.differentiate(loss)
@@ -70,7 +68,8 @@ class Adam(Stateful):
         denominator = torch.sqrt(square, out=self._flat).add_(_EPSILON * math.sqrt(second))
         torch.div(mean, denominator, out=self._flat)
         alpha = rate * math.sqrt(second) / first
-        torch._foreach_sub_(self.parameters, [*self._gradients.values()], alpha=alpha)
+        for parameter, step in self._gradients.items():
+            parameter.sub_(step, alpha=alpha)
 
     def check(self, what: str) -> None:
         """A bad gradient stays in the moments, so one look after many steps is enough."""

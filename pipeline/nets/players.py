@@ -167,12 +167,9 @@ class OnnxPlayer(_PlayerWithMemory):
         wanted |= {"action_masks": [spec.actions.choices]} if spec.actions.branches else {}
         shapes.pop("recurrent_in", None)
         self._outputs = [entry.name for entry in self._session.get_outputs()]
-        kinds = ["continuous"] * bool(spec.actions.continuous) + ["discrete"] * bool(
-            spec.actions.branches
-        )
-        if shapes != wanted or any(
-            f"deterministic_{k}_actions" not in self._outputs for k in kinds
-        ):
+        sizes = {"continuous": spec.actions.continuous, "discrete": spec.actions.choices}
+        needed = {f"deterministic_{kind}_actions" for kind, size in sizes.items() if size}
+        if shapes != wanted or not needed.issubset(self._outputs):
             raise PipelineError(
                 f"{path} does not fit this behaviour: expected the inputs {wanted} and "
                 f"deterministic outputs for {spec.actions}, found {shapes} and {self._outputs}."

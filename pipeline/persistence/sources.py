@@ -116,9 +116,8 @@ def _load_what_fits(network: nn.Module, offered: dict[str, Any]) -> dict[str, bo
     layers: dict[str, bool] = {}
     for key, value in own.items():
         layer = key.rpartition(".")[0] or key
-        layers[layer] = (
-            layers.get(layer, True) and key in offered and offered[key].shape == value.shape
-        )
+        fits = key in offered and offered[key].shape == value.shape
+        layers[layer] = layers.get(layer, True) and fits
     fitting = {key: offered[key] for key in own if layers[key.rpartition(".")[0] or key]}
     network.load_state_dict(fitting, strict=False)
     return layers

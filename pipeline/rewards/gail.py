@@ -77,19 +77,15 @@ class GAIL(LearnedSignal):
 
     @torch.no_grad()
     def reward(self, table: Table, rows: Array) -> Tensor:
-        probability = self.discriminator.forward(self._inputs(table, rows), noisy=False)[
-            0
-        ].sigmoid()
-        return -self.strength * (1 - probability * (1 - 1e-7)).log()
+        logit, _ = self.discriminator.forward(self._inputs(table, rows), noisy=False)
+        return -self.strength * (1 - logit.sigmoid() * (1 - 1e-7)).log()
 
     def update(self, table: Table, rows: Array) -> Metrics:
         discriminator = self.discriminator
         ours = self._inputs(table, rows)
         theirs = self._inputs(self.expert, self.rng.choice(self.expert_rows, len(rows)))
-        (policy, policy_code), (expert, expert_code) = (
-            discriminator(ours, True),
-            discriminator(theirs, True),
-        )
+        policy, policy_code = discriminator(ours, noisy=True)
+        expert, expert_code = discriminator(theirs, noisy=True)
         loss = (functional.softplus(-expert) + functional.softplus(policy)).mean()
         penalty = self._gradient_penalty(ours, theirs)
         metrics: Metrics = {
@@ -103,13 +99,10 @@ class GAIL(LearnedSignal):
             codes = (policy_code.square() + expert_code.square()) / 2
             divergence = (variance + codes - 1 - variance.log()).sum(1).mean()
             loss = loss + discriminator.beta * (divergence - _INFORMATION)
-            discriminator.beta = (
-                discriminator.beta + _BETA_RATE * (divergence.detach() - _INFORMATION)
-            ).relu()
-            metrics |= {
-                "Losses/GAIL KL Loss": divergence.detach(),
-                "Policy/GAIL Beta": discriminator.beta,
-            }
+            excess = divergence.detach() - _INFORMATION
+            discriminator.beta = (discriminator.beta + _BETA_RATE * excess).relu()
+            metrics["Losses/GAIL KL Loss"] = divergence.detach()
+            metrics["Policy/GAIL Beta"] = discriminator.beta
         self.adam.minimise(loss + penalty, self.learning_rate)
         return metrics
 

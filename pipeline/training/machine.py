@@ -1,7 +1,4 @@
-"""The device, the threads and the allocator."""
-
-import ctypes
-import platform
+"""The device and the threads."""
 
 import torch
 
@@ -27,8 +24,3 @@ def configure(settings: RunSettings) -> None:
     """Apply the settings that hold for the whole process."""
     switch.enabled = settings.fast_paths
     choose_threads(settings.threads)
-    # glibc hands each large temporary back to the system, and the next must be paged in again.
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-1, 256 * 2**20)  # M_TRIM_THRESHOLD
-        mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
