@@ -41,8 +41,9 @@ def ranking(comparison: Comparison, axis: Axis) -> Table:
 
 
 def _written(estimate: Estimate, written: Callable[[float], str]) -> str:
+    """An interval of no width is left out: from a few equal scores, it would read as certainty."""
     value, low, high = map(written, estimate)
-    return value if math.isnan(estimate.low) else f"{value} ({low} to {high})"
+    return value if low == high else f"{value} ({low} to {high})"
 
 
 def _arrival(times: Array) -> str:
@@ -51,13 +52,17 @@ def _arrival(times: Array) -> str:
 
 
 def _verdict(comparison: Comparison, group: Group) -> tuple[str, str]:
+    level = [
+        each for each in comparison.rivals if each.score.value == comparison.leader.score.value
+    ]
     if group is comparison.leader:
-        return "may be best" if comparison.rivals else "winner", ""
+        return "tied" if level else "leads so far" if comparison.rivals else "winner", ""
     challenge = comparison.challenges[group.label]
     # A bootstrap of a few seeds can be certain where the rank test is not.
     shown = challenge.lost or challenge.chance.high >= 0.5
     chance = _written(challenge.chance, "{:.2f}".format) if shown else "too few seeds"
-    return "worse" if challenge.lost else "may be best", chance
+    tied = any(group is each for each in level)
+    return "worse" if challenge.lost else "tied" if tied else "trails so far", chance
 
 
 def trials(search: Sequence[Record]) -> Table:

@@ -108,5 +108,5 @@ def _attach(made: Report, files: Sequence[Path], run: Run) -> None:
     for path in files:
         run.artifact(path)
     cursor = read_json(run.folder / CURSOR)
-    page = run_page(cursor["experiment_id"], cursor["run_id"])
-    run.describe(made.markdown(f"{page}/artifacts/report/{PAGE}"))
+    page = run_page(cursor["experiment_id"], cursor["run_id"], f"/artifacts/report/{PAGE}")
+    run.describe(made.markdown(page))

@@ -14,6 +14,7 @@ from pipeline.tracking.store import connect, store_file, store_uri
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
+from pipeline.tracking.views import TRAINING_MODE
 
 Axis = Literal["steps", "ticks", "seconds"]
 #: What a curve can be drawn against.
@@ -47,8 +48,8 @@ class RunHistory:
         return self.params.get("seed", "")
 
 
-def run_page(experiment_id: str, run_id: str) -> str:
-    return f"#/experiments/{experiment_id}/runs/{run_id}"
+def run_page(experiment_id: str, run_id: str, tab: str = "") -> str:
+    return f"#/experiments/{experiment_id}/runs/{run_id}{tab}?{TRAINING_MODE}"
 
 
 def read_runs(

@@ -21,6 +21,8 @@ SCORE = "Evaluation/Return"
 SCORE_COPY = "At a Glance/Score"
 #: A sweep's parent and its jobs have this tag, so that one filter finds them all.
 SWEEP = "pipeline.sweep"
+#: Without this in its address, a page opens in MLflow's mode for generative models.
+TRAINING_MODE = "workflowType=machine_learning"
 _SETTINGS, _COLORS_USED, _COLOR = "pipeline.settings", "pipeline.colors", "mlflow.runColor"
 #: Okabe and Ito's colours, which people with colour blindness can tell apart.
 _PALETTE = ("0072b2", "d55e00", "009e73", "cc79a7", "e69f00", "56b4e9")
@@ -52,8 +54,7 @@ class View:
         return cls(_digest(same), f"Scores in {env[key]}", same)
 
     def page(self, experiment_id: str) -> str:
-        """Without `workflowType`, a fresh browser opens the page for generative models."""
-        query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={self.key}"
+        query = f"{TRAINING_MODE}&compareRunsMode=CHART&viewStateShareKey={self.key}"
         return f"/#/experiments/{experiment_id}/runs?{query}"
 
     def save(self, client: "MlflowClient", experiment_id: str) -> None:

@@ -110,10 +110,13 @@ def test_every_cell_is_about_its_own_row_and_none_contradicts_the_headline():
     assert made.headline.startswith("No winner yet") and made.headline.endswith("worse: algo=c.")
     assert [row[3:] for row in made.sections[0].table] == [
         ["Ticks to score 5", "Verdict", "Chance of beating the top row"],
-        ["50 (4 of 4 got there)", "may be best", ""],
-        ["50 (2 of 2 got there)", "may be best", "too few seeds"],
-        ["1 of 4 got there", "worse", "0.00 (0.00 to 0.00)"],
+        ["50 (4 of 4 got there)", "leads so far", ""],
+        ["50 (2 of 2 got there)", "trails so far", "too few seeds"],
+        ["1 of 4 got there", "worse", "0.00"],
     ]
+    assert made.sections[0].table[1][2] == "9.000"  # Equal scores are no proof of certainty.
+    tied = report(runs("a", [5, 5]) + runs("b", [5, 5])).sections[0].table
+    assert [row[-2] for row in tied] == ["Verdict", "tied", "tied"]
     assert "to score" not in report(runs("a", [0, 0]) + runs("b", [0, 0])).text()
 
 
