@@ -18,7 +18,7 @@ lint: $(READY)
 
 setup: $(READY)
 
-# After a change to code that a fast path mirrors: turn the fast paths on again, and test them.
+# After a change to code that a fast path bypasses: turn the fast paths on again, and test them.
 fingerprint: $(READY)
 	$(BIN)/python -m pipeline.fast.switch
 	$(BIN)/python -m pytest tests/fast

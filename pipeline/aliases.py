@@ -1,10 +1,12 @@
 """The names of the first release that have changed since. Programs that use them keep working."""
 
+import functools
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 Class = TypeVar("Class", bound=type)
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 NAMES = {
     "pipeline.algos.learner.Context": "pipeline.algos.base.LearnerContext",
@@ -13,6 +15,11 @@ NAMES = {
     "pipeline.rewards.signal.Surroundings": "pipeline.rewards.signal.SignalContext",
 }
 METHODS = {"Preprocessor": {"learn": "update"}, "RewardSignal": {"notice": "update_normalizers"}}
+KEYWORDS = {
+    "AgentCredit.pooled": {"reward": "own"},
+    "RewardSignal.__init__": {"surroundings": "context"},
+    "Table.add": {"entry": "info"},
+}
 
 
 def released_names(module: str) -> Callable[[str], Any]:
@@ -38,3 +45,14 @@ def with_released_methods(base: Class) -> Class:
     link(base)
     base.__init_subclass__ = classmethod(link)  # type: ignore[assignment]
     return base
+
+
+def with_released_keywords(method: Method) -> Method:
+    """A renamed argument can be passed by either name."""
+    renamed = KEYWORDS[method.__qualname__]
+
+    @functools.wraps(method)
+    def either(*arguments: Any, **keywords: Any) -> Any:
+        return method(*arguments, **{renamed.get(k, k): value for k, value in keywords.items()})
+
+    return either  # type: ignore[return-value]

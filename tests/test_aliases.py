@@ -2,13 +2,17 @@
 
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import pipeline
 from helpers import QUIET, SMALL, advance, learner_of, toy, trainer
+from lives import SPEC, blank
 from pipeline.algos.learner import Context, Learner
 from pipeline.algos.ppo import PPOSettings
+from pipeline.data.credit import Alone
+from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.table import Table
 from pipeline.rewards.signal import RewardSignal, Surroundings
 
@@ -50,7 +54,7 @@ def test_a_learners_own_act_and_observe_are_called():
 
 class Counting(RewardSignal):
     def __init__(self, settings, surroundings: Surroundings):
-        super().__init__(settings, surroundings)
+        super().__init__(settings, surroundings=surroundings)
         self.noticed = 0
 
     def reward(self, table, rows):
@@ -70,3 +74,9 @@ def test_a_reward_signals_notice_is_called():
 def test_a_name_that_never_was_is_still_an_error():
     with pytest.raises(ImportError):
         from pipeline.data.credit import Lonely  # noqa: F401
+
+
+def test_renamed_arguments_can_be_passed_by_their_old_names():
+    table, step = Table(SPEC), blank([0, 1])
+    assert table.add(step=step, entry=EpisodeTracker().record(step)) == slice(0, 2)
+    assert Alone(table).pooled(reward=np.ones(2)).tolist() == [1, 1]

@@ -25,7 +25,7 @@ def predict(policy: Policy, table: Table, sequences: Sequences) -> tuple[Distrib
     """What the policy would do on these rows. Each sequence starts with a blank memory."""
     batch = Batch.of(table, sequences.rows, policy.device)
     memory = torch.zeros(len(sequences.first), policy.settings.memory_size, device=policy.device)
-    outputs = policy.forward(policy.inputs(batch.obs), sequences, memory)
+    outputs = policy(policy.inputs(batch.obs), sequences, memory)
     # A recorded mask can be stale. Whatever the expert did was evidently allowed.
     mask = batch.mask
     if mask is not None:

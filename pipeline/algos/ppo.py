@@ -83,7 +83,7 @@ class PPO(ReinforcementLearner):
     of whichever agents report, and each reward signal has its own value and discount.
     """
 
-    saved = (*ReinforcementLearner.saved, "critic", "adam", "collected")
+    saved = (*ReinforcementLearner.saved, "critic", "loss", "adam", "collected")
 
     def __init__(
         self,
@@ -206,6 +206,7 @@ class PPO(ReinforcementLearner):
             Distribution(table.spec.actions, outputs, batch.mask).log_probs(raw, batch.discrete),
             tensor(table["memory"], device),
             critic_memory,
+            (tensor(estimates, device) - head.mean) / head.std,
             tensor(gae(returns, baseline, rows)[:, None], device),
             (tensor(returns, device) - head.mean) / head.std,
         )
@@ -236,7 +237,13 @@ class PPO(ReinforcementLearner):
 
         def evaluate(rows: Array) -> Tensor:
             features = critic.features(inputs, actions, credit, rows)
-            return features if critic.memory else head.layer.forward(features)
+            wanted = [len(rows), critic.outputs, self.settings.network.hidden_units]
+            if list(features.shape) != wanted:
+                raise PipelineError(
+                    f"{type(critic).__name__}.features must return [rows, outputs, hidden_units], "
+                    f"which is {wanted} here, but it returned {list(features.shape)}."
+                )
+            return features if critic.memory else head.layer(features)
 
         results = torch.cat(self.map_chunks(evaluate, order))[place]
         table["critic_memory"][table["age"] == 0] = 0.0

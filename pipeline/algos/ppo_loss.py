@@ -1,17 +1,20 @@
 """The losses of `ppo`, `mappo` and `coma`. `algo.loss` names a subclass to use instead."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pipeline.data.credit import Credit
+from pipeline.errors import PipelineError
 from pipeline.nets.batch import select_rows, tensor
 from pipeline.nets.critics import Critic
 from pipeline.nets.distributions import Distribution
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import Policy
 from pipeline.rewards.signal import Metrics
+from pipeline.state import Stateful
 
 
 @dataclass(slots=True)
@@ -28,11 +31,12 @@ class RolloutBatch:
     log_probs: Tensor  # [R, continuous + branches] when the action was chosen
     memory: Tensor  # [R, size] the policy's, before each row
     critic_memory: Tensor  # [R, outputs, size]
+    estimates: Tensor  # [R, outputs, streams] the critic's before the update, on the head's scale
     advantage: Tensor  # [R, 1]
     target: Tensor  # [R, streams] the lambda-return, on the value head's scale
 
 
-class PPOLoss:
+class PPOLoss(Stateful):
     """Schulman et al. 2017, eq. 9, negated for descent.
 
     As in ML-Agents, each continuous value and each branch has a probability ratio of its own.
@@ -55,13 +59,18 @@ class PPOLoss:
         raw, discrete, old_log_probs, advantage = select_rows(parts, index)
         mask = None if batch.mask is None else batch.mask.index_select(0, index)
         memory = minibatch.starts(batch.memory) if self.policy.memory else None
-        outputs = self.policy.forward(select_rows(batch.inputs, index), minibatch, memory)
+        outputs = self.policy(select_rows(batch.inputs, index), minibatch, memory)
         distribution = Distribution(self.policy.spec.actions, outputs, mask)
 
         log_ratio = distribution.log_probs(raw, discrete) - old_log_probs
         ratio = log_ratio.exp()
-        surrogate = self.surrogate(ratio, advantage, epsilon).mean()
-        entropy = distribution.entropy()
+        objective = self.surrogate(ratio, advantage, epsilon)
+        if objective.numel() > ratio.numel():  # As when [N] and [N, 1] broadcast to [N, N].
+            raise PipelineError(
+                f"{type(self).__name__}.surrogate returned the shape {list(objective.shape)} for "
+                f"ratios of shape {list(ratio.shape)}. Look for an unintended broadcast."
+            )
+        surrogate, entropy = objective.mean(), distribution.entropy()
         with torch.no_grad():
             metrics: Metrics = {
                 "Losses/Policy Loss": surrogate.abs(),
@@ -74,7 +83,7 @@ class PPOLoss:
         """The value and any baseline are both fitted to the lambda-return."""
         rows = minibatch.rows
         features = self.critic.features(batch.critic_inputs, batch.actions, batch.credit, rows)
-        estimates = self.critic.forward(features, minibatch, batch.critic_memory)
+        estimates = self.critic(features, minibatch, batch.critic_memory)
         target = batch.target.index_select(0, tensor(rows, self.policy.device))
         value, *baseline = (estimates - target[:, None]).square().mean((0, 2)).unbind()
         metrics: Metrics = {"Losses/Value Loss": value.detach()}
@@ -82,3 +91,7 @@ class PPOLoss:
             return 0.5 * value, metrics
         metrics["Losses/Baseline Loss"] = baseline[0].detach()
         return 0.5 * (value + 0.5 * baseline[0]), metrics
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A resume may have changed the loss. What the old one did not save starts fresh."""
+        super().load_state_dict(self.state_dict() | state)

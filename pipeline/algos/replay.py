@@ -54,7 +54,7 @@ class States:
     wanted: Tensor | None = None  # [N] places among the sequences' rows
 
     def outputs(self, policy: Policy) -> Tensor:
-        return self._picked(policy.forward(self.inputs, self.sequences, self.memory))
+        return self._picked(policy(self.inputs, self.sequences, self.memory))
 
     def features(self, critics: QCritics) -> Tensor:
         return self._picked(critics.state(self.critic_inputs, self.sequences, self.memory))
@@ -93,7 +93,7 @@ def sample_batch(
     if policy.memory is None:
         path = _path(table, rows, n_step)
         batch = Batch.of(table, path.T.ravel(), device)
-        ours, theirs = policy.inputs.forward(batch.obs), critics.inputs.forward(batch.obs)
+        ours, theirs = policy.inputs(batch.obs), critics.inputs(batch.obs)
         masks = batch.mask
         first, following, last = (
             States(
@@ -107,7 +107,7 @@ def sample_batch(
         path = _path(table, sequences.rows[learnt], n_step)
         onward = learnt + (path[:, 1:] != path[:, :-1]).T.cumsum(axis=0)  # [n, N] places
         batch = Batch.of(table, sequences.rows, device)
-        ours, theirs = policy.inputs.forward(batch.obs), critics.inputs.forward(batch.obs)
+        ours, theirs = policy.inputs(batch.obs), critics.inputs(batch.obs)
         masks, (memory,) = batch.mask, read(table, ["memory"], sequences.first, device)
         first, following, last = (
             States(ours, theirs, None if masks is None else masks[at], sequences, memory, at)

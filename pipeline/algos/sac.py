@@ -207,10 +207,10 @@ class SAC(ReinforcementLearner):
             discount = tensor(discounts, self.device)
             bonus = following.entropy @ (alpha * self.shares)
             bonus, last = bonus.view(len(discount), -1, 1), following.last(len(reward))  # [n, N, 1]
-            q = self.targets.forward(batch.last.features(self.targets), last.action)
+            q = self.targets(batch.last.features(self.targets), last.action)
             value = last.expected(q).amin(0) / self.branches + bonus[-1]
             target = reward + (discount * bonus)[:-1].sum(0) + discount[-1] * value
-        q = self.critics.forward(batch.first.features(self.critics), batch.action)
+        q = self.critics(batch.first.features(self.critics), batch.action)
         taken = q[:, :, 0] if batch.one_hot is None else (q * batch.one_hot).sum(2) / self.branches
         return 0.5 * (taken - target).square().mean((1, 2)), value.mean(0)
 
@@ -220,7 +220,7 @@ class SAC(ReinforcementLearner):
         with torch.no_grad():
             state = batch.first.features(self.critics)
         entropy = sample.entropy.mean(0)
-        q = sample.expected(self.critics.forward(state, sample.action, both=False)).mean()
+        q = sample.expected(self.critics(state, sample.action, both=False)).mean()
         return -q - entropy @ alpha, entropy.detach()
 
     def target_entropy(self, mask: Tensor | None) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from pipeline.aliases import released_names
+from pipeline.aliases import released_names, with_released_keywords
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.returns import discounted_sum
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
@@ -36,6 +36,7 @@ class AgentCredit:
         self.linked = (self.next != NONE) & (self.next[self.next] != NONE)
         self.over = table["status"] == TERMINATED
 
+    @with_released_keywords
     def pooled(self, own: Array, shared: Array | float = 0.0) -> Array:
         return own + shared
 

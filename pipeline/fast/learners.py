@@ -15,7 +15,12 @@ from pipeline.nets.critics import GroupCritic
 def accelerate(learner: Learner) -> bool:
     """Returns whether the learner now has work for the helper thread."""
     policy, spec = learner.policy, learner.table.spec
-    if policy.device.type != "cpu" or not switch.applies_to(learner, *learner.networks().values()):
+    if not isinstance(learner, PPO | SAC):
+        return False
+    loss = [learner.loss] if isinstance(learner, PPO) else []
+    # All or none, so that acting cannot differ from the code that a changed loss differentiates.
+    switch.enabled = switch.applies_to(learner, *loss, *learner.networks().values())
+    if policy.device.type != "cpu" or not switch.enabled:
         return False
     if isinstance(learner, SAC):
         if is_plain(policy, spec.sensors) and not (spec.actions.branches or policy.memory):
@@ -23,11 +28,10 @@ def accelerate(learner: Learner) -> bool:
             vars(learner).update(
                 critic_gradients=sac.critic_gradients, policy_gradients=sac.policy_gradients
             )
-    elif isinstance(learner, PPO):
-        if isinstance(critic := learner.critic, GroupCritic):
-            vars(critic).update(attend=partial(attention.attend, critic.attend))
-        if switch.applies_to(learner.loss) and not learner.settings.shared_critic:
-            ppo = FastPPO(learner)
-            vars(learner).update(compute_gradients=ppo.compute_gradients, map_chunks=ppo.map_chunks)
-            return True
-    return False
+        return False
+    if isinstance(critic := learner.critic, GroupCritic):
+        vars(critic).update(attend=partial(attention.attend, critic.attend))
+    if not learner.settings.shared_critic:
+        ppo = FastPPO(learner)
+        vars(learner).update(compute_gradients=ppo.compute_gradients, map_chunks=ppo.map_chunks)
+    return not learner.settings.shared_critic

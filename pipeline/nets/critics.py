@@ -99,7 +99,8 @@ class Critic(nn.Module):
             starts, outputs = sequences.starts(memory), range(self.outputs)
             each = [self.memory(features[:, i], sequences, starts[:, i]) for i in outputs]
             features = torch.stack(each, 1)
-        return self.head.layer.forward(features)
+        estimates: Tensor = self.head.layer(features)
+        return estimates
 
 
 class AgentCritic(Critic):
@@ -120,7 +121,7 @@ class AgentCritic(Critic):
     def features(
         self, inputs: Sequence[Tensor], actions: Tensor, credit: Any, rows: Array
     ) -> Tensor:
-        return self.body.forward(select_rows(inputs, tensor(rows, actions.device)))[:, None]
+        return torch.unsqueeze(self.body(select_rows(inputs, tensor(rows, actions.device))), 1)
 
 
 class Members(NamedTuple):
@@ -222,4 +223,5 @@ class CounterfactualCritic(GroupCritic):
         parts = select_rows((group.embedded.flatten(0, 1), mixed.flatten(0, 1)), own)
         # The size is negated here, which tells the shared layers that this is a baseline.
         size = -1 - group.size[tensor(group.moment, device)].log()
-        return self.mlp.forward(torch.cat([*parts, size], 1))
+        baseline: Tensor = self.mlp(torch.cat([*parts, size], 1))
+        return baseline

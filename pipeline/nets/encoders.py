@@ -167,9 +167,7 @@ class Encoder(nn.Module):
         return concat(self.encodings(inputs))
 
     def encodings(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        encodings = [
-            part.forward(inputs[i]) for i, part in zip(self.others, self.parts, strict=True)
-        ]
+        encodings = [part(inputs[i]) for i, part in zip(self.others, self.parts, strict=True)]
         if self.entities is not None:
             context = concat(encodings) if encodings else None
             encodings.append(self.entities([inputs[i] for i in self.lists], context))
@@ -191,7 +189,7 @@ class Body(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         encodings = self.encoder.encodings(inputs)
-        features = self.mlp.forward(concat(encodings))
-        if self.hyper is None:
-            return features
-        return self.hyper.forward(features, concat([encodings[i] for i in self.encoder.goals]))
+        features: Tensor = self.mlp(concat(encodings))
+        if self.hyper is not None:
+            features = self.hyper(features, concat([encodings[i] for i in self.encoder.goals]))
+        return features

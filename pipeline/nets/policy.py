@@ -63,14 +63,14 @@ class Policy(nn.Module):
         self, inputs: Sequence[Tensor], sequences: Sequences | None, memory: Tensor | None
     ) -> Tensor:
         """Outputs for whole sequences of rows. `inputs` have been through `self.inputs`."""
-        features = self.body.forward(inputs)
+        features = self.body(inputs)
         if self.memory is not None:
             features = self.memory(features, sequences, memory)
         return self._outputs(features)
 
     def step(self, obs: Sequence[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs for one decision of each agent, from raw observations, and the next memory."""
-        features = self.body.forward(self.inputs.forward(obs))
+        features = self.body(self.inputs(obs))
         if self.memory is not None:
             features, memory = self.memory.step(features, memory)
         return self._outputs(features), memory
@@ -78,13 +78,13 @@ class Policy(nn.Module):
     def _outputs(self, features: Tensor) -> Tensor:
         parts = []
         if self.mean is not None:
-            mean = self.mean.forward(features)
+            mean = self.mean(features)
             if self.log_std_head is not None:
-                parts += [mean, self.log_std_head.forward(features).clamp(-20.0, 2.0)]
+                parts += [mean, self.log_std_head(features).clamp(-20.0, 2.0)]
             elif self.log_std is not None:  # Not expand(): older Unity lacks its operators.
                 parts += [mean, mean.detach() * 0.0 + self.log_std]
         if self.logits is not None:
-            parts.append(self.logits.forward(features))
+            parts.append(self.logits(features))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def squashed(self, raw: Values) -> Values:

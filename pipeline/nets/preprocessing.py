@@ -89,7 +89,7 @@ class Preprocessor(nn.Module):
         self.parts = nn.ModuleList(map(part, sensors))
 
     def forward(self, obs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(part.forward(x) for part, x in zip(self.parts, obs, strict=False))
+        return tuple(part(x) for part, x in zip(self.parts, obs, strict=False))
 
     def update(self, obs: Sequence[Array], rows: Array) -> None:
         for part, values in zip(self.parts, obs, strict=False):

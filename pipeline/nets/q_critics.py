@@ -34,12 +34,12 @@ class QCritics(nn.Module):
         self, inputs: Sequence[Tensor], sequences: Sequences | None, memory: Tensor | None
     ) -> Tensor:
         """[N, features]. The LSTM starts blank, and burns in."""
-        features = self.trunk.forward(inputs)
-        if self.memory is None or sequences is None or memory is None:
-            return features
-        return self.memory.forward(features, sequences, torch.zeros_like(memory))
+        features: Tensor = self.trunk(inputs)
+        if self.memory is not None and memory is not None:
+            features = self.memory(features, sequences, torch.zeros_like(memory))
+        return features
 
     def forward(self, state: Tensor, action: Tensor | None, both: bool = True) -> Tensor:
         """[twins, N, choices or 1, streams], for continuous actions [N, continuous] in -1..1."""
         x = state if action is None else torch.cat([state, action], 1)
-        return torch.unflatten(self.twins.forward(x, both), 2, (-1, self.streams))
+        return torch.unflatten(self.twins(x, both), 2, (-1, self.streams))

@@ -81,6 +81,7 @@ def _metrics(state: State) -> State:
 
 
 def _learner(state: State, algo: State) -> State:
+    state = {"loss": None} | state
     state |= {"version": 0, "policy": _renamed(state["policy"], _LAYERS["policy"])}
     if not algo["_target_"].startswith("pipeline."):  # A user's own attributes keep their names.
         return state

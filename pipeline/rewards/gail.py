@@ -77,8 +77,8 @@ class GAIL(LearnedSignal):
 
     @torch.no_grad()
     def reward(self, table: Table, rows: Array) -> Tensor:
-        logit, _ = self.discriminator.forward(self._inputs(table, rows), noisy=False)
-        return -self.strength * (1 - logit.sigmoid() * (1 - 1e-7)).log()
+        logit, _ = self.discriminator(self._inputs(table, rows), noisy=False)
+        return -self.strength * torch.log(1 - logit.sigmoid() * (1 - 1e-7))
 
     def update(self, table: Table, rows: Array) -> Metrics:
         discriminator = self.discriminator
@@ -110,7 +110,7 @@ class GAIL(LearnedSignal):
         """Keeps the output's gradient norm near 1 between the two, over every input."""
         pairs = zip(ours, theirs, strict=True)
         mixed = [a.lerp(b, torch.rand_like(a)).requires_grad_() for a, b in pairs]
-        probability = self.discriminator.forward(mixed, noisy=True)[0].sigmoid().sum()
+        probability = self.discriminator(mixed, noisy=True)[0].sigmoid().sum()
         gradients = torch.autograd.grad(
             probability, mixed, create_graph=True, materialize_grads=True
         )

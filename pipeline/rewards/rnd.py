@@ -24,7 +24,7 @@ class RND(LearnedSignal):
 
     def _error(self, table: Table, rows: Array) -> Tensor:
         inputs = self.encode_obs(table, rows)
-        return (self.predictor.forward(inputs) - self.target.forward(inputs)).square().sum(1)
+        return torch.square(self.predictor(inputs) - self.target(inputs)).sum(1)
 
     @torch.no_grad()
     def reward(self, table: Table, rows: Array) -> Tensor:

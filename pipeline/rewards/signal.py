@@ -9,7 +9,7 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from pipeline.aliases import released_names, with_released_methods
+from pipeline.aliases import released_names, with_released_keywords, with_released_methods
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
@@ -79,6 +79,7 @@ class RewardSignal(Stateful):
     #: False for a reward that a termination does not end, such as novelty.
     episodic = True
 
+    @with_released_keywords
     def __init__(self, settings: SignalSettings, context: SignalContext) -> None:
         self.gamma, self.strength = settings.gamma, settings.strength
         self.device = context.device
@@ -135,11 +136,12 @@ class LearnedSignal(RewardSignal):
         self.learning_rate = settings.learning_rate
 
     def encode_obs(self, table: Table, rows: Array) -> tuple[Tensor, ...]:
-        return self.inputs.forward(read(table, table.sensors, rows, self.device))
+        return tuple(self.inputs(read(table, table.sensors, rows, self.device)))
 
     def encode_actions(self, table: Table, rows: Array) -> Tensor:
         """[rows, width] the actions."""
-        return self.actions.forward(*read(table, ("continuous", "discrete"), rows, self.device))
+        actions: Tensor = self.actions(*read(table, ("continuous", "discrete"), rows, self.device))
+        return actions
 
     def update_normalizers(self, table: Table, rows: Array) -> None:
         self.inputs.update(table.obs, rows)

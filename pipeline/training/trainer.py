@@ -153,12 +153,12 @@ class Trainer(Stateful):
         if fresh and (source := algo.init_from or settings.init_from):
             warm_start(learner.networks(), name, source, folder)
         to_onnx(learner.policy)  # Better to fail now than after a night of training.
+        self._helper_has_work &= accelerate(learner)
 
         behavior = self.behaviors[name] = Behavior(name, spec, learner, settings, actor_seed)
         if self_play := algo.self_play_settings:
             pool_seed = derived_seed(seed, "roster")  # Another word would change every seed's run.
             behavior.opponents = OpponentPool(self_play, learner.policy, load, pool_seed)
-        self._helper_has_work &= accelerate(learner)
         policies = (each.learner.policy for each in self.behaviors.values())
         weights = max(sum(p.numel() for p in policy.parameters()) for policy in policies)
         choose_threads(settings.threads, weights, self._helper_has_work)

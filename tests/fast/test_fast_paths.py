@@ -5,6 +5,8 @@ import math
 import multiprocessing
 import os
 import threading
+from functools import partialmethod
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from pipeline.algos.ppo_loss import PPOLoss
 from pipeline.algos.sac import SAC
 from pipeline.fast import ppo, switch, threads
 from pipeline.fast.acting import NumpyActor, make_actor
+from pipeline.nets.distributions import Distribution
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 
@@ -131,6 +134,10 @@ class FlippedLoss(PPOLoss):
     policy_loss = negated(PPOLoss.policy_loss)
 
 
+class SameLoss(PPOLoss):
+    pass
+
+
 class FlippedSAC(SAC):
     policy_loss = negated(SAC.policy_loss)
 
@@ -178,6 +185,48 @@ def test_the_setting_and_an_edit_of_the_source_turn_every_path_off(monkeypatch, 
     monkeypatch.setattr(inspect, "getsource", lambda m: read(m) + "# edited" * (m is ppo_loss))
     monkeypatch.setattr(switch, "_is_unedited", switch._is_unedited.__wrapped__)
     assert is_fast(trainer(CARTPOLE)) == (False, False) and "were edited" in said.text
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (PPOLoss, "surrogate", staticmethod(lambda ratio, advantage, epsilon: ratio)),
+        (PPOLoss, "surrogate", partialmethod(PPOLoss.surrogate)),
+        (PPOLoss, "surrogate", mock.Mock()),
+        (Distribution, "entropy", torch.no_grad()(Distribution.entropy)),
+        (ppo_loss, "Distribution", type("Own", (Distribution,), {})),
+        (ppo_loss, "select_rows", mock.Mock()),
+        (Actor, "_step", lambda *arguments: None),
+    ],
+)
+def test_so_does_any_kind_of_patch(owner, name, replacement, monkeypatch):
+    monkeypatch.setattr(owner, name, replacement)
+    assert is_fast(trainer(CARTPOLE)) == (False, False)
+
+
+def test_a_hook_on_a_layer_is_used_in_acting_and_in_learning_alike():
+    def double(module, inputs, output):
+        fired.add(module)
+        return 2 * output if isinstance(module, torch.nn.Linear) else output
+
+    fired = set()
+    with torch.nn.modules.module.register_module_forward_hook(double):
+        made = advance(trainer(f"{CARTPOLE} algo.learning_rate=1e-12"), 300)
+    policy, critic = learner_of(made).networks().values()
+    assert fired >= {policy, policy.body, policy.body.mlp, policy.logits, critic, critic.head.layer}
+    assert made.behaviors["CartPole"].metrics.report()["Policy/KL"] < 1e-6
+
+    for register in (policy.logits.register_forward_hook, policy.logits.weight.register_hook):
+        switch.enabled = True
+        assert switch.applies_to(policy)
+        with register(double):
+            assert not switch.applies_to(policy)
+
+
+def test_a_subclass_that_changes_nothing_ends_where_the_plain_code_does():
+    line = f"algo=coma env.num_envs=4 {SMALL}"
+    own = change_in_weights(f"{line} algo.loss={__name__}.SameLoss")
+    assert torch.equal(own, change_in_weights(f"{line} fast_paths=false"))
 
 
 def test_a_subclass_of_the_policy_acts_for_itself():
