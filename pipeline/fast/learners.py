@@ -31,7 +31,8 @@ def accelerate(learner: Learner) -> bool:
         return False
     if isinstance(critic := learner.critic, GroupCritic):
         vars(critic).update(attend=partial(attention.attend, critic.attend))
-    if not learner.settings.shared_critic:
-        ppo = FastPPO(learner)
-        vars(learner).update(compute_gradients=ppo.compute_gradients, map_chunks=ppo.map_chunks)
-    return not learner.settings.shared_critic
+    if learner.settings.shared_critic:
+        return False
+    ppo = FastPPO(learner)
+    vars(learner).update(compute_gradients=ppo.compute_gradients, map_chunks=ppo.map_chunks)
+    return True

@@ -41,7 +41,7 @@ def ranking(comparison: Comparison, axis: Axis) -> Table:
 
 
 def _written(estimate: Estimate, written: Callable[[float], str]) -> str:
-    """An interval of no width is left out: from a few equal scores, it would read as certainty."""
+    """An interval is left out if it is NaN, or has no width and so would read as certainty."""
     value, low, high = map(written, estimate)
     return value if low == high else f"{value} ({low} to {high})"
 
@@ -52,17 +52,18 @@ def _arrival(times: Array) -> str:
 
 
 def _verdict(comparison: Comparison, group: Group) -> tuple[str, str]:
-    level = [
-        each for each in comparison.rivals if each.score.value == comparison.leader.score.value
-    ]
+    best = comparison.leader.score.value
     if group is comparison.leader:
-        return "tied" if level else "leads so far" if comparison.rivals else "winner", ""
+        if not comparison.rivals:
+            return "winner", ""
+        return "tied" if comparison.rivals[0].score.value == best else "leads so far", ""
     challenge = comparison.challenges[group.label]
+    chance = _written(challenge.chance, "{:.2f}".format)
+    if challenge.lost:
+        return "worse", chance
+    verdict = "tied" if group.score.value == best else "trails so far"
     # A bootstrap of a few seeds can be certain where the rank test is not.
-    shown = challenge.lost or challenge.chance.high >= 0.5
-    chance = _written(challenge.chance, "{:.2f}".format) if shown else "too few seeds"
-    tied = any(group is each for each in level)
-    return "worse" if challenge.lost else "tied" if tied else "trails so far", chance
+    return verdict, chance if challenge.chance.high >= 0.5 else "too few seeds"
 
 
 def trials(search: Sequence[Record]) -> Table:

@@ -10,11 +10,11 @@ import numpy as np
 from pipeline.data.arrays import Array
 from pipeline.errors import PipelineError, choices
 from pipeline.tracking.store import connect, store_file, store_uri
+from pipeline.tracking.views import TRAINING_MODE
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
-from pipeline.tracking.views import TRAINING_MODE
 
 Axis = Literal["steps", "ticks", "seconds"]
 #: What a curve can be drawn against.
