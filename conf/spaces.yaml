@@ -10,6 +10,19 @@ ppo: &on_policy
   buffer_size: [1024, 2048, 4096, 8192, 16384]
 mappo: *on_policy
 coma: *on_policy
+coma_2018:
+  learning_rate: tag(log, interval(3e-4, 1e-2))
+  beta: tag(log, interval(1e-4, 5e-2))
+  lambd: interval(0.6, 0.95)
+  target_update_interval: [5, 20, 150]
+  buffer_size: [256, 512, 2048]
+qmix: &value_decomposition
+  learning_rate: tag(log, interval(1e-4, 3e-3))
+  exploration_fraction: interval(0.05, 0.5)
+  target_update_interval: [25, 100, 400]
+  n_step: [1, 3, 5]
+  buffer_size: [10000, 50000, 250000]
+vdn: *value_decomposition
 sac:
   learning_rate: tag(log, interval(1e-4, 3e-3))
   tau: tag(log, interval(0.002, 0.05))

@@ -119,6 +119,19 @@ class Echo(Solo):
         return actions.discrete[:, 0] == self.secret
 
 
+class Forbidden(Echo):
+    """Has a third choice, which is masked."""
+
+    spec = vector_spec(2, branches=(3,))
+
+    def mask(self):
+        return np.tile([True, True, False], (self.count, 1))
+
+    def pay(self, actions):
+        assert (actions.discrete != 2).all()
+        return super().pay(actions)
+
+
 class Offset(Echo):
     """The bit is hidden far from zero."""
 

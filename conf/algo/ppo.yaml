@@ -14,6 +14,7 @@ num_epoch: 4 # passes over those transitions in each update
 lambd: 0.95 # the lambda of GAE
 time_horizon: null # also cut and bootstrap each agent's return every so many steps
 epsilon: 0.2 # the clip range of the probability ratio
+joint_ratio: false # clip one ratio for the whole action, and not one for each value and branch
 epsilon_schedule: constant # constant, or linear to move epsilon to 0.1
 beta: 0.005 # the weight of the entropy bonus
 beta_schedule: linear # constant, or linear to lower beta to 1e-5

@@ -14,6 +14,7 @@ host: null # the address to listen on; by default loopback
 base_port: null # worker i gets this + i; by default free ports, or 5004 for the Editor
 max_message_mb: 256 # the largest message that the game may send
 float_image_order: auto # the order of uncompressed images: chw, hwc, or auto to go by package
+critic_sensors: [] # the names of sensors that only critics see
 side_channels: [] # your own side channels, as package.module.Class
 
 engine:

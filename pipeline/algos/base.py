@@ -1,8 +1,8 @@
 """What the training loop asks of an algorithm."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,9 +13,12 @@ from pipeline.algos.recording import RecordingActor
 from pipeline.algos.settings import AlgoSettings, scheduled
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
+from pipeline.data.teams import TeamSpec, members_of
 from pipeline.memory import check_fits
 from pipeline.nets.players import Actor, Player
-from pipeline.nets.policy import Policy
+from pipeline.nets.policy import Policy, Squash
+from pipeline.nets.settings import NetworkSettings
+from pipeline.nets.teams import TeamPolicy
 from pipeline.rewards.signal import Metrics, SignalContext
 from pipeline.state import Stateful
 
@@ -28,6 +31,7 @@ class LearnerContext(SignalContext):
     demos: str | None
     load_player: Callable[[str], Player]  # from a run, an ONNX file or a function's name
     tick_progress: Callable[[], float] = lambda: 0.0  # the share of `max_ticks` that is used
+    networks: Mapping[str, NetworkSettings] = field(default_factory=dict)  # of a team's members
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -35,6 +39,14 @@ class LearnerContext(SignalContext):
 
     def new_seed(self) -> int:
         return int(self.rng.integers(2**63))
+
+    def new_policy(self, network: NetworkSettings, squash: Squash, greedy: bool = False) -> Policy:
+        """On the run's device. A team's has a policy inside it for each member."""
+        if not isinstance(self.spec, TeamSpec):
+            return Policy(self.spec, network, squash, greedy).to(self.device)
+        members = members_of("", self.spec).items()
+        policies = [Policy(spec, self.networks[name], squash, greedy) for name, spec in members]
+        return TeamPolicy(self.spec, policies).to(self.device)
 
 
 class Learner(Stateful):
@@ -57,7 +69,7 @@ class Learner(Stateful):
 
     @classmethod
     def build(cls, settings: Any, context: LearnerContext) -> "Learner":
-        policy = Policy(context.spec, settings.network, "clip").to(context.device)
+        policy = context.new_policy(settings.network, "clip")
         return cls(settings, context, policy, Table(context.spec))
 
     @property

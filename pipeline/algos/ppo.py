@@ -44,7 +44,9 @@ CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": Counter
 class PPOSettings(ReinforcementSettings):
     critic: Fixed[str]
     shared_critic: Fixed[bool]
-    loss: str | None = None  # A default, since the first release's runs do not name it.
+    # These two have defaults, since the first release's runs do not name them.
+    loss: str | None = None
+    joint_ratio: bool = False
     num_epoch: Count
     lambd: Share
     time_horizon: Count | None
@@ -54,6 +56,13 @@ class PPOSettings(ReinforcementSettings):
     beta_schedule: Schedule
     normalize_values: bool
     optimistic_critic: bool
+
+    @property
+    def obstacle_to_teams(self) -> str | None:
+        keys = ["shared_critic"] * self.shared_critic
+        keys += ["behavioral_cloning"] * bool(self.behavioral_cloning)
+        keys += self.reward_signals.keys() - {"extrinsic", "curiosity", "rnd"}
+        return f"{min(keys)} works on one behaviour at a time" if keys else None
 
     @field_validator("critic")
     @classmethod
@@ -97,13 +106,14 @@ class PPO(ReinforcementLearner):
         super().__init__(settings, context, policy, table, signals)
         self.settings, self.critic = settings, critic
         self.loss: PPOLoss = (locate(settings.loss) if settings.loss else PPOLoss)(policy, critic)
+        self.loss.joint_ratio = settings.joint_ratio
         self.adam = Adam([*policy.parameters(), *critic.parameters()], settings.max_grad_norm)
         self.collected = 0  # transitions since the last update
 
     @classmethod
     def build(cls, settings: PPOSettings, context: LearnerContext) -> Self:
         spec, network = context.spec, settings.network
-        policy = Policy(spec, network, "clip").to(context.device)
+        policy = context.new_policy(network, "clip")
         signals = build_signals(settings, context)
         if settings.shared_critic and len(spec.sensors) > len(policy.spec.sensors):
             raise PipelineError("shared_critic: a critic-only sensor needs a critic of its own.")

@@ -39,9 +39,11 @@ class RolloutBatch:
 class PPOLoss(Stateful):
     """Schulman et al. 2017, eq. 9, negated for descent.
 
-    As in ML-Agents, each continuous value and each branch has a probability ratio of its own.
-    Unlike there, the value loss is not clipped.
+    As in ML-Agents, each continuous value and each branch has a probability ratio of its own,
+    unless `joint_ratio` makes one of them all, as in the paper. The value loss is not clipped.
     """
+
+    joint_ratio = False
 
     def __init__(self, policy: Policy, critic: Critic) -> None:
         self.policy, self.critic = policy, critic
@@ -58,11 +60,13 @@ class PPOLoss(Stateful):
         parts = (batch.raw, batch.discrete, batch.log_probs, batch.advantage)
         raw, discrete, old_log_probs, advantage = select_rows(parts, index)
         mask = None if batch.mask is None else batch.mask.index_select(0, index)
-        memory = minibatch.starts(batch.memory) if self.policy.memory else None
+        memory = minibatch.starts(batch.memory) if self.policy.settings.memory else None
         outputs = self.policy(select_rows(batch.inputs, index), minibatch, memory)
         distribution = Distribution(self.policy.spec.actions, outputs, mask)
 
         log_ratio = distribution.log_probs(raw, discrete) - old_log_probs
+        if self.joint_ratio:
+            log_ratio = log_ratio.sum(1, keepdim=True)
         ratio = log_ratio.exp()
         objective = self.surrogate(ratio, advantage, epsilon)
         if objective.numel() > ratio.numel():  # As when [N] and [N, 1] broadcast to [N, N].

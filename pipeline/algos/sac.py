@@ -111,7 +111,7 @@ class SAC(ReinforcementLearner):
     @classmethod
     def build(cls, settings: SACSettings, context: LearnerContext) -> Self:
         spec, network = context.spec, settings.network
-        policy = Policy(spec, network, "tanh").to(context.device)
+        policy = context.new_policy(network, "tanh")
         signals = build_signals(settings, context)
         check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
         replay = ReplayBuffer(spec, settings.buffer_size, memory=network.memory_size)

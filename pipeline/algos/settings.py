@@ -4,8 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from pipeline.data.specs import ActionSpec
+from pipeline.errors import PipelineError
 from pipeline.nets.settings import NetworkSettings
-from pipeline.rewards.signal import Signals
+from pipeline.rewards.signal import Extrinsic, Signals
 from pipeline.settings import (
     Component,
     Count,
@@ -17,6 +19,7 @@ from pipeline.settings import (
     Share,
     as_declared_by_target,
     invalid,
+    locate,
 )
 
 Schedule = Literal["linear", "constant"]
@@ -47,6 +50,11 @@ class AlgoSettings(Component):
     @property
     def self_play_settings(self) -> "SelfPlaySettings | None":
         return None
+
+    @property
+    def obstacle_to_teams(self) -> str | None:
+        """Why one learner with these settings cannot train a team of several behaviours."""
+        return f"{self.name} trains one behaviour at a time"
 
     @model_validator(mode="after")
     def _a_sequence_fits_a_batch(self) -> Self:
@@ -100,4 +108,37 @@ class ReinforcementSettings(AlgoSettings):
     def _a_batch_fits_the_buffer(self) -> Self:
         if self.batch_size > self.buffer_size:
             raise invalid("batch_size", f"should be at most buffer_size ({self.buffer_size}).")
+        return self
+
+
+class DiscreteTeamSettings(ReinforcementSettings):
+    """For the published team baselines, which choose among discrete actions for the reward."""
+
+    @property
+    def gamma(self) -> float:
+        return self.reward_signals["extrinsic"].gamma
+
+    @property
+    def obstacle_to_teams(self) -> str | None:
+        return None
+
+    def check_actions(self, actions: ActionSpec, one_branch: bool = False) -> None:
+        if actions.continuous or (one_branch and len(actions.branches) > 1):
+            raise PipelineError(
+                f"{self.name} needs {'one discrete branch' if one_branch else 'discrete actions'}, "
+                f"and these agents have {actions}. Use coma or mappo, which take any actions."
+            )
+
+    @model_validator(mode="after")
+    def _only_the_reward(self) -> Self:
+        signals = self.reward_signals.items()
+        keys = [
+            f"reward_signals.{name}"
+            for name, signal in signals
+            if name != "extrinsic" or locate(signal.target) is not Extrinsic
+        ]
+        keys += ["behavioral_cloning"] * bool(self.behavioral_cloning)
+        keys += ["network.deterministic"] * self.network.deterministic
+        if keys:
+            raise invalid(keys[0], f"{self.name} does not support it. Use coma or mappo.")
         return self

@@ -49,6 +49,7 @@ class Curriculum(Stateful):
         self.revisited: dict[str, float] | None = None  # each schedule's level, while revisiting
         self.revisits_due = 0.0  # episodes that are due to earlier lessons
         self.arena_tags = np.zeros(0, np.int64)  # of the latest episode in each arena
+        self.team_of: dict[str, str] = {}  # by behaviour, the name that its results come under
         self._reported: set[str] = set()
         self._episodes = 0
 
@@ -101,6 +102,11 @@ class Curriculum(Stateful):
             if before < _EPISODES_BEFORE_A_WARNING <= self._episodes:
                 self._warn_about_missing_statistics()
 
+    def record_member(self, member: str, rewards: Array, arenas: Array) -> None:
+        """The own rewards of a team's agents that have ended."""
+        if self.schedules:
+            self.record("reward", member, rewards[[*map(self.counts, arenas)]], member=True)
+
     def record_statistic(self, statistic: Statistic) -> None:
         values, arena = statistic.values, statistic.arena
         if self.schedules and arena is not None:
@@ -108,11 +114,17 @@ class Curriculum(Stateful):
             values = values[self.arena_tags[arena] == self.phase]
         self.record(statistic.name, None, values[: 0 if arena is None and self.revisited else None])
 
-    def record(self, measure: str, behavior: str | None, values: Array) -> None:
+    def record(
+        self, measure: str, behavior: str | None, values: Array, member: bool = False
+    ) -> None:
+        """Those of a team's `member` count only for a criterion that names it."""
         self._reported.add(measure)
         for schedule in self.schedules.values():
             watched, whose = schedule.measure() or (None, None)
-            if watched == measure and len(values) and (not behavior or whose in (None, behavior)):
+            if whose and measure != "reward":  # Only that is a member's own.
+                whose = self.team_of.get(whose, whose)
+            wanted = not behavior or whose == behavior or not (whose or member)
+            if watched == measure and len(values) and wanted:
                 schedule.record(values)
 
     def advance(self, progress: Progress) -> tuple[bool, bool]:
@@ -164,7 +176,7 @@ class Curriculum(Stateful):
             if behavior is None and len(behaviors) > 1 and (own or measure == "progress"):
                 raise PipelineError(
                     f"{where}.behavior: there are several behaviours, so name the one whose "
-                    f"results count. Valid choices: {', '.join(sorted(behaviors))}."
+                    f"results count. Valid choices: {', '.join(sorted(self.team_of or behaviors))}."
                 )
 
     def named_behaviors(self) -> dict[str, str]:

@@ -84,7 +84,7 @@ class GroupCredit:
             target, passing = np.where(passing, target[target], target), passing & passing[target]
 
         # A critic with memory values a moment once for each row. The oldest agent's is used.
-        holder = self.members[:, 0].copy()
+        self.holder = holder = self.members[:, 0].copy()  # [moments] the row that stands for each
         order = np.lexsort((table["age"], _PREFERENCE[table["status"]]))
         holder[self.moment[order]] = order
         target = np.where(deciding, target[self.moment], NONE)

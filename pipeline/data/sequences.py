@@ -17,6 +17,14 @@ def follow(links: Array, starts: Array, length: int) -> Array:
     return sequences
 
 
+def chains(table: Table, rows: Array) -> Array:
+    """[S, L] these sorted `rows` in the longest sequences that they make, as places among them."""
+    following = table["next"][rows]
+    place = rows.searchsorted(following).clip(max=len(rows) - 1)
+    links = np.where(rows[place] == following, place, NONE)
+    return follow(links, np.setdiff1d(np.arange(len(rows)), links), len(rows))
+
+
 def chunks(table: Table, length: int) -> Array:
     """[S, at most `length`] every transition once, in the longest sequences that fit."""
     rows = table.transitions()

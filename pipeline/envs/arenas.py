@@ -3,15 +3,18 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data.arrays import Array
+from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, Actions, Step
+from pipeline.envs.global_state import GlobalState
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvContext, Statistic, Tick
+from pipeline.envs.protocol import EnvContext, Statistic, Tick, agent_id_sensor
 from pipeline.envs.slots import Slots
 from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
 from pipeline.envs.third_party import ArenaSettings, Game, Report, kind_of
@@ -34,6 +37,7 @@ class _Row(NamedTuple):
     group: int
     team: int
     group_reward: float
+    state: Any
 
 
 class Arenas:
@@ -54,14 +58,20 @@ class Arenas:
         self._keys: set[str] = set()  # of the infos that the first episodes ended with
         self._episodes = 0
         self._behaviors = games[0].behaviors()
+        self._state = GlobalState(games[0]) if settings.global_state else None
+        self._states: list[Any] = [None] * len(games)  # the latest of each arena
+        self._ids: dict[Hashable, Array] = {}  # one-hot, among the agents of its kind
+        for kind in set(self._behaviors.values()) if settings.agent_id else ():
+            agents = [agent for agent, own in self._behaviors.items() if own == kind]
+            self._ids |= zip(agents, np.eye(len(agents), dtype=np.float32), strict=True)
+        self.specs: dict[str, BehaviorSpec] = {}
+        groups = defaultdict(set)
         for agent in self._behaviors:
-            self._membership(games[0], agent)
+            behavior, group, _ = self._membership(games[0], agent)
+            groups[group].add(behavior)
+        self.teammates = list(groups.values())
         self._check_names(context)
         self.frames_per_second = max(games[0].env.metadata.get("render_fps", 10), 4)
-
-    @property
-    def specs(self) -> dict[str, Any]:
-        return {name: spaces.spec for name, spaces in self._spaces.items()}
 
     def set_parameters(self, parameters: Parameters) -> None:
         self._parameters = parameters
@@ -108,12 +118,23 @@ class Arenas:
 
     def _membership(self, game: Game, agent: Hashable) -> _Membership:
         settings = self._settings
-        behavior = self._behaviors.get(agent) or kind_of(agent)
+        behavior = kind = self._behaviors.get(agent) or kind_of(agent)
+        if agent not in self._behaviors and (settings.agent_id or not settings.share_policy):
+            raise PipelineError(
+                f"env.{'agent_id' if settings.agent_id else 'share_policy'}: the agent '{agent}' "
+                "is not among the environment's possible_agents. List every agent there."
+            )
+        if not settings.share_policy and [*self._behaviors.values()].count(kind) > 1:
+            behavior = agent if isinstance(agent, str) else f"{kind}_{agent}"
         if behavior not in self._spaces:
             self._spaces[behavior] = Spaces(*game.spaces(agent), settings.entities, settings.goals)
+            spec = self._spaces[behavior].spec
+            more = (agent_id_sensor(len(self._ids[agent])),) if self._ids else ()
+            sensors = (*spec.sensors, *more, *(self._state.sensors if self._state else ()))
+            self.specs[behavior] = replace(spec, sensors=sensors)
         group: Hashable = ("alone", agent)
         if settings.groups == "kind" or (settings.groups == "auto" and not game.takes_turns):
-            group = behavior
+            group = kind
         elif isinstance(settings.groups, tuple):
             group = next((names for names in settings.groups if str(agent) in names), group)
         # Agents that come and go under ever new names are not given a team each.
@@ -124,6 +145,11 @@ class Arenas:
         memberships, pending = self._memberships[arena], self._pending_rewards[arena]
         if self._settings.shared_reward != "none":
             reports = self._share(arena, reports)
+        if self._state:
+            state = self._state.read(self._games[arena], reports)
+            if state is None and any(report.status == ACTIVE for report in reports):
+                raise PipelineError("env.global_state: put 'state' in the info of every step.")
+            self._states[arena] = self._states[arena] if state is None else state
         for report in reports:
             agent = report.agent
             if agent not in memberships:
@@ -133,7 +159,8 @@ class Arenas:
             behavior, group, team = memberships[agent]
             slot = self._slots[behavior].take((arena, agent))
             number = self._groups.take((arena, group), member=agent)
-            rows[behavior].append(_Row(report, arena, slot, number, team, pending.pop(agent, 0.0)))
+            shared, state = pending.pop(agent, 0.0), self._states[arena]
+            rows[behavior].append(_Row(report, arena, slot, number, team, shared, state))
         for report in reports:
             if report.status != ACTIVE and report.agent in memberships:
                 self._leave(arena, report.agent)
@@ -163,13 +190,16 @@ class Arenas:
         tick, self._asking = Tick({}, ticks), {}
         for name, added in rows.items():
             spaces = self._spaces[name]
-            reports, arena, slot, group, team, group_reward = zip(*added, strict=True)
-            _, observations, infos, rewards, status = zip(*reports, strict=True)
+            reports, arena, slot, group, team, group_reward, states = zip(*added, strict=True)
+            agents, observations, infos, rewards, status = zip(*reports, strict=True)
+            obs = spaces.stack(observations)
+            obs += [np.array([self._ids[agent] for agent in agents])] if self._ids else []
+            obs += self._state.spaces.stack(states) if self._state else []
             ended = [row for row in added if row.report.status != ACTIVE and row.report.info]
             stated = any("outcome" in row.report.info for row in ended)
             tick.steps[name] = Step.of(
                 slot,
-                spaces.stack(observations),
+                obs,
                 rewards,
                 status,
                 mask=spaces.masks(list(map(mask_in, observations, infos))),

@@ -23,7 +23,8 @@ def make(settings: ArenaSettings, context: EnvContext) -> Environment:
     first = _make_one(settings)
     spec = first.spec
     # A vector form shares its attributes among its copies, so it cannot vary them by episode.
-    one_by_one = context.parameters or context.render or settings.statistics
+    one_by_one = any((context.parameters, context.render, settings.statistics))
+    one_by_one |= settings.global_state or settings.agent_id
     if spec and spec.vector_entry_point and not one_by_one and settings.shared_reward == "none":
         first.close()
         vector = gymnasium.make_vec(spec.id, settings.num_envs, **settings.kwargs)
@@ -107,8 +108,8 @@ class SeveralAgents:
 
     def reset(self, seed: int) -> list[Report]:
         self._ticks, self._ended[:] = 0, False
-        observations, _ = self.env.reset(seed=seed)
-        return [Report(agent, observations[agent]) for agent in self._agents]
+        observations, info = self.env.reset(seed=seed)
+        return [Report(agent, observations[agent], info) for agent in self._agents]
 
     def step(self, actions: dict[Hashable, Any]) -> list[Report]:
         # An agent that has ended still has a place in the tuple.
@@ -138,7 +139,7 @@ class GymVector:
         self._rng = np.random.default_rng(seed)
         self._slots = np.arange(vector.num_envs)
         self._asking = self._slots
-        self.specs = {behavior: spaces.spec}
+        self.specs, self.teammates = {behavior: spaces.spec}, [[behavior]]
 
     def set_parameters(self, parameters: Parameters) -> None:
         if parameters:

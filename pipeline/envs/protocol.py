@@ -1,6 +1,6 @@
 """The protocol that every environment implements."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkable
@@ -9,9 +9,10 @@ from pydantic import BeforeValidator
 
 from pipeline.aliases import released_names
 from pipeline.data.arrays import Array
-from pipeline.data.specs import BehaviorSpec
+from pipeline.data.specs import BehaviorSpec, Sensor
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters, Span
+from pipeline.errors import PipelineError
 from pipeline.settings import Component, Count, Natural, Positive, Settings, as_declared_by_target
 
 
@@ -86,6 +87,17 @@ class ChecksParameters(Protocol):
         """Sees each lesson before training begins, and may raise PipelineError."""
 
 
+@runtime_checkable
+class DeclaresTeammates(Protocol):
+    """An environment that knows its agents in advance, and so can honour `share_policy`."""
+
+    teammates: Collection[Collection[str]]  # for each group, its members' behaviours
+
+
+def agent_id_sensor(agents: int) -> Sensor:
+    return Sensor("agent_id", (agents,))
+
+
 @dataclass(frozen=True)
 class EnvContext:
     """What the run tells an environment that it is about to make."""
@@ -120,12 +132,36 @@ class EnvSettings(Component):
     kwargs: dict[str, Any]
     difficulty: dict[str, Span]
     restarts: Restarts
-    endless_groups: bool | None = None  # A default, since users' own YAML files need not name it.
+    # These have defaults, since users' own YAML files need not name them.
+    endless_groups: bool | None = None
+    global_state: bool = False
+    agent_id: bool = False
+    share_policy: bool = True
 
     @property
     def label(self) -> str:
         """What a run is named after."""
         return self.name
+
+    @property
+    def critic_sensor_names(self) -> tuple[str, ...]:
+        """Those that the user has named."""
+        return ()
+
+    def build(self, *arguments: Any) -> Environment:
+        """Refuses a setting that the environment has not acted on."""
+        env: Environment = super().build(*arguments)
+        sensors = [sensor for spec in env.specs.values() for sensor in spec.sensors]
+        if self.global_state and all(sensor.role != "critic" for sensor in sensors):
+            problem = "global_state: it declares no state. For Unity, set env.critic_sensors"
+        elif self.agent_id and all(sensor.name != "agent_id" for sensor in sensors):
+            problem = "agent_id: it does not number its agents. Have each observe its own number"
+        elif not self.share_policy and not isinstance(env, DeclaresTeammates):
+            problem = "share_policy: it does not number its agents. Give each its own behaviour"
+        else:
+            return env
+        env.close()
+        raise PipelineError(f"env.{problem.replace(': it', f': {self.label}')}.")
 
 
 AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]

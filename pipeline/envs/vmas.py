@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from gymnasium import spaces
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvContext, EnvSettings, Tick
+from pipeline.envs.protocol import EnvContext, EnvSettings, Tick, agent_id_sensor
 from pipeline.envs.spaces import Spaces
 from pipeline.envs.third_party import explaining_kwargs, kind_of
 from pipeline.errors import PipelineError, choices
 
 
 class VmasSettings(EnvSettings):
+    groups_span_behaviors = True
+
     id: str
 
     @property
@@ -49,11 +52,27 @@ class Vmas:
                 terminated_truncated=True,
                 **settings.kwargs,
             )
-        self._members: dict[str, list[int]] = defaultdict(list)
+        kinds: dict[str, list[int]] = defaultdict(list)
         for index, agent in enumerate(self._env.agents):
-            self._members[kind_of(agent.name)].append(index)
+            kinds[kind_of(agent.name)].append(index)
+        self._members: dict[str, list[int]] = defaultdict(list)  # by behaviour
+        self._teams: dict[str, int] = {}
+        self._ids: dict[int, Array] = {}  # one-hot, among the agents of its kind
+        self.teammates: list[set[str]] = [set() for _ in kinds]
+        for team, (kind, agents) in enumerate(kinds.items()):
+            for index in agents:
+                shared = settings.share_policy or len(agents) == 1
+                name = kind if shared else self._env.agents[index].name
+                self._members[name].append(index)
+                self._teams[name] = team
+                self.teammates[team].add(name)
+            if settings.agent_id:
+                self._ids |= zip(agents, np.eye(len(agents), dtype=np.float32), strict=True)
         self._spaces = {name: self._spaces_of(name) for name in self._members}
         self.specs = {name: each.spec for name, each in self._spaces.items()}
+        for name, spec in self.specs.items() if self._ids else ():
+            sensor = agent_id_sensor(len(self._ids[self._members[name][0]]))
+            self.specs[name] = replace(spec, sensors=(*spec.sensors, sensor))
 
     def set_parameters(self, parameters: Parameters) -> None:
         if parameters:
@@ -96,17 +115,21 @@ class Vmas:
     ) -> dict[str, Step]:
         """These copies' reports, agent after agent. `reward` is [agents, E] and `status` [E]."""
         steps = {}
-        for team, (name, members) in enumerate(self._members.items()):
+        for name, members in self._members.items():
             sensors = zip(
                 *(self._spaces[name].observe(_arrays(seen[i])) for i in members), strict=True
             )
-            arena = np.tile(copies, len(members))
+            obs = [np.concatenate([part[copies] for part in parts]) for parts in sensors]
+            if self._ids:
+                obs.append(np.array([self._ids[i] for i in members]).repeat(len(copies), 0))
+            arena, team = np.tile(copies, len(members)), self._teams[name]
             steps[name] = Step.of(
                 arena * len(members) + np.arange(len(members)).repeat(len(copies)),
-                [np.concatenate([part[copies] for part in parts]) for parts in sensors],
+                obs,
                 0.0 if reward is None else reward[members][:, copies].ravel(),
                 ACTIVE if status is None else status[arena],
-                group=arena,
+                group=arena * len(self.teammates) + team,
+                arena=arena,
                 team=team,
             )
         return steps

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvContext, Environment, EnvSettings
+from pipeline.envs.teams import Teams
 from pipeline.envs.workers import make_environment
 from pipeline.evaluation.matches import Match, PlayerFactory, Rival, Scores
 
@@ -37,7 +38,8 @@ class EvalEnvFactory:
 
     def play(self, ours: PlayerFactory, seed: int, episodes: int) -> dict[str, Scores]:
         with self.open(seed, episodes) as env:
-            match = Match(env, episodes, ours, None, self.settings.endless_groups)
+            teams = Teams(env, self.settings)
+            match = Match(env, episodes, ours, None, self.settings.endless_groups, teams=teams)
             return match.play(self.max_ticks)
 
     def play_against(
@@ -47,9 +49,10 @@ class EvalEnvFactory:
         ranks: dict[int, int] = {}
         scores: dict[str, Scores] = defaultdict(Scores)
         with self.open(seed, games) as env:
+            teams = Teams(env, self.settings)
             for parity, count in enumerate([games - games // 2, games // 2]):
                 rival = Rival(theirs, parity, ranks)
-                match = Match(env, count, ours, rival, self.settings.endless_groups)
+                match = Match(env, count, ours, rival, self.settings.endless_groups, teams=teams)
                 for name, part in match.play(self.max_ticks).items():
                     scores[name] += part
         return dict(scores)

@@ -11,9 +11,12 @@ from pipeline.data.arrays import Array
 from pipeline.data.episodes import EpisodeTracker, StepInfo
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
+from pipeline.data.teams import members_of
 from pipeline.envs.protocol import Environment, Tick
+from pipeline.envs.teams import Teams
 from pipeline.errors import PipelineError
 from pipeline.nets.players import Player, act_by_player
+from pipeline.nets.teams import player_for
 from pipeline.self_play.sides import Sides, sides_of
 
 log = logging.getLogger(__name__)
@@ -26,16 +29,16 @@ StepCallback = Callable[[str, Step, Array, Actions | None, Array], None]
 
 @dataclass
 class Scores:
-    """One behaviour's episodes."""
+    """One behaviour's episodes, or one team's."""
 
     score: list[float] = field(default_factory=list)
     length: list[int] = field(default_factory=list)
     result: list[float] = field(default_factory=list)  # 1 won, 0.5 drawn, 0 lost
+    team: tuple[str, ...] = ()  # the behaviours that these are the scores of
 
     def __add__(self, other: "Scores") -> "Scores":
-        return Scores(
-            self.score + other.score, self.length + other.length, self.result + other.result
-        )
+        lists = (self.score + other.score, self.length + other.length, self.result + other.result)
+        return Scores(*lists, self.team or other.team)
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,17 @@ class Match:
         rival: Rival | None = None,
         endless: bool | None = None,
         watcher: StepCallback | None = None,
+        teams: Teams | None = None,
     ) -> None:
+        """Without `teams`, each behaviour is scored by itself."""
         self._env, self._wanted, self._rival, self._watcher = env, episodes, rival, watcher
         self._factories = [ours] if rival is None else [ours, rival.player_factory]
+        self._teams, self._endless = teams or Teams(env), endless
+        self._teams.form_declared()
+        self._start()
+
+    def _start(self) -> None:
+        endless = self._endless
         self._players: dict[str, list[Player]] = {}
         self._played: set[int] = set()  # the factories that have played
         self._one_sided = 0  # ticks on which agents ended before all of them had
@@ -79,13 +90,16 @@ class Match:
 
     def ticks(self) -> Iterator[None]:
         """Yields whenever the environment is in a new state, until the episodes have ended."""
-        tick = self._env.reset()
+        teams = self._teams
+        teams.form(tick := self._env.reset(), reset=True)
         while True:
-            actions = self._act(tick)
+            actions = teams.split(self._act(teams.join(tick)))
             if self._enough() and not any(self._open.values()) and not self._undecided:
                 return
             yield
-            tick = self._env.step(actions)
+            if teams.form(tick := self._env.step(actions), reset=False):
+                self._start()  # The scores so far were of parts of a team.
+                teams.form(tick := self._env.reset(), reset=True)
 
     def play(self, max_ticks: int) -> dict[str, Scores]:
         """`max_ticks` is how long to go on with no scored episode ending."""
@@ -123,9 +137,10 @@ class Match:
             self._record_results(dict.fromkeys(self._sides.abandon(name, slots), 0.5))
         reports = {}
         for name, step in tick.steps.items():
-            step.check(spec := self._env.specs[name], f"Behaviour '{name}'")
+            step.check(spec := self._teams.specs[name], f"Behaviour '{name}'")
             if name not in self._players:
-                self._players[name] = [make(name, spec.for_policy) for make in self._factories]
+                self._players[name] = [player_for(name, spec, make) for make in self._factories]
+                self.scores[name].team = tuple(members_of(name, spec))
             reports[name] = step, (info := self._trackers[name].record(step))
             self._open[name].difference_update(info.merged.tolist())
         admitting = not self._enough()
@@ -162,7 +177,7 @@ class Match:
             for each in sides_of(step)[episodes.last].tolist() if self._rival else ():
                 self._undecided[each].append(name)
             admit(info.restarted)
-        actions, players, spec = None, self._players[name], self._env.specs[name]
+        actions, players, spec = None, self._players[name], self._teams.specs[name]
         if len(step) > step.ended:
             actions = act_by_player(players.__getitem__, side, step, info.age, spec)
         if self._watcher and scored is not None:

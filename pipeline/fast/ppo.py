@@ -117,9 +117,13 @@ class FastPPO:
             branches.append((chosen - probs, probs * (log + entropies)))
 
         log_ratio = log_probs - old_log_probs
+        if self._loss.joint_ratio:
+            log_ratio = log_ratio.sum(0, keepdims=True)
         ratio = np.exp(log_ratio)
         unclipped, clipped = ratio * advantage, ratio.clip(1 - epsilon, 1 + epsilon) * advantage
         d_log_probs = unclipped * (unclipped <= clipped) * (-1 / unclipped.size)
+        if self._loss.joint_ratio:
+            d_log_probs = d_log_probs.repeat(len(log_probs), 0)
 
         gradients = []
         if policy.log_std is not None:

@@ -41,10 +41,11 @@ class ResultsFolder:
     def on_checkpoint(self, trainer: Trainer) -> None:
         logs, keep = self._folder / "run_logs", trainer.settings.keep_checkpoints
         status = read_json(logs / "training_status.json")
-        for name, behavior in trainer.behaviors.items():
+        for name, policy in trainer.live_policies.items():
+            behavior = trainer.behaviors[trainer.team_of[name]]
             steps, safe = behavior.learner.steps, safe_name(name)
             path = self._folder / safe / f"{safe}-{steps}.onnx"
-            export(behavior.learner.policy, path)
+            export(policy, path)
             entry: dict[str, Any] = {
                 "steps": steps,
                 "file_path": str(path),

@@ -17,7 +17,7 @@ from pipeline.nets.encoders import Body, Encoder
 from pipeline.nets.layers import HEADS, MASKED, MLP, linear
 from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
-from pipeline.nets.preprocessing import ActionPreprocessor, Preprocessor
+from pipeline.nets.preprocessing import ActionPreprocessor, preprocessor_for
 from pipeline.nets.settings import NetworkSettings
 
 
@@ -77,7 +77,7 @@ class Critic(nn.Module):
         self, spec: BehaviorSpec, network: NetworkSettings, streams: int, memory: LSTM | None = None
     ) -> None:
         super().__init__()
-        self.inputs = Preprocessor(spec.sensors, network.normalize)
+        self.inputs = preprocessor_for(spec, network.normalize)
         self.actions = ActionPreprocessor(spec.actions)
         self.memory = memory
         if memory is None and network.memory:

@@ -112,7 +112,7 @@ class _Deployed(nn.Module):
             branches = [logits[:, span] for span in spec.spans]
             sampled = concat([torch.multinomial(branch.softmax(1), 1) for branch in branches])
             best = concat([branch.argmax(1, keepdim=True) for branch in branches])
-            for chosen in (sampled, best):
+            for chosen in (best if policy.greedy else sampled, best):
                 results.append(chosen + torch.tensor(spec.first) if spec.first else chosen)
         if memory_size:
             results.append(memory.reshape(-1, 1, memory_size))

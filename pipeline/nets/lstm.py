@@ -29,6 +29,13 @@ class Sequences:
         place = np.flatnonzero(filled[:, :length])
         return cls(matrix[filled], matrix[:, 0], place, length)
 
+    def among(self, chosen: Array) -> tuple["Sequences", Array]:
+        """The whole sequences that the `chosen` of the N rows make, and their numbers here."""
+        sequence, position = np.divmod(self.place[chosen], self.length)
+        numbers, sequence = np.unique(sequence, return_inverse=True)
+        place = sequence * self.length + position
+        return Sequences(self.rows[chosen], self.first[numbers], place, self.length), numbers
+
     def starts(self, values: Tensor) -> Tensor:
         """Of values for each row of the table, those at which the sequences start."""
         return values.index_select(0, tensor(self.first, values.device))

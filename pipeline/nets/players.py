@@ -58,7 +58,7 @@ class _PlayerWithMemory(Stateful):
         return np.asarray(self.memories[step.slot] * (age > 0)[:, None])
 
 
-def _best(scores: Array, mask: Array | None, spec: ActionSpec) -> Array:
+def best_allowed(scores: Array, mask: Array | None, spec: ActionSpec) -> Array:
     """[N, branches] the allowed choice with the highest score."""
     scores = scores if mask is None else np.where(mask, scores, -np.inf)
     best = np.empty((len(scores), len(spec.spans)), np.int64)
@@ -82,7 +82,7 @@ class Actor(_PlayerWithMemory):
 
     def __init__(self, policy: Policy, seed: int, deterministic: bool = False) -> None:
         super().__init__(policy.spec, seed, policy.settings.memory_size)
-        self.policy, self.deterministic = policy, deterministic
+        self.policy, self.deterministic = policy, deterministic or policy.greedy
         self._device = policy.device
 
     def act(self, step: Step, age: Array) -> Actions:
@@ -102,7 +102,9 @@ class Actor(_PlayerWithMemory):
             continuous = spec.middle + spec.reach * self.policy.squashed(raw)
         if spec.branches and not self.deterministic:  # The Gumbel-max trick.
             scores = scores - np.log(self.rng.standard_exponential(scores.shape))
-        return Decision(Actions(continuous, _best(scores, step.mask, spec)), raw, outputs, memory)
+        return Decision(
+            Actions(continuous, best_allowed(scores, step.mask, spec)), raw, outputs, memory
+        )
 
     def _step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
         with torch.inference_mode():
@@ -116,7 +118,7 @@ class RandomPlayer(_PlayerWithMemory):
         spec = self.spec.actions
         unit = self.rng.uniform(-1, 1, (len(step), spec.continuous)).astype(np.float32)
         scores = self.rng.random((len(step), spec.choices))
-        return Actions(spec.middle + spec.reach * unit, _best(scores, step.mask, spec))
+        return Actions(spec.middle + spec.reach * unit, best_allowed(scores, step.mask, spec))
 
 
 Script = Callable[[Sequence[Array], Array | None], Any]

@@ -29,9 +29,13 @@ class Policy(nn.Module):
     `squash` says how a raw Gaussian sample u becomes an action in -1..1. With `clip` it is
     clip(u, -3, 3) / 3 and the deviation is the same in every state, as in ML-Agents' PPO. With
     `tanh` the deviation depends on the state, as in SAC.
+
+    A `greedy` policy's logits are Q-values, so it plays the highest and does not sample.
     """
 
-    def __init__(self, spec: BehaviorSpec, settings: NetworkSettings, squash: Squash) -> None:
+    def __init__(
+        self, spec: BehaviorSpec, settings: NetworkSettings, squash: Squash, greedy: bool = False
+    ) -> None:
         super().__init__()
         actions = spec.actions
         if not actions.continuous + actions.choices:
@@ -39,7 +43,7 @@ class Policy(nn.Module):
         hidden = {sensor.name for sensor in spec.sensors if sensor.role == "critic"}
         encoders = {name: path for name, path in settings.encoders.items() if name not in hidden}
         spec, settings = spec.for_policy, settings.model_copy(update={"encoders": encoders})
-        self.spec, self.settings, self.squash = spec, settings, squash
+        self.spec, self.settings, self.squash, self.greedy = spec, settings, squash, greedy
         self.inputs = Preprocessor(spec.sensors, settings.normalize)
         self.actions = ActionPreprocessor(actions)
         self.body = Body(spec.sensors, settings)
@@ -100,13 +104,15 @@ class Policy(nn.Module):
             "spec": dataclasses.asdict(self.spec),
             "network": self.settings.plain(),
             "squash": self.squash,
+            "greedy": self.greedy,
             "weights": self.state_dict(),
         }
 
     @classmethod
     def from_checkpoint(cls, saved: dict[str, Any]) -> Self:
         spec = BehaviorSpec.from_plain(saved["spec"])
+        network = NetworkSettings.parse(saved["network"])
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb a run's random state.
-            policy = cls(spec, NetworkSettings.parse(saved["network"]), saved["squash"])
+            policy = cls(spec, network, saved["squash"], saved.get("greedy", False))
         policy.load_state_dict(saved["weights"])
         return policy

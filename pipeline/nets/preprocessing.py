@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from pipeline.aliases import with_released_methods
 from pipeline.data.arrays import Array
-from pipeline.data.specs import ActionSpec, Sensor
+from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.data.teams import TeamSpec
 
 #: The least deviation, in itself and as a share of the mean. Below it, variation is taken for
 #: rounding error, which must not be magnified to the size of a signal.
@@ -95,6 +96,37 @@ class Preprocessor(nn.Module):
         for part, values in zip(self.parts, obs, strict=False):
             if isinstance(part, Normalizer):
                 part.update(values[rows])
+
+
+class TeamPreprocessor(Preprocessor):
+    """Keeps a team's padding out of the normalisers, and leaves it zero."""
+
+    owned: Tensor
+
+    def __init__(self, spec: TeamSpec, normalize: bool) -> None:
+        super().__init__(spec.sensors, normalize)
+        sensors = range(len(spec.sensors))
+        self._owned = np.array([np.isin(sensors, own) for own in spec.places])  # [members, sensors]
+        self.register_buffer("owned", torch.tensor(self._owned), persistent=False)
+
+    def forward(self, obs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        owned = self.owned[obs[0][:, 0].long()]
+        return tuple(
+            x * owned[:, i, None] if isinstance(self.parts[i], Normalizer) else x
+            for i, x in enumerate(super().forward(obs))
+        )
+
+    def update(self, obs: Sequence[Array], rows: Array) -> None:
+        owned = self._owned[obs[0][rows, 0].astype(int)]
+        for i, part in enumerate(self.parts):
+            if isinstance(part, Normalizer):
+                part.update(obs[i][rows[owned[:, i]]])
+
+
+def preprocessor_for(spec: BehaviorSpec, normalize: bool) -> Preprocessor:
+    if isinstance(spec, TeamSpec):
+        return TeamPreprocessor(spec, normalize)
+    return Preprocessor(spec.sensors, normalize)
 
 
 class ActionPreprocessor(nn.Module):

@@ -56,10 +56,8 @@ def from_format_1(checkpoint: State) -> State:
             "recent_phases": [trainer["curriculum"]["phase"]] * len(behavior["recent"]),
             "endless": False,
         }
-    if settings["env"]:  # A game's state is restored only under equal settings.
-        settings["env"]["endless_groups"] = None
-        if ".unity." in settings["env"]["_target_"]:  # Its teams were numbered as they appeared.
-            trainer["league"]["members"] = {}
+    if settings["env"] and ".unity." in settings["env"]["_target_"]:
+        trainer["league"]["members"] = {}  # Its teams were numbered as they appeared.
     collector = {"trackers": trackers, "actors": actors, "game": checkpoint.pop("game")}
     first = next(iter(actors)) if len(actors) == 1 else None
     return checkpoint | {

@@ -80,9 +80,12 @@ def load_player(
 
 
 def warm_start(
-    networks: dict[str, nn.Module], behavior: str, source: str, output_dir: Path
+    networks: dict[str, nn.Module], behavior: str, source: str, output_dir: Path, team: str
 ) -> None:
-    """Load every layer that has the same name and shape, and say what was loaded."""
+    """Load every layer that has the same name and shape, and say what was loaded.
+
+    `team` is the name that the behaviour's learner has, which may be its own.
+    """
     checkpoint = read_source(source, output_dir)
     if (name := matching(checkpoint, behavior)) is None:
         log.warning(
@@ -90,7 +93,8 @@ def warm_start(
         )
         return
     source_policy, policy = checkpoint["policies"][name], networks["policy"]
-    saved = checkpoint.get("trainer", {}).get("behaviors", {}).get(name, {}).get("learner", {})
+    trained = checkpoint.get("trainer", {}).get("behaviors", {})
+    saved = trained.get(team, trained.get(name, {})).get("learner", {})
     weights = dict(source_policy["weights"])
     if source_policy["squash"] != policy.squash:  # The same action has a third of the raw size.
         scale = CLIP if policy.squash == "clip" else 1 / CLIP

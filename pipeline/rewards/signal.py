@@ -16,7 +16,7 @@ from pipeline.data.table import Table
 from pipeline.errors import choices
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import read, tensor
-from pipeline.nets.preprocessing import ActionPreprocessor, Preprocessor
+from pipeline.nets.preprocessing import ActionPreprocessor, preprocessor_for
 from pipeline.nets.settings import BodySettings
 from pipeline.settings import (
     Component,
@@ -128,7 +128,7 @@ class LearnedSignal(RewardSignal):
     ) -> None:
         super().__init__(settings, context)
         spec = context.spec
-        self.inputs = Preprocessor(spec.sensors, settings.network.normalize)
+        self.inputs = preprocessor_for(spec, settings.network.normalize)
         self.actions = ActionPreprocessor(spec.actions)
         self.networks = nn.ModuleDict(dict(networks, inputs=self.inputs, actions=self.actions))
         self.networks.to(self.device)

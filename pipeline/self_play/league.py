@@ -64,6 +64,11 @@ class League(Stateful):
         if self.team not in self.members:
             self.team = min(self.members)
 
+    def forget(self, name: str) -> None:
+        """The behaviour has become part of a team, which registers under its own name."""
+        members = {team: [n for n in names if n != name] for team, names in self.members.items()}
+        self.members = {team: names for team, names in members.items() if names}
+
     def rate(
         self, team: int, opponents: Mapping[str, int], arena: int, result: float
     ) -> list[Game]:

@@ -60,7 +60,7 @@ def play_round_robin(
     def player_factory(index: int) -> PlayerFactory:
         def make(behavior: str, spec: BehaviorSpec) -> Player:
             # Sampled, or a pair would play the same game every time.
-            seed = derived_seed(settings.seed, index)
+            seed = derived_seed(settings.seed, index, behavior)
             return load_player(players[names[index]], behavior, spec, settings.output_dir, seed)
 
         return make

@@ -52,7 +52,8 @@ def train(
             rollout = ROLLOUTS[settings.rollout](Trainer(settings), env)
             rollout.add_new_behaviors(checkpoint)
             if checkpoint:
-                rollout.restore(checkpoint, checkpoint["settings"]["env"] == config["env"])
+                earlier, now = checkpoint["settings"]["env"] or {}, config["env"] or {}
+                rollout.restore(checkpoint, earlier.items() <= now.items())  # Keys may be new.
         except BaseException:
             if is_new:
                 folder.rmdir()

@@ -12,7 +12,9 @@ from pipeline.data.arrays import Array
 from pipeline.data.episodes import Episodes
 from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.fast.acting import make_actor
+from pipeline.nets.teams import policies_of
 from pipeline.self_play.opponents import LEARNER, OpponentPool
 from pipeline.state import Stateful
 from pipeline.training.collector import Report
@@ -20,10 +22,14 @@ from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 _ENOUGH_EPISODES = 32
+_OWN = "Member/"  # Marks what a team gathers for one of its members.
 
 
 class Behavior(Stateful):
-    """A behaviour is a kind of agent, as in Unity: all its agents share one policy."""
+    """A behaviour is a kind of agent, as in Unity: all its agents share one policy.
+
+    A team of several behaviours is one of these too, and then has several `members`.
+    """
 
     saved = (
         *("learner", "opponents", "metrics", "reported"),
@@ -34,7 +40,9 @@ class Behavior(Stateful):
         self, name: str, spec: BehaviorSpec, learner: Learner, settings: RunSettings, seed: int
     ) -> None:
         self.name, self.spec, self.learner, self._seed = name, spec, learner, seed
-        self.summary_freq = settings.algo_for(name).summary_freq or settings.summary_freq
+        self.members, self.policies = members_of(name, spec), policies_of(name, learner.policy)
+        periods = (settings.algo_for(member).summary_freq for member in self.members)
+        self.summary_freq = min(period or settings.summary_freq for period in periods)
         self.opponents: OpponentPool | None = None  # with self-play
         self.metrics = MetricAccumulator()
         self.reported = 0  # the step of the latest report
@@ -87,6 +95,10 @@ class Behavior(Stateful):
             episodes = None if episodes is None else episodes[own[episodes.last]]
         metrics.add("Environment/Cumulative Reward", earned, "distribution")
         metrics.add("Environment/Episode Length", length)
+        for member, rows in self.ended_members(report).items():
+            prefix = f"{_OWN}{member}/Environment"
+            metrics.add(f"{prefix}/Cumulative Reward", report.info.earned[rows], "distribution")
+            metrics.add(f"{prefix}/Episode Length", report.info.age[rows])
         if not episodes:
             return None
         self._check_for_opponents(episodes, earned)
@@ -104,6 +116,14 @@ class Behavior(Stateful):
             )
         return episodes
 
+    def ended_members(self, report: Report) -> dict[str, Array]:
+        """In a team, the rows of each member's learning agents that have just ended."""
+        if not isinstance(spec := self.spec, TeamSpec):
+            return {}
+        rows = np.arange(report.step.ended)
+        rows = rows if report.players is None else rows[report.players[rows] == LEARNER]
+        return {spec.names[i]: rows[own] for i, own in rows_by_member([report.step.obs[0][rows]])}
+
     def _check_for_opponents(self, episodes: Episodes, earned: Array) -> None:
         if self._cancelled >= _ENOUGH_EPISODES:
             return
@@ -119,8 +139,10 @@ class Behavior(Stateful):
                     self.name,
                 )
 
-    def report(self, final: bool) -> tuple[dict[str, float], int] | None:
-        """The metrics and their step, if a report is due. Steps are multiples of the period."""
+    def report(
+        self, final: bool
+    ) -> tuple[dict[str, float], dict[str, dict[str, float]], int] | None:
+        """If a report is due: the metrics, each member's own, and a multiple of the period."""
         steps = self.learner.steps
         step = steps if final else steps - steps % self.summary_freq
         if step <= self.reported:
@@ -128,4 +150,9 @@ class Behavior(Stateful):
         self.reported = step
         if self.opponents:
             self.metrics.add("Self-play/ELO", self.opponents.elo)
-        return self.metrics.report(), step
+        values = self.metrics.report()
+        own: dict[str, dict[str, float]] = {member: {} for member in self.members}
+        for member in own:
+            for key in [key for key in values if key.startswith(f"{_OWN}{member}/Environment/")]:
+                own[member][key.removeprefix(f"{_OWN}{member}/")] = values.pop(key)
+        return values, own, step

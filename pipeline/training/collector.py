@@ -1,7 +1,6 @@
 """Playing: the collector steps an environment, tracks episodes, acts, and writes rows."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,12 @@ from pipeline.data.episodes import EpisodeTracker, StepInfo
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Environment, EnvSettings, Resumable, Statistic, Tick
+from pipeline.envs.teams import Teams
 from pipeline.nets.players import act_by_player
 from pipeline.self_play.league import Game, League
 from pipeline.self_play.matchmaker import Matchmaker
 from pipeline.self_play.opponents import LEARNER
 from pipeline.state import Stateful
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -49,15 +47,21 @@ class Experience:
 class Collector(Stateful):
     """Owns an environment, and knows no critic and no optimiser.
 
-    A tick is `reset` or `step`, then `observe`, then `act`.
+    A tick is `reset` or `step`, then `observe`, then `act`. A team counts as one behaviour.
     """
 
     saved = ("trackers", "actors", "matchmaker")
 
-    def __init__(self, env: Environment, settings: EnvSettings | None, league: League) -> None:
+    def __init__(
+        self,
+        env: Environment,
+        settings: EnvSettings | None,
+        league: League,
+        may_team: Callable[[list[str]], bool],
+    ) -> None:
         self.env, self._league, self.matchmaker = env, league, Matchmaker(league)
         self._endless = settings.endless_groups if settings else None
-        self._groups_may_mix = settings is not None and settings.groups_span_behaviors
+        self.teams = Teams(env, settings, may_team)
         self.trackers: dict[str, EpisodeTracker] = {}
         self.actors: dict[str, RecordingActor] = {}
         self.finished: set[str] = set()  # behaviours that still play, but write no more rows
@@ -66,16 +70,22 @@ class Collector(Stateful):
     def add(self, name: str, actor: RecordingActor) -> None:
         self.actors[name], self.trackers[name] = actor, EpisodeTracker(self._endless)
 
+    def remove(self, name: str) -> None:
+        del self.actors[name], self.trackers[name]
+
     def reset(self, parameters: Parameters) -> Tick:
         for name in self.actors:
             self._abandon(name, None)
         self.env.set_parameters(parameters)
-        return self.env.reset()
+        self.teams.form(tick := self.env.reset(), reset=True)
+        return self.teams.join(tick)
 
-    def step(self) -> Tick:
+    def step(self) -> Tick | None:
+        """None if a team has formed, whose episodes must begin with a reset."""
         actions, self.actions = self.actions, None  # If the step fails, its episodes are gone.
         assert actions is not None
-        return self.env.step(actions)
+        tick = self.env.step(actions)
+        return None if self.teams.form(tick, reset=False) else self.teams.join(tick)
 
     def check(self, tick: Tick) -> None:
         """Refuse bad observations while there is still nothing of the tick to undo."""
@@ -97,13 +107,11 @@ class Collector(Stateful):
         for name, report in reports.items():
             report.players = players.get(name)
             self._write(name, report)
-        if self._groups_may_mix and len(reports) > 1:
-            self._warn_about_mixed_groups(reports)
         return Experience(reports, games, tick.statistics, tick.ticks)
 
     def act(self, reports: Mapping[str, Report]) -> None:
         asking = (item for item in reports.items() if len(item[1].step) > item[1].step.ended)
-        self.actions = {name: self._decide(name, report) for name, report in asking}
+        self.actions = self.teams.split({name: self._decide(name, each) for name, each in asking})
 
     def _write(self, name: str, report: Report) -> None:
         actor, step, info = self.actors[name], report.step, report.info
@@ -127,26 +135,13 @@ class Collector(Stateful):
             players,
             step,
             age,
-            self.env.specs[name],
+            self.teams.specs[name],
         )
 
     def _abandon(self, name: str, slots: Array | None) -> None:
         self.trackers[name].abandon(slots)
         self.actors[name].table.abandon(slots)
         self.matchmaker.abandon(name, slots)
-
-    def _warn_about_mixed_groups(self, reports: Mapping[str, Report]) -> None:
-        owners: dict[int, str] = {}
-        for name, report in reports.items():
-            # Only newcomers, since a number can pass to another group within a tick.
-            for group in report.step.group[report.info.starters].tolist():
-                if owners.setdefault(group, name) != name and self._groups_may_mix:
-                    self._groups_may_mix = False
-                    log.warning(
-                        "'%s' and '%s' share a group, but each behaviour is trained and scored as "
-                        "a team of its own. Make a common goal the group's reward.",
-                        *(owners[group], name),
-                    )
 
     def state_dict(self) -> dict[str, Any]:
         game = None

@@ -28,14 +28,16 @@ class Evaluator:
         self._best_phase: int = best.get("phase", self._trainer.curriculum.phase if best else 0)
 
     def players(self, seed: int) -> PlayerFactory:
-        policies = {name: each.learner.policy for name, each in self._trainer.behaviors.items()}
-        return player_factory(policies, seed, self._trainer.settings.evaluation.deterministic)
+        trainer = self._trainer
+        return player_factory(
+            trainer.live_policies, seed, trainer.settings.evaluation.deterministic
+        )
 
     def evaluate(self, episodes: int, purpose: str) -> Evaluation:
         trainer, behaviors = self._trainer, self._trainer.behaviors
         if self.envs is None:
             recent = {name: list(b.recent)[-episodes:] for name, b in behaviors.items()}
-            scores = {name: Scores(scores) for name, scores in recent.items() if scores}
+            scores = {n: Scores(s, team=(*behaviors[n].members,)) for n, s in recent.items() if s}
             phases = [min(list(behaviors[name].recent_phases)[-episodes:]) for name in scores]
             return Evaluation(scores, phase=min(phases, default=0))
         seed = derived_seed(trainer.settings.seed, purpose)
@@ -48,7 +50,7 @@ class Evaluator:
             self._reporter.log(name, values, step)
         if (score := evaluation.score) is None:
             return
-        if len(self._trainer.behaviors) > 1:
+        if len(self._trainer.team_of) > 1:
             self._reporter.log(None, {SCORE: score}, step)
         self._reporter.shown["evaluation"] = f"evaluation {score:.4g}"
         # A score from training belongs to its lesson, and a harder lesson's ranks higher.

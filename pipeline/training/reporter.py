@@ -43,28 +43,47 @@ class Reporter(Stateful):
         self._reported = self._opened = (self.trainer.steps, self.train_seconds)
         self._checked_names = self.trainer.finished  # Then the game will not be asked for them.
 
-    def log(self, behavior: str | None, values: dict[str, float], step: int) -> None:
-        """With several behaviours, names begin with the behaviour's. No curve changes its name."""
-        several = len(self.trainer.behaviors) > 1
-        if behavior and not several:
+    def log(
+        self,
+        behavior: str | None,
+        values: dict[str, float],
+        step: int,
+        own: dict[str, float] | None = None,
+    ) -> None:
+        """With several behaviours, names begin with the behaviour's. No curve changes its name.
+
+        A run that is one team also has plain names, so that it overlays a run of one behaviour.
+        Under the member's name, its `own` figures take the place of its team's.
+        """
+        trainer, env = self.trainer, self.trainer.settings.env
+        if behavior and len(trainer.team_of) == 1:
             self.first_behavior = behavior
-
-        def name(key: str) -> str:
-            kept = behavior == self.first_behavior and key != SCORE  # That is now the run's mean.
-            return f"{behavior}/{key}" if behavior and several and not kept else key
-
-        self.run.metrics({name(key): value for key, value in values.items()}, step)
+        prefixed = bool(behavior) and len(trainer.team_of) > 1
+        one_team = prefixed and len(trainer.behaviors) == 1
+        leads = one_team and behavior == min(trainer.team_of)
+        named, its_values = {}, values | (own or {})
+        for key, value in values.items():
+            # The plain score is the run's mean.
+            kept = key != SCORE and (leads if one_team else behavior == self.first_behavior)
+            if kept or not prefixed:
+                named[key] = value
+            if prefixed and (env is None or env.share_policy if one_team else not kept):
+                named[f"{behavior}/{key}"] = its_values[key]
+        if named:
+            self.run.metrics(named, step)
         for listener in self.listeners:
-            listener.on_metrics(behavior, values, step)
+            listener.on_metrics(behavior, its_values, step)
 
     def report_behaviors(self, final: bool) -> None:
         for name, behavior in self.trainer.behaviors.items():
             if report := behavior.report(final):
-                self.log(name, *report)
+                values, own, step = report
+                for member in behavior.members:
+                    self.log(member, values, step, own[member])
                 for key, label in _SHOWN.items():
-                    if key in report[0]:
+                    if key in values:
                         label = f"{name} {label}" if len(self.trainer.behaviors) > 1 else label
-                        self.shown[label] = f"{label} {report[0][key]:.4g}"
+                        self.shown[label] = f"{label} {values[key]:.4g}"
 
     def report_run(self, step: int) -> None:
         trainer, (steps, seconds) = self.trainer, self._reported
@@ -97,11 +116,16 @@ class Reporter(Stateful):
     def _warn_about_absent_behaviors(self) -> None:
         """A Unity behaviour may yet appear, so a name that matches none is only a warning."""
         trainer, settings = self.trainer, self.trainer.settings
-        found, named = trainer.behaviors, trainer.curriculum.named_behaviors()
+        found, named = trainer.team_of, trainer.curriculum.named_behaviors()
         if settings.algo and found.keys() - settings.behaviors.keys():
             named |= {f"behaviors.{name}": name for name in settings.behaviors}
         for name in found.keys() - trainer.seen:
             log.warning("'%s' is in the checkpoint but has not appeared. The run waits.", name)
+        sensors = {s.name for each in trainer.behaviors.values() for s in each.spec.sensors}
+        for name in set(settings.env.critic_sensor_names if settings.env else ()) - sensors:
+            log.warning(
+                "env.critic_sensors: no sensor '%s' has appeared. %s", name, choices(name, sensors)
+            )
         for key, name in named.items():
             if name not in found:
                 log.warning(

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import torch
 
-from pipeline.data.specs import BehaviorSpec
+from pipeline.data.teams import TeamSpec, spec_from_plain
 from pipeline.envs.protocol import ChecksParameters, Environment
 from pipeline.errors import PipelineError
 from pipeline.persistence.checkpoints import Checkpoint
@@ -22,7 +22,7 @@ class Lockstep:
 
     def __init__(self, trainer: Trainer, env: Environment) -> None:
         self.trainer, self.env = trainer, env
-        self.collector = Collector(env, trainer.settings.env, trainer.league)
+        self.collector = Collector(env, trainer.settings.env, trainer.league, trainer.may_team)
         #: False from the first report of a tick until its actions, when the state is half made.
         self.consistent = True
         if isinstance(env, ChecksParameters):
@@ -35,9 +35,12 @@ class Lockstep:
     def tick(self) -> None:
         trainer, collector, curriculum = self.trainer, self.collector, self.trainer.curriculum
         began = time.perf_counter()
-        resetting = collector.actions is None
-        tick = collector.reset(curriculum.parameters()) if resetting else collector.step()
-        if not trainer.seen.issuperset(self.env.specs):
+        tick = None if collector.actions is None else collector.step()
+        tick = tick or collector.reset(curriculum.parameters())
+        if (
+            not trainer.seen.issuperset(self.env.specs)
+            or collector.teams.specs.keys() - trainer.behaviors
+        ):
             self.add_new_behaviors()
         collector.check(tick)
         stepped = time.perf_counter()
@@ -65,10 +68,16 @@ class Lockstep:
 
     def add_new_behaviors(self, checkpoint: Checkpoint | None = None) -> None:
         """Those of the checkpoint, and those that the environment has declared by now."""
-        for name, spec in checkpoint["specs"].items() if checkpoint else ():
-            self.trainer.add(name, BehaviorSpec.from_plain(spec), fresh=False)
+        teams = self.collector.teams
+        for name, plain in checkpoint["specs"].items() if checkpoint else ():
+            self.trainer.add(name, spec := spec_from_plain(plain), fresh=False)
+            if isinstance(spec, TeamSpec):
+                teams.add(spec)
+        teams.form_declared()
         if self.env.specs:
-            self.trainer.add_all(self.env.specs)
+            self.trainer.add_all(self.env.specs, teams.specs)
+        for name in self.collector.actors.keys() - self.trainer.behaviors.keys():
+            self.collector.remove(name)
         for name, behavior in self.trainer.behaviors.items():
             if name not in self.collector.actors:
                 self.collector.add(name, behavior.recording_actor())

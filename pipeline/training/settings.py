@@ -1,7 +1,7 @@
 """The settings of a whole run. `conf/config.yaml` explains each."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -122,6 +122,21 @@ class RunSettings(Settings):
     @property
     def budget_key(self) -> str:
         return "max_ticks" if self.max_ticks else "max_steps"
+
+    def obstacle_to_team(self, behaviors: Sequence[str]) -> str | None:
+        """Why these cannot have one learner. Their budgets and networks' sizes may differ."""
+        algos = [self.algo_for(name) for name in behaviors]
+        own = ("max_steps", "summary_freq", "init_from", "network")
+        shared = ("memory", "deterministic")
+        first, *others = (
+            {key: value for key, value in plain.items() if key not in own}
+            | {f"network.{key}": plain["network"][key] for key in shared}
+            for plain in (algo.plain() for algo in algos)
+        )
+        for key in ("name", *first):
+            if any(other.get(key) != first[key] for other in others):
+                return f"their {'algorithms' if key == 'name' else f'settings for {key}'} differ"
+        return algos[0].obstacle_to_teams
 
     def algo_for(self, behavior: str) -> AlgoSettings:
         algo = self.behaviors.get(behavior, self.algo)

@@ -12,11 +12,14 @@ from pipeline.algos.base import Learner, LearnerContext
 from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.teams import members_of
 from pipeline.errors import PipelineError, choices
 from pipeline.fast.learners import accelerate
 from pipeline.fast.threads import choose_threads
 from pipeline.nets.export import to_onnx
 from pipeline.nets.players import Player
+from pipeline.nets.policy import Policy
+from pipeline.nets.teams import player_for, policies_of
 from pipeline.persistence.checkpoints import Checkpoint
 from pipeline.persistence.sources import load_player, warm_start
 from pipeline.seeds import derived_seed
@@ -40,13 +43,15 @@ class Trainer(Stateful):
     def __init__(self, settings: RunSettings) -> None:
         self.settings, self.device = settings, machine.choose_device(settings.device)
         machine.configure(settings)
-        self.behaviors: dict[str, Behavior] = {}
+        self.behaviors: dict[str, Behavior] = {}  # A team of several is one entry.
         self.curriculum = Curriculum(settings.curriculum, derived_seed(settings.seed, "curriculum"))
+        self.team_of = self.curriculum.team_of  # by behaviour, its entry in `behaviors`
         self.league = League(self.behaviors)
         self.metrics = MetricAccumulator()  # what belongs to no one behaviour
         self.ticks = 0
         self.seconds = dict.fromkeys(("Environment", "Inference", "Update"), 0.0)
         self.seen: set[str] = set()  # the behaviours that the environment has declared
+        self._restored: set[str] = set()
         self._helper_has_work = True
 
     @property
@@ -74,14 +79,20 @@ class Trainer(Stateful):
     def progress(self, behavior: str | None) -> float:
         if behavior is None:
             return self._tick_progress() or self.steps / max(self.budget, 1)
-        return self.behaviors[behavior].learner.progress if behavior in self.behaviors else 0.0
+        team = self.team_of.get(behavior)
+        return self.behaviors[team].learner.progress if team else 0.0
 
     def lessons(self) -> list[str]:
         return [each.describe(self.progress) for each in self.curriculum.schedules.values()]
 
+    @property
+    def live_policies(self) -> dict[str, Policy]:
+        """By behaviour, so a team has several."""
+        return {n: policy for b in self.behaviors.values() for n, policy in b.policies.items()}
+
     def policies(self) -> Checkpoint:
         """A checkpoint that can be played, but not resumed."""
-        policies = {name: b.learner.policy.to_checkpoint() for name, b in self.behaviors.items()}
+        policies = {name: policy.to_checkpoint() for name, policy in self.live_policies.items()}
         return {"steps": self.steps, "policies": policies, "endless_groups": self.endless_groups}
 
     def receive(self, experience: Experience) -> tuple[bool, bool]:
@@ -97,6 +108,8 @@ class Trainer(Stateful):
         for name, report in experience.reports.items():
             if (episodes := self.behaviors[name].receive(report)) is not None:
                 curriculum.record_episodes(name, episodes)
+            for member, rows in self.behaviors[name].ended_members(report).items():
+                curriculum.record_member(member, report.info.earned[rows], report.step.arena[rows])
             curriculum.begin(report.step, report.info, report.tag)
         self.ticks += experience.ticks
         changes = curriculum.advance(self.progress)
@@ -104,12 +117,30 @@ class Trainer(Stateful):
             log.info("Step %s: %s.", f"{self.steps:,}", "; ".join(self.lessons()))
         return changes
 
-    def add_all(self, specs: Mapping[str, BehaviorSpec]) -> None:
-        """Make a learner for each new one of the environment's behaviours, and check the names."""
+    def may_team(self, names: list[str]) -> bool:
+        """Whether one learner can train these behaviours, which share a group."""
+        if len(self._restored.intersection(map(self.team_of.get, names))) > 1:
+            obstacle: str | None = "the run that is resumed trained them apart"
+        else:
+            obstacle = self.settings.obstacle_to_team(names)
+        if obstacle:
+            log.warning(
+                "%s share a group, but %s. So each learns from its own rewards and the group's, "
+                "and is not credited with the others'. Evaluation scores them as one team.",
+                *(" and ".join(map(repr, names)), obstacle),
+            )
+        return not obstacle
+
+    def add_all(self, specs: Mapping[str, BehaviorSpec], teams: Mapping[str, BehaviorSpec]) -> None:
+        """Check the environment's behaviours, and make a learner for each new one of `teams`.
+
+        Those are the same behaviours, with each team in place of its members.
+        """
         settings = self.settings
-        if self.behaviors and self.behaviors.keys().isdisjoint(specs):
+        known = {n: spec for each in self.behaviors.values() for n, spec in each.members.items()}
+        if known and known.keys().isdisjoint(specs):
             raise PipelineError(
-                f"The run trained {', '.join(self.behaviors)}, but the environment now has "
+                f"The run trained {', '.join(known)}, but the environment now has "
                 f"{', '.join(specs)}. Start a new run, with init_from to keep the weights that fit."
             )
         late = settings.env is not None and settings.env.behaviors_may_come_late
@@ -122,43 +153,76 @@ class Trainer(Stateful):
         for name, spec in specs.items():
             if name not in self.seen:
                 log.info("%s (%s): %s", name, settings.algo_for(name).name, spec)
-            if name not in self.behaviors:
-                self.add(name, spec, fresh=True)
-            elif difference := self.behaviors[name].spec.difference(spec):
+            if name in known and (difference := known[name].difference(spec)):
                 raise PipelineError(
                     f"'{name}' has changed since its checkpoint ({difference}). Use init_from to "
                     "keep the weights that still fit."
                 )
             self.seen.add(name)
-        self.curriculum.check(specs, any(b.opponents for b in self.behaviors.values()))
+        for name, spec in teams.items():
+            if name not in self.behaviors:
+                self.add(name, spec, fresh=True)
+        self.curriculum.check(teams, any(b.opponents for b in self.behaviors.values()))
 
     def add(self, name: str, spec: BehaviorSpec, fresh: bool) -> None:
-        """A behaviour that is not `fresh` is about to be restored from a checkpoint."""
-        settings, algo = self.settings, self.settings.algo_for(name)
+        """A behaviour or a team. One that is not `fresh` is about to be restored."""
+        settings = self.settings
+        algos = {member: settings.algo_for(member) for member in members_of(name, spec)}
         seed, folder = derived_seed(settings.seed, "behavior", name), settings.output_dir
 
         def load(source: str, deterministic: bool = False) -> Player:
-            own_seed = derived_seed(seed, "player")
-            return load_player(source, name, spec.for_policy, folder, own_seed, deterministic)
+            def make(behavior: str, own: BehaviorSpec) -> Player:
+                own_seed = derived_seed(seed, "player", *[behavior] * (behavior != name))
+                return load_player(source, behavior, own, folder, own_seed, deterministic)
+
+            return player_for(name, spec, make)
 
         torch.manual_seed(seed)
-        max_steps = algo.max_steps or (sys.maxsize if settings.max_ticks else settings.max_steps)
-        load_teacher = partial(load, deterministic=True)
+        budget = sys.maxsize if settings.max_ticks else settings.max_steps
         context = LearnerContext(
-            spec, seed, self.device, max_steps, settings.demos, load_teacher, self._tick_progress
+            spec,
+            seed,
+            self.device,
+            sum(each.max_steps or budget for each in algos.values()),
+            settings.demos,
+            partial(load, deterministic=True),
+            self._tick_progress,
+            {behavior: each.network for behavior, each in algos.items()},
         )
+        algo = next(iter(algos.values()))
         actor_seed, target = context.new_seed(), locate(algo.target)
         is_learner = isinstance(target, type) and issubclass(target, Learner)
         learner: Learner = (target.build if is_learner else target)(algo, context)
-        if fresh and (source := algo.init_from or settings.init_from):
-            warm_start(learner.networks(), name, source, folder)
-        to_onnx(learner.policy)  # Better to fail now than after a night of training.
+        others = learner.networks()  # They are loaded once, beside the first policy.
+        for member, policy in policies_of(name, learner.policy).items():
+            if member not in algos:
+                raise PipelineError(f"{algo.target} must use context.new_policy to train a team.")
+            if fresh and (source := algos[member].init_from or settings.init_from):
+                warm_start(others | {"policy": policy}, member, source, folder, name)
+            to_onnx(policy)  # Better to fail now than after a night of training.
+            others = {}
+        if len(algos) > 1:
+            log.info("%s are one team, with one critic and one score.", " and ".join(algos))
+            self._take_over(name, learner)
         self._helper_has_work &= accelerate(learner)
 
         behavior = self.behaviors[name] = Behavior(name, spec, learner, settings, actor_seed)
+        self.team_of |= dict.fromkeys(algos, name)
+        self._restored |= set() if fresh else {name}
         if self_play := algo.self_play_settings:
             pool_seed = derived_seed(seed, "roster")  # Another word would change every seed's run.
             behavior.opponents = OpponentPool(self_play, learner.policy, load, pool_seed)
-        policies = (each.learner.policy for each in self.behaviors.values())
+        policies = self.live_policies.values()
         weights = max(sum(p.numel() for p in policy.parameters()) for policy in policies)
         choose_threads(settings.threads, weights, self._helper_has_work)
+
+    def _take_over(self, team: str, learner: Learner) -> None:
+        """Members that played before they met keep their policies. Their critics are dropped."""
+        policies = policies_of(team, learner.policy)
+        for name in {self.team_of[member] for member in policies if member in self.team_of}:
+            earlier = self.behaviors.pop(name)
+            learner.steps += earlier.learner.steps
+            for member, policy in earlier.policies.items():
+                policies[member].load_state_dict(policy.state_dict())
+            self.league.forget(name)
+            self._restored.discard(name)

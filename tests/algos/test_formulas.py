@@ -42,6 +42,16 @@ def test_the_advantage_is_the_lambda_return_minus_the_baseline(algo):
     assert_allclose(rollout.advantage[rows, 0], wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize(("joint", "gain"), [(False, 1.1), (True, 1.2)])
+def test_a_joint_ratio_is_the_product_of_the_parts_and_is_clipped_once(joint, gain):
+    learner = learner_with_a_rollout("Hybrid", f"algo.joint_ratio={joint}")
+    rollout, rows = learner.compute_advantages(MinibatchMetrics()), learner.table.transitions()
+    rollout.log_probs -= np.log(1.1)
+    rollout.advantage[:] = 1
+    loss, _ = learner.loss.policy_loss(rollout, Sequences.of(rows[:, None]), 0.2, 0.0)
+    assert loss.item() == pytest.approx(-gain, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("ratio", "advantage", "gain"),
     [(1.5, 2, 2.4), (1.1, 2, 2.2), (0.5, 2, 1.0), (1.5, -2, -3.0), (0.5, -2, -1.6)],

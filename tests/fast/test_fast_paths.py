@@ -42,7 +42,10 @@ def test_the_fast_paths_were_checked_against_this_source():
 @pytest.mark.parametrize("network", ["{num_layers:1}", "{num_layers:3}", f"{{memory:{MEMORY}}}"])
 @pytest.mark.parametrize(
     "task",
-    [toy("Hybrid") + "algo=ppo", toy("Aim") + "algo=ppo", CARTPOLE, "algo=coma env.num_envs=4"],
+    [
+        *(toy("Hybrid") + f"algo=ppo algo.joint_ratio={joint}" for joint in (False, True)),
+        *(toy("Aim") + "algo=ppo", CARTPOLE, "algo=coma env.num_envs=4"),
+    ],
 )
 def test_ppos_gradients_match_autograd(task, network):
     line = f"{task} {SMALL} algo.network={network} algo.reward_signals.rnd=true"

@@ -46,6 +46,10 @@ CASES = {
     + "algo=ppo env=baton env.num_envs=8 algo.reward_signals={rnd:true,curiosity:true}",
     "sac": SAC + toy("Hybrid") + MEMORY,
     "imitation": SAC + toy("Aim") + IMITATION,
+    "team": SMALL + EASY + "algo=coma env.share_policy=false" + MEMORY,
+    "qmix": SMALL + EASY + "algo=qmix algo.buffer_init_steps=200 algo.n_step=2" + MEMORY,
+    "vdn": SMALL + SOCCER + SELF_PLAY + "algo=vdn algo.buffer_init_steps=200",
+    "coma_2018": SMALL + EASY + "algo=coma_2018 algo.target_update_interval=3" + MEMORY,
     "offline": toy("Aim") + "algo=bc demos=demos",
     "online": toy("Aim")
     + "algo=bc algo.teacher=toys:aim algo.steps_per_round=300 algo.batches_per_round=2",

@@ -48,10 +48,9 @@ def test_each_row_knows_the_weights_that_chose_its_action():
     assert (np.diff(versions) >= 0).all() and versions[0] == 0 and versions[-1] > 10
 
 
-@pytest.mark.parametrize(("groups", "warnings"), [("auto", 0), ("[[speaker_0,listener_0]]", 1)])
-def test_a_group_that_spans_behaviours_is_known_as_one(groups, warnings, said):
+@pytest.mark.parametrize(("groups", "learners"), [("auto", 2), ("[[speaker_0,listener_0]]", 1)])
+def test_a_group_that_spans_behaviours_is_known_as_one(groups, learners):
     line = (
         f"env=pettingzoo env.id=mpe2.simple_speaker_listener_v4 env.num_envs=2 env.groups={groups}"
     )
-    advance(trainer(line), 200)
-    assert said.text.count("share a group") == warnings
+    assert len(advance(trainer(line), 200).behaviors) == learners

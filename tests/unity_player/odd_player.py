@@ -38,6 +38,33 @@ class Seventh(scenes.Reach):
         return dataclasses.replace(super().info(**outcome), behavior="Reach?team=7")
 
 
+class Gate(scenes.Area):
+    """Two behaviours in one group: a porter pays 0.1, so that a runner earns 1.
+
+    The runner also has a sensor that is meant for critics, and is registered a decision late.
+    """
+
+    branches = (2,)
+
+    def infos(self, group, rewards=(0.0, 0.0), **outcome):
+        seen = [scenes.vector([self.clock], "map"), scenes.vector([0.0, 1.0])]
+        return [
+            scenes.Info("Porter?team=0", self.id, [scenes.vector([self.clock])], rewards[0], group=self.index + 1, **outcome),
+            scenes.Info("Runner?team=0", 1000 + self.id, seen, rewards[1], group=group, **outcome),
+        ]  # fmt: skip
+
+    def reset(self):
+        self.clock = 0
+        return self.infos(0)
+
+    def step(self, actions):
+        self.clock += 1
+        if self.clock == 1:
+            return self.infos(self.index + 1)
+        paid = actions[self.id].discrete[0]
+        return self.infos(self.index + 1, (-0.1 * paid, paid), done=True) + self.reset()
+
+
 class OddPlayer(player.Player):
     heard = b""
 
@@ -80,4 +107,4 @@ class OddPlayer(player.Player):
 
 if __name__ == "__main__":
     player.Player = OddPlayer
-    player.main(scenes.SCENES | {"late": Late, "slow": Slow, "seventh": Seventh})
+    player.main(scenes.SCENES | {"late": Late, "slow": Slow, "seventh": Seventh, "gate": Gate})

@@ -3,6 +3,9 @@ num_envs: 16 # copies of the game
 num_workers: 0 # processes to share the copies among; 0 keeps them in the trainer's
 separate_evaluation: true # evaluate on copies of its own; otherwise score the training episodes
 endless_groups: null # true: members end one at a time, and the group never does; null: detect it
+global_state: false # critics and mixers also see state() or info["state"]; no policy does
+agent_id: false # each agent also sees which one of its behaviour it is, one-hot
+share_policy: true # false gives each agent a policy of its own; its group stays one team
 kwargs: {} # arguments for the environment's constructor
 difficulty: {} # what curriculum=auto may vary, as NAME: {easy: 1, target: 9}
 

@@ -1,6 +1,7 @@
 """What the built-in games share: episodes, parameters, reports and a canvas."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvContext, EnvSettings, Statistic, Tick
+from pipeline.envs.protocol import EnvContext, EnvSettings, Statistic, Tick, agent_id_sensor
 from pipeline.errors import PipelineError, choices
 from pipeline.state import Stateful
 
@@ -33,7 +34,16 @@ class VectorGame(Stateful):
     limits: ClassVar[dict[str, tuple[float, float]]]  # the range of each parameter
 
     def __init__(self, settings: EnvSettings, context: EnvContext) -> None:
-        self.specs = {self.behavior: self.spec}
+        teams, spec = np.array(self.teams), self.spec
+        #: Each seat's number within its team.
+        self._numbers = np.tril(teams == teams[:, None], -1).sum(axis=1)
+        size = int(self._numbers.max()) + 1
+        self._ids = np.eye(size, dtype=np.float32)[self._numbers] if settings.agent_id else None
+        if settings.agent_id:
+            spec = replace(spec, sensors=(*spec.sensors, agent_id_sensor(size)))
+        own = [f"{self.behavior}_{number}" for number in range(size)]
+        self.specs = dict.fromkeys([self.behavior] if settings.share_policy else own, spec)
+        self.teammates = [list(self.specs)]
         self.rng = np.random.default_rng(context.seed)
         self.count = count = settings.num_envs
         self.alive = np.zeros((count, len(self.teams)), bool)
@@ -80,15 +90,18 @@ class VectorGame(Stateful):
     def reset(self) -> Tick:
         arenas = np.arange(self.count)
         self._restart(arenas)
-        return Tick({self.behavior: self._report(arenas, self.alive)}, 0)
+        return Tick(self._by_behavior(self._report(arenas, self.alive)), 0)
 
     def step(self, actions: Mapping[str, Actions]) -> Tick:
-        given, was_alive = actions[self.behavior], self.alive.copy()
+        was_alive, spec = self.alive.copy(), self.spec.actions
         seated = Actions(
-            np.zeros((*was_alive.shape, given.continuous.shape[1]), np.float32),
-            np.zeros((*was_alive.shape, given.discrete.shape[1]), np.int64),
+            np.zeros((*was_alive.shape, spec.continuous), np.float32),
+            np.zeros((*was_alive.shape, len(spec.branches)), np.int64),
         )
-        seated[was_alive] = given
+        for number, name in enumerate(self.specs):
+            if name in actions:
+                own = len(self.specs) == 1 or self._numbers == number
+                seated[was_alive & own] = actions[name]
         self.clock += 1
         reward, terminated, timed_out = self.advance(seated)
 
@@ -106,11 +119,18 @@ class VectorGame(Stateful):
                 tick.statistics.append(Statistic(name, values.astype(float), arenas))
             self._restart(arenas)
         steps.append(self._report(np.arange(self.count), self.alive, reward * ~over[:, None]))
-        tick.steps[self.behavior] = Step.join(steps)
+        tick.steps = self._by_behavior(Step.join(steps))
         return tick
 
     def close(self) -> None:
         """There is nothing to release."""
+
+    def _by_behavior(self, step: Step) -> dict[str, Step]:
+        if len(self.specs) == 1:
+            return dict.fromkeys(self.specs, step)
+        numbers = self._numbers[step.slot % len(self.teams)]
+        steps = {name: step[numbers == number] for number, name in enumerate(self.specs)}
+        return {name: own for name, own in steps.items() if len(own)}
 
     def _restart(self, arenas: Array) -> None:
         for name, (low, high) in self.limits.items():
@@ -125,9 +145,10 @@ class VectorGame(Stateful):
     ) -> Step:
         index, seat = np.nonzero(who)
         arena, team, allowed = arenas[index], np.take(self.teams, seat), self.allowed(arenas)
+        seen = self.observe(arenas)[index, seat].astype(np.float32)
         return Step.of(
             arena * len(self.teams) + seat,
-            [self.observe(arenas)[index, seat].astype(np.float32)],
+            [seen] if self._ids is None else [seen, self._ids[seat]],
             status=ACTIVE if status is None else status[arena, seat],
             mask=None if allowed is None else allowed[index, seat],
             group=arena * (max(self.teams) + 1) + team,

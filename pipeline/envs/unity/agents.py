@@ -1,5 +1,6 @@
 """One behaviour's agents in one Unity process: from their records to steps, and back."""
 
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +11,8 @@ from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Step
 from pipeline.envs.slots import Slots
 from pipeline.envs.unity.actions import ActionEncoder, action_spec
 from pipeline.envs.unity.messages import AgentInfoList
-from pipeline.envs.unity.observations import ObservationDecoder, Order
+from pipeline.envs.unity.observations import ObservationDecoder
+from pipeline.envs.unity.settings import UnitySettings
 
 _SCALARS = attrgetter("id", "done", "max_step_reached", "group_id", "reward", "group_reward")
 
@@ -68,11 +70,18 @@ def _group_key(key: str, agent: int, group_id: int) -> int | tuple[str, int]:
 class AgentList:
     """The agents under one key, such as `Striker?team=1`."""
 
-    def __init__(self, brain: Any, first: bytes, versions: tuple[str, str], order: Order) -> None:
-        protocol, package = versions
+    def __init__(
+        self, brain: Any, first: bytes, versions: tuple[str, str], settings: UnitySettings
+    ) -> None:
+        (protocol, package), order = versions, settings.float_image_order
         self.key: str = brain.brain_name
         self._decoder = ObservationDecoder(AgentInfoList.FromString(first).value[0], package, order)
-        self.spec = BehaviorSpec(self._decoder.sensors, action_spec(brain))
+        sensors = [
+            replace(sensor, role="critic") if sensor.name in settings.critic_sensors else sensor
+            for sensor in self._decoder.sensors
+        ]
+        self._order = sorted(range(len(sensors)), key=lambda i: sensors[i].role == "critic")
+        self.spec = BehaviorSpec(tuple(sensors[i] for i in self._order), action_spec(brain))
         self.encoder = ActionEncoder(self.spec.actions, protocol[:4] in ("1.0.", "1.1.", "1.2."))
         self.asking = 0  # how many actions the last list wants
 
@@ -101,7 +110,7 @@ class AgentList:
         groups = np.array(group, np.int64)
         return Step(
             slot=np.array(slot, np.int64),
-            obs=tuple(values[rows] for values in obs),
+            obs=tuple(obs[sensor][rows] for sensor in self._order),
             mask=None if mask is None else mask[rows],
             reward=np.array(reward, np.float32)[rows],
             status=np.array(status + [ACTIVE] * len(deciding), np.int8),

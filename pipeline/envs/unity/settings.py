@@ -32,7 +32,12 @@ class UnitySettings(EnvSettings):
     engine: EngineSettings
     float_image_order: Literal["auto", "chw", "hwc"]
     max_message_mb: Positive
+    critic_sensors: tuple[str, ...] = ()  # A default, since the first release's runs lack it.
     side_channels: tuple[str, ...]
+
+    @property
+    def critic_sensor_names(self) -> tuple[str, ...]:
+        return self.critic_sensors
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

@@ -222,9 +222,7 @@ class UnityWorker:
     def _add_agent_list(self, key: str, name: str, data: bytes) -> AgentList:
         if key not in self._brains:
             raise PipelineError("its agents reported before its parameters came.")
-        agents = AgentList(
-            self._brains[key], data, self._versions, self._settings.float_image_order
-        )
+        agents = AgentList(self._brains[key], data, self._versions, self._settings)
         if difference := self.specs.setdefault(name, agents.spec).difference(agents.spec):
             raise PipelineError(f"its teams differ ({difference}). Give each its own name.")
         self._lists[key] = agents

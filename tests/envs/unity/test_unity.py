@@ -10,10 +10,11 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
+import onnxruntime
 import psutil
 import pytest
 
-from helpers import PLAYER, QUIET, SMALL, advance, environment, start, train, trainer, values
+from helpers import PLAYER, QUIET, SMALL, advance, environment, stage, start, train, trainer, values
 from pipeline.data.step import Actions
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
@@ -53,6 +54,16 @@ def test_groups_sensors_and_teams(scene):
     assert values(result, "Losses/Baseline Loss") and result.steps >= 1200
     if scene == "rescue":
         assert 0 <= values(result, "Environment/Group Cumulative Reward")[0] < 1
+
+
+def test_two_behaviours_that_share_a_group_id_are_one_team_and_a_sensor_can_be_the_critics(said):
+    line = "env.critic_sensors=[map,mop] algo.learning_rate=0.01 max_steps=2000"
+    result = train(unity("gate", "--areas", 8, algo="coma") + line)
+    assert result.eval_return > 0.8 and "Porter and Runner are one team" in said.text
+    model = onnxruntime.InferenceSession(result.folder / "Runner.onnx")
+    assert [each.shape[1] for each in model.get_inputs() if "obs" in each.name] == [2]
+    assert "env.critic_sensors: no sensor 'mop' has appeared. Did you mean 'map'?" in said.text
+    assert stage(f"resume={result.folder} max_steps=2200")["eval_return"] > 0.8
 
 
 def test_agents_that_are_registered_after_their_first_decision_form_their_group():

@@ -1,0 +1,227 @@
+"""Counterfactual multi-agent policy gradients, as first published."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.algos.base import Learner, LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.recording import GroupRecordingActor, RecordingActor
+from pipeline.algos.reinforcement import in_chunks
+from pipeline.algos.settings import DiscreteTeamSettings, Schedule, scheduled
+from pipeline.data.arrays import NONE, Array
+from pipeline.data.credit import GroupCredit
+from pipeline.data.returns import lambda_returns
+from pipeline.data.sequences import chunks
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import ACTIVE
+from pipeline.data.table import Table
+from pipeline.nets.adam import Adam
+from pipeline.nets.batch import Batch, select_rows, tensor
+from pipeline.nets.critics import CounterfactualCritic
+from pipeline.nets.distributions import Distribution
+from pipeline.nets.layers import linear
+from pipeline.nets.lstm import Sequences
+from pipeline.nets.players import Actor, best_allowed
+from pipeline.nets.policy import Policy
+from pipeline.nets.settings import NetworkSettings
+from pipeline.settings import Count, NonNegative, Share
+
+
+class COMASettings(DiscreteTeamSettings):
+    num_epoch: Count
+    lambd: Share
+    target_update_interval: Count
+    beta: NonNegative
+    beta_schedule: Schedule
+
+
+def counterfactual_advantage(q: Tensor, probs: Tensor, taken: Tensor) -> Tensor:
+    """Foerster et al. 2018, eq. 4: the Q of the choice taken, minus the policy's mean Q.
+
+    `q` and `probs` are [N, choices], with the groupmates' actions held fixed. `taken` is [N, 1].
+    """
+    return q.gather(1, taken) - (probs * q).sum(1, keepdim=True)
+
+
+class CriticInputs(NamedTuple):
+    """For all R rows of the table."""
+
+    obs: Sequence[Tensor]  # preprocessed
+    actions: Tensor  # [R, choices] one-hot
+    memory: Tensor  # [R, size] the policy's, before the decision
+    credit: GroupCredit
+
+
+class JointQCritic(CounterfactualCritic):
+    """Q(s, u) for each of an agent's choices, given what its groupmates chose (fig. 1c)."""
+
+    def __init__(self, spec: BehaviorSpec, network: NetworkSettings) -> None:
+        super().__init__(spec, network.model_copy(update={"memory": None}), spec.actions.choices)
+        self.head.initialize(optimistic=False)
+        self.history = linear(network.memory_size, network.hidden_units) if network.memory else None
+
+    def q_values(self, seen: CriticInputs, rows: Array) -> Tensor:
+        """[rows, choices]."""
+        group = self.members(seen.obs, seen.credit, rows)
+        features = self.counterfactual_baseline(group, seen.actions, seen.credit.position[rows])
+        if self.history is not None:
+            memory = seen.memory[tensor(rows, features.device)]
+            features = functional.silu(features + self.history(memory))
+        q: Tensor = self.head.layer(features)
+        return q
+
+    @torch.no_grad()
+    def all_q_values(self, seen: CriticInputs) -> Tensor:
+        """[R, choices]."""
+        order = np.argsort(seen.credit.moment, kind="stable")  # So that a chunk holds whole groups.
+        q = torch.cat([self.q_values(seen, rows) for rows in in_chunks(order)])
+        return q[tensor(np.argsort(order), q.device)]
+
+
+class COMA(Learner):
+    """COMA (Foerster et al. 2018): an actor-critic whose baseline sums over the agent's choices.
+
+    The critic learns TD(lambda) targets from a target network, and then the policy takes one
+    gradient step. Unlike in the paper, the critic attends over the living members, and sees the
+    agent's LSTM state if there is one. An entropy bonus takes the place of the bounded softmax.
+    """
+
+    saved = (*Learner.saved, "critic", "target", "actor_adam", "critic_adam", "collected")
+
+    def __init__(
+        self,
+        settings: COMASettings,
+        context: LearnerContext,
+        policy: Policy,
+        table: Table,
+        critic: JointQCritic,
+    ) -> None:
+        super().__init__(settings, context, policy, table)
+        self.settings, self.critic = settings, critic
+        one_normalizer = {id(critic.inputs): critic.inputs}
+        self.target = copy.deepcopy(critic, one_normalizer).requires_grad_(False)
+        self.actor_adam = Adam(policy.parameters(), settings.max_grad_norm)
+        self.critic_adam = Adam(critic.parameters(), settings.max_grad_norm)
+        self.collected = 0  # transitions since the last update
+
+    @classmethod
+    def build(cls, settings: COMASettings, context: LearnerContext) -> Self:
+        spec, network = context.spec, settings.network
+        settings.check_actions(spec.actions, one_branch=True)
+        policy, critic = context.new_policy(network, "clip"), JointQCritic(spec, network)
+        check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
+        table = Table(spec, None, memory=network.memory_size)
+        return cls(settings, context, policy, table, critic.to(context.device))
+
+    def networks(self) -> dict[str, nn.Module]:
+        return {"policy": self.policy, "critic": self.critic, "target": self.target}
+
+    def recording_actor(self, actor: Actor) -> RecordingActor:
+        return GroupRecordingActor(actor, self.table)
+
+    def receive(self, rows: slice) -> int:
+        completed = super().receive(rows)
+        self.collected += completed
+        return completed
+
+    def learn(self) -> dict[str, float]:
+        if self.collected < self.settings.buffer_size:
+            return {}
+        table, rows, metrics = self.table, self.table.transitions(), MinibatchMetrics()
+        batch, credit = Batch.of(table, slice(None), self.device), GroupCredit(table)
+        discrete, memory = self.complete_decisions(batch)
+        actions = self.critic.actions(batch.continuous, discrete)
+        seen = CriticInputs(self.critic.inputs(batch.obs), actions, memory, credit)
+        returns = self.td_targets(seen, discrete)
+
+        for part in self.minibatches(rows, credit):
+            index = tensor(part, self.device)
+            q = self.critic.q_values(seen, part).gather(1, discrete[index])[:, 0]
+            loss = functional.mse_loss(q, returns[index])
+            self.critic_adam.minimise(loss, self.learning_rate)
+            if self.critic_adam.steps % self.settings.target_update_interval == 0:
+                self.target.load_state_dict(self.critic.state_dict())
+            metrics.add(
+                {"Losses/Q Loss": loss.detach(), "Policy/Extrinsic Value": q.detach().mean()}
+            )
+        self.update_policy(batch, self.critic.all_q_values(seen), memory, metrics)
+        self.critic_adam.check("the critic")
+        self.actor_adam.check("the policy")
+
+        for inputs in (self.policy.inputs, self.critic.inputs):
+            inputs.update(table.obs, rows)
+        table.carry_over()
+        self.collected = 0
+        return metrics.read()
+
+    @torch.no_grad()
+    def complete_decisions(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Every row's action [R, 1] and memory [R, size].
+
+        A target needs an action at the newest and the final rows too, so the policy draws one.
+        """
+        table, device = self.table, self.device
+        discrete, memory = table["discrete"].copy(), tensor(table["memory"].copy(), device)
+        rows = np.flatnonzero((table["status"] != ACTIVE) | (table["tick"] == table["tick"].max()))
+
+        def step(rows: Array) -> tuple[Tensor, Tensor]:
+            index = tensor(rows, device)
+            return self.policy.step(select_rows(batch.obs, index), memory[index])
+
+        if self.settings.network.memory:
+            previous = table["previous"][rows]
+            remembers = tensor(previous[:, None] != NONE, device)
+            memory[tensor(rows, device)] = step(previous.clip(0))[1] * remembers
+        logits = step(rows)[0].cpu().numpy()
+        scores = logits + self.rng.gumbel(size=logits.shape)
+        discrete[rows] = best_allowed(scores, table["mask"][rows], table.spec.actions)
+        return tensor(discrete, device), memory
+
+    def td_targets(self, seen: CriticInputs, discrete: Tensor) -> Tensor:
+        """[R] the group's TD(lambda) returns, from the target network's Q of the joint action."""
+        table, settings, credit = self.table, self.settings, seen.credit
+        # A row that ends while its group lives on is no member, and another's action stands in.
+        own = tensor(credit.members[credit.moment, credit.position], self.device)
+        value = self.target.all_q_values(seen).gather(1, discrete[own])[:, 0].cpu().numpy()
+        reward = credit.pooled(table["reward"][table["next"]], table["group_reward"][table["next"]])
+        reward *= settings.reward_signals["extrinsic"].strength
+        returns = lambda_returns(
+            table, credit, reward, value, gamma=settings.gamma, lambd=settings.lambd
+        )
+        return tensor(returns, self.device)
+
+    def minibatches(self, rows: Array, credit: GroupCredit) -> Iterator[Array]:
+        """Shuffled, but with a group's moment kept together so that it is embedded once."""
+        for _ in range(self.settings.num_epoch):
+            order = self.rng.permutation(len(credit.members))[credit.moment[rows]].argsort(
+                kind="stable"
+            )
+            yield from np.array_split(rows[order], max(len(rows) // self.settings.batch_size, 1))
+
+    def update_policy(
+        self, batch: Batch, q: Tensor, memory: Tensor, metrics: MinibatchMetrics
+    ) -> None:
+        """One step along the policy gradient (eq. 5). `q` is [R, choices]."""
+        settings = self.settings
+        sequences = Sequences.of(chunks(self.table, settings.network.sequence_length))
+        index = tensor(sequences.rows, self.device)
+        inputs = self.policy.inputs(select_rows(batch.obs, index))
+        start = sequences.starts(memory) if settings.network.memory else None
+        mask, taken = None if batch.mask is None else batch.mask[index], batch.discrete[index]
+        distribution = Distribution(
+            self.table.spec.actions, self.policy(inputs, sequences, start), mask
+        )
+        advantage = counterfactual_advantage(q[index], distribution.branches[0].exp().T, taken)
+        loss, entropy = (
+            -(advantage.detach() * distribution.chosen(taken)[0]).mean(),
+            distribution.entropy(),
+        )
+        beta = scheduled(settings.beta_schedule, settings.beta, 1e-5, self.progress)
+        self.actor_adam.minimise(loss - beta * entropy, self.learning_rate)
+        metrics.add({"Losses/Policy Loss": loss.detach(), "Policy/Entropy": entropy.detach()})
+        metrics.add({"Policy/Learning Rate": self.learning_rate, "Policy/Beta": beta})

@@ -1,0 +1,238 @@
+"""Value decomposition for teams: QMIX and VDN."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.algos.base import Learner, LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.recording import GroupRecordingActor, RecordingActor
+from pipeline.algos.settings import DiscreteTeamSettings, scheduled
+from pipeline.algos.team_replay import TeamReplay, TeamTransitions
+from pipeline.data.arrays import NONE, Array
+from pipeline.data.sequences import chains
+from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import Actions, Step
+from pipeline.data.table import Table
+from pipeline.errors import PipelineError
+from pipeline.nets.adam import Adam
+from pipeline.nets.batch import Batch, read, select_rows, tensor
+from pipeline.nets.encoders import Encoder
+from pipeline.nets.layers import MASKED, MLP, linear
+from pipeline.nets.lstm import Sequences
+from pipeline.nets.players import Actor, best_allowed
+from pipeline.nets.policy import Policy
+from pipeline.nets.preprocessing import preprocessor_for
+from pipeline.nets.settings import NetworkSettings
+from pipeline.rewards.signal import Metrics
+from pipeline.settings import Count, Fixed, Natural, Positive, Share
+
+#: New rows are indexed and normalised this many at a time, which spreads the cost of a call.
+_INDEX_EVERY = 256
+_MIXING_UNITS = 32  # As in the paper.
+
+
+class QMIXSettings(DiscreteTeamSettings):
+    mixer: Fixed[Literal["monotonic", "sum"]]
+    buffer_size: Fixed[Count]
+    buffer_init_steps: Natural
+    steps_per_update: Positive
+    target_update_interval: Count
+    n_step: Count
+    exploration_initial: Share
+    exploration_final: Share
+    exploration_fraction: Positive
+
+
+class SumMixer(nn.Module):
+    """VDN: the team's Q is the sum of its living members'."""
+
+    def forward(self, q: Tensor, present: Tensor, obs: Sequence[Tensor]) -> Tensor:
+        """[M, K] each member's Q to [M]. `present` is 0 for padding, and `obs` are [M * K, ...]."""
+        return (q * present).sum(1)
+
+    def update_normalizer(self, table: Table, rows: Array) -> None:
+        """A sum needs no observations."""
+
+
+class MonotonicMixer(SumMixer):
+    """QMIX: two layers over the members' Q, with non-negative weights that hypernetworks make.
+
+    The paper has a fixed list of agents. Here the state is the mean embedding of what the living
+    members' critics may see, and a member's weights come from that and from its own embedding.
+    """
+
+    def __init__(self, spec: BehaviorSpec, network: NetworkSettings) -> None:
+        super().__init__()
+        self.inputs = preprocessor_for(spec, network.normalize)
+        self.encoder, width = Encoder(spec.sensors, network), network.hidden_units
+        self.embed, self.state = MLP(self.encoder.width, width, 1), MLP(width + 1, width, 1)
+        self.member_weights = linear(2 * width, _MIXING_UNITS, 0.3)
+        self.team_weights = linear(width, 2 * _MIXING_UNITS + 1, 0.3)
+
+    def forward(self, q: Tensor, present: Tensor, obs: Sequence[Tensor]) -> Tensor:
+        embedded = self.embed(self.encoder(self.inputs(obs))).view(*q.shape, -1)  # [M, K, width]
+        size = present.sum(1, keepdim=True)
+        mean = (embedded * present[..., None]).sum(1) / size
+        state = self.state(torch.cat([mean, size.log()], 1))
+        w1 = self.member_weights(torch.cat([embedded, state[:, None].expand_as(embedded)], 2))
+        b1, w2, b2 = self.team_weights(state).split(_MIXING_UNITS, 1)
+        hidden = functional.elu(((q * present)[..., None] * w1.abs()).sum(1) + b1)
+        total: Tensor = (hidden * w2.abs()).sum(1) + b2[:, 0]
+        return total
+
+    def update_normalizer(self, table: Table, rows: Array) -> None:
+        self.inputs.update(table.obs, rows)
+
+
+class EpsilonGreedyActor(GroupRecordingActor):
+    """In each branch, with probability epsilon, takes any allowed choice in place of the best."""
+
+    def __init__(self, actor: Actor, table: Table, epsilon: Callable[[], float]) -> None:
+        super().__init__(actor, table)
+        self._epsilon = epsilon
+
+    def act(self, step: Step, age: Array) -> Actions:
+        decision, rng, spec = self.actor.decide(step, age), self.actor.rng, self.table.spec.actions
+        actions, anything = decision.actions, rng.random((len(step), spec.choices))
+        explores = rng.random(actions.discrete.shape) < self._epsilon()
+        actions.discrete[explores] = best_allowed(anything, step.mask, spec)[explores]
+        self.table.decide(step.slot, actions, self.version, memory=decision.memory)
+        return actions
+
+
+class QMIX(Learner):
+    """QMIX (Rashid et al. 2018), or with a `SumMixer` VDN (Sunehag et al. 2017).
+
+    The policy is each agent's Q-network, and a mixer makes the team's Q from its members'. Both
+    learn by double Q-learning (van Hasselt et al. 2016), so VDN with one agent is Double DQN.
+    Unlike in the papers, replay draws moments and not whole episodes, an LSTM starts from its
+    stored state, and an agent with several branches has the mean of their Q.
+    """
+
+    saved = (*Learner.saved, "mixer", "targets", "adam", "pending_updates", "new_rows")
+    table: TeamReplay
+
+    def __init__(
+        self,
+        settings: QMIXSettings,
+        context: LearnerContext,
+        policy: Policy,
+        table: TeamReplay,
+        mixer: SumMixer,
+    ) -> None:
+        super().__init__(settings, context, policy, table)
+        self.settings, self.mixer = settings, mixer
+        self._online = nn.ModuleList([policy, mixer])
+        self.target_policy, self.target_mixer = copy.deepcopy((policy, mixer))
+        self.targets = nn.ModuleList([self.target_policy, self.target_mixer]).requires_grad_(False)
+        self.adam = Adam(self._online.parameters(), settings.max_grad_norm)
+        self.pending_updates = 0.0
+        self.new_rows = 0  # those that the replay's index and the normalisers have yet to see
+
+    @classmethod
+    def build(cls, settings: QMIXSettings, context: LearnerContext) -> Self:
+        spec, network = context.spec, settings.network
+        settings.check_actions(spec.actions)
+        if settings.mixer == "sum" and len(spec.sensors) > len(spec.for_policy.sensors):
+            raise PipelineError(
+                f"{settings.name} has no network that could see the critic-only sensor "
+                f"'{spec.sensors[-1].name}'. Use qmix, or leave the sensor out, as "
+                "env.global_state=false does."
+            )
+        policy = context.new_policy(network, "clip", greedy=True)
+        mixer = SumMixer() if settings.mixer == "sum" else MonotonicMixer(spec, network)
+        check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
+        replay = TeamReplay(spec, settings.buffer_size, memory=network.memory_size)
+        return cls(settings, context, policy, replay, mixer.to(context.device))
+
+    def networks(self) -> dict[str, nn.Module]:
+        return {"policy": self.policy} | ({"mixer": self.mixer} if self.mixer.state_dict() else {})
+
+    def recording_actor(self, actor: Actor) -> RecordingActor:
+        return EpsilonGreedyActor(actor, self.table, self.exploration_rate)
+
+    def exploration_rate(self) -> float:
+        settings = self.settings
+        progress = min(self.progress / settings.exploration_fraction, 1)
+        return scheduled(
+            "linear", settings.exploration_initial, settings.exploration_final, progress
+        )
+
+    def receive(self, rows: slice) -> int:
+        completed = super().receive(rows)
+        self.new_rows += rows.stop - rows.start
+        if self.steps >= self.settings.buffer_init_steps:
+            self.pending_updates += completed / self.settings.steps_per_update
+        return completed
+
+    def learn(self) -> dict[str, float]:
+        settings, table, metrics = self.settings, self.table, MinibatchMetrics()
+        if self.new_rows >= min(_INDEX_EVERY, settings.buffer_size // 4):
+            table.index()
+            self.policy.inputs.update(table.obs, rows := table.latest(self.new_rows))
+            self.mixer.update_normalizer(table, rows)
+            self.new_rows, self.version = 0, self.version + 1
+        updates, self.pending_updates = divmod(self.pending_updates, 1)
+        if not updates:
+            return {}
+        sizes = (settings.batch_size, settings.network.sequence_length, settings.n_step)
+        for _ in range(int(updates)):
+            if (batch := table.sample(self.rng, *sizes, settings.gamma)) is None:
+                return {}
+            if self.adam.steps % settings.target_update_interval == 0:
+                self.targets.load_state_dict(self._online.state_dict())
+            loss, more = self.loss(batch)
+            self.adam.minimise(loss, self.learning_rate)
+            metrics.add(more)
+        self.adam.check("the Q-networks")
+        rates = {"Learning Rate": self.learning_rate, "Exploration Rate": self.exploration_rate()}
+        return metrics.read() | {f"Policy/{name}": rate for name, rate in rates.items()}
+
+    def loss(self, batch: TeamTransitions) -> tuple[Tensor, Metrics]:
+        """The squared TD error of the team's Q (Rashid et al. 2018, eq. 6)."""
+        device, spec = self.device, self.table.spec.actions
+        wanted = [batch.members, batch.next_members]
+        rows = np.unique(batch.context if self.settings.network.memory else np.concatenate(wanted))
+        rows = rows[rows != NONE]
+        data, reward = Batch.of(self.table, rows, device), tensor(batch.reward, device)
+        # [M * K] places among `rows`. Padding lands on any row, and `present` cancels it.
+        now, later = (tensor(rows.searchsorted(each.ravel()), device) for each in wanted)
+        present, present_later = (tensor(each != NONE, device).float() for each in wanted)
+        starts = torch.tensor([span.start for span in spec.spans], device=device)
+        q, taken = self.q_values(self.policy, data, rows), data.discrete + starts
+
+        with torch.no_grad():  # The online network chooses, and the target network values.
+            allowed = q if data.mask is None else q.masked_fill(~data.mask, MASKED)
+            best = torch.stack([allowed[:, span].argmax(1) for span in spec.spans], 1) + starts
+            deciding = tensor(batch.deciding.reshape(-1, 1), device)
+            chosen = torch.where(deciding, best[later], taken[later])
+            q_later = self.q_values(self.target_policy, data, rows)[later].gather(1, chosen).mean(1)
+            seen = select_rows(data.obs, later)
+            value = self.target_mixer(q_later.view_as(present), present_later, seen)
+            strength = self.settings.reward_signals["extrinsic"].strength
+            target = strength * reward + tensor(batch.discount, device) * value
+
+        q_now = q.gather(1, taken).mean(1).index_select(0, now)
+        total = self.mixer(q_now.view_as(present), present, select_rows(data.obs, now))
+        loss = functional.mse_loss(total, target)
+        return loss, {
+            "Losses/Q Loss": loss.detach(),
+            "Policy/Extrinsic Value": total.detach().mean(),
+        }
+
+    def q_values(self, policy: Policy, data: Batch, rows: Array) -> Tensor:
+        """[N, choices] for N sorted rows of the table, which `data` holds."""
+        inputs = policy.inputs(data.obs)
+        if not policy.settings.memory:
+            return torch.as_tensor(policy(inputs, None, None))
+        sequences = Sequences.of(chains(self.table, rows))
+        (memory,) = read(self.table, ["memory"], rows[sequences.first], self.device)
+        order = tensor(sequences.rows, self.device)
+        return torch.index_select(
+            policy(select_rows(inputs, order), sequences, memory), 0, order.argsort()
+        )
