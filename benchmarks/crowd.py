@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pipeline.data.arrays import Array
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import ACTIVE, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
@@ -15,6 +16,7 @@ SENSES, CHOICES, EPISODE = 16, 5, 50
 
 class CrowdSettings(EnvSettings):
     members: Count
+    period: Count
 
 
 class Crowd:
@@ -23,22 +25,25 @@ class Crowd:
         self.specs = {"Crowd": BehaviorSpec(senses, actions)}
         self._rng, self._ticks = np.random.default_rng(context.seed), 0
         self._slots = np.arange(settings.num_envs)
-        self._groups = self._slots // settings.members
+        self._groups, self._period = self._slots // settings.members, settings.period
 
     def set_parameters(self, parameters: Parameters) -> None:
         pass
 
     def reset(self) -> Tick:
-        return Tick({"Crowd": self._report(ACTIVE)}, 0)
+        return Tick({"Crowd": self._report(ACTIVE, self._slots)}, 0)
 
     def step(self, actions: Mapping[str, Actions]) -> Tick:
         self._ticks += 1
-        statuses = [ACTIVE] if self._ticks % EPISODE else [TRUNCATED, ACTIVE]
-        return Tick({"Crowd": Step.join([self._report(each) for each in statuses])}, 1)
+        if self._ticks % (EPISODE * self._period):
+            due = self._slots[self._ticks % self._period :: self._period]
+            return Tick({"Crowd": self._report(ACTIVE, due)}, 1)
+        steps = [self._report(status, self._slots) for status in (TRUNCATED, ACTIVE)]
+        return Tick({"Crowd": Step.join(steps)}, 1)
 
     def close(self) -> None:
         pass
 
-    def _report(self, status: int) -> Step:
-        noise = self._rng.random((len(self._slots), SENSES), np.float32)
-        return Step.of(self._slots, [noise], noise[:, 0], status, group=self._groups)
+    def _report(self, status: int, slots: Array) -> Step:
+        noise = self._rng.random((len(slots), SENSES), np.float32)
+        return Step.of(slots, [noise], noise[:, 0], status, group=self._groups[slots])

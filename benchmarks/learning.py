@@ -5,6 +5,7 @@ python benchmarks/learning.py [dungeon] [acrobot] ... [--seeds 0 1 2] [--keep FO
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,17 @@ import gymnasium
 import numpy as np
 import onnxruntime
 
-from common import OFFLINE, measured, pipeline_command, scratch, settings_of, trained
+from common import OFFLINE, PLAYER, measured, pipeline_command, scratch, settings_of, trained
 from pipeline.nets.players import RandomPlayer
 from pipeline.stages.trained import eval_envs_of
 from pipeline.tracking.journal import curves
 
 GYM = f"{OFFLINE} evaluation.interval=0 env=gym env.id="
+TWO_STEP = (
+    "env=pettingzoo env.id=team_games.TwoStep env.agent_id=true algo.exploration_final=1 "
+    "max_ticks=1e4 algo.steps_per_update=8"
+)
+SPEAKER = "algo=mappo env=pettingzoo env.id=mpe2.simple_speaker_listener_v4 max_ticks=2e5"
 Figures = dict[str, float]
 
 
@@ -126,6 +132,14 @@ def published(line: str, seed: int, folder: Path) -> Figures:
     return {"score": run["eval_return"], "ticks": run["ticks"], "seconds": run["train_seconds"]}
 
 
+def learning_curve(line: str, seed: int, folder: Path) -> Figures:
+    """The listener's own return in training, for each fifth of the run."""
+    run = trained(f"{OFFLINE} evaluation.interval=0 {line} seed={seed}", folder)
+    points = curves(run["folder"])["listener/Environment/Cumulative Reward"]
+    fifths = np.array_split([value for _, value in points], 5)
+    return {f"fifth {number}": part.mean() for number, part in enumerate(fifths, 1)}
+
+
 TASKS: dict[str, Callable[[int, Path], Figures]] = {
     "dungeon": dungeon,
     "cartpole": partial(from_onnx, "CartPole-v1"),
@@ -150,6 +164,22 @@ TASKS: dict[str, Callable[[int, Path], Figures]] = {
         f"published-foraging-{algo}": partial(published, f"preset=foraging algo={algo}")
         for algo in ("coma", "mappo")
     },
+    "published-foraging-qmix": partial(published, "preset=foraging_qmix"),
+    "published-wide-foraging": partial(published, "preset=wide_foraging"),
+    **{
+        f"published-warehouse-{size}": partial(
+            published, f"preset=warehouse env.id=rware:rware-{size}-4ag-v2"
+        )
+        for size in ("tiny", "small")
+    },
+    **{
+        f"two-step-{algo}": partial(published, f"{TWO_STEP} algo={algo}")
+        for algo in ("qmix", "vdn")
+    },
+    "speaker-listener-team": partial(
+        learning_curve, f"{SPEAKER} env.groups=[[speaker_0,listener_0]]"
+    ),
+    "speaker-listener-apart": partial(learning_curve, SPEAKER),
 }
 
 
@@ -159,6 +189,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
     options = parser.parse_args()
+    os.environ["PYTHONPATH"] = str(PLAYER.parent)  # For team_games.py.
     for name in options.tasks or TASKS:
         for seed in options.seeds:
             with scratch() as folder:

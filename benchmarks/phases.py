@@ -23,6 +23,11 @@ WORK = {
         f"env.members={members}"
         for members in (2, 4, 8, 16, 32)
     },
+    **{
+        f"coma, 1,000, period {period}": f"--config-dir={HERE / 'conf'} env=crowd max_steps=2e4 "
+        f"env.members=1000 env.num_envs=1000 env.period={period}"
+        for period in (1, 50)
+    },
 }
 
 

@@ -1,5 +1,5 @@
 # MAPPO with a counterfactual baseline for each agent. Unity developed it as COMA, and ships it as
-# MA-POCA. It is not the COMA of Foerster et al. (2018).
+# MA-POCA. The COMA of Foerster et al. (2018) is coma_2018.
 defaults:
   - ppo
   - _self_

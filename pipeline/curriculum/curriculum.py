@@ -102,10 +102,15 @@ class Curriculum(Stateful):
             if before < _EPISODES_BEFORE_A_WARNING <= self._episodes:
                 self._warn_about_missing_statistics()
 
-    def record_member(self, member: str, rewards: Array, arenas: Array) -> None:
-        """The own rewards of a team's agents that have ended."""
+    def record_member(self, member: str, rows: Array, step: Step, info: StepInfo) -> None:
+        """A team's agents that have ended. Those that end with their group get its reward too."""
         if self.schedules:
-            self.record("reward", member, rewards[[*map(self.counts, arenas)]], member=True)
+            rows = rows[[*map(self.counts, step.arena[rows])]]
+            rewards = info.earned[rows]
+            if ended := info.finished:
+                together = info.episode[rows, None] == info.episode[ended.last]
+                rewards = rewards + together @ ended.group_reward
+            self.record("reward", member, rewards, member=True)
 
     def record_statistic(self, statistic: Statistic) -> None:
         values, arena = statistic.values, statistic.arena

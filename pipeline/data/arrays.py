@@ -28,3 +28,9 @@ def grown(array: Array, length: int, fill: Any = 0) -> Array:
     larger = np.full((max(length, 2 * len(array)), *array.shape[1:]), fill, array.dtype)
     larger[: len(array)] = array
     return larger
+
+
+def counts_up(lengths: Array) -> Array:
+    """0, 1, ... length - 1 for each length in turn."""
+    starts: Array = np.repeat(lengths.cumsum() - lengths, lengths)
+    return np.arange(len(starts)) - starts

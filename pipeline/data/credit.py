@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from pipeline.aliases import released_names, with_released_keywords
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import NONE, Array, counts_up
 from pipeline.data.returns import discounted_sum
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.data.table import Table
@@ -97,7 +97,7 @@ class GroupCredit:
         deciding = rows[status == ACTIVE]
         spans = (until - self.moment)[deciding]
         member = np.repeat(deciding, spans)
-        moment = self.moment[member] + _counts_up(spans)
+        moment = self.moment[member] + counts_up(spans)
 
         alive = self._any(moment)
         cut_short = self._any(self.moment[status == TRUNCATED])[self.moment]
@@ -107,7 +107,7 @@ class GroupCredit:
 
         sizes = np.bincount(moment, minlength=self._count)
         order = np.argsort(moment, kind="stable")
-        member, moment, position = member[order], moment[order], _counts_up(sizes)
+        member, moment, position = member[order], moment[order], counts_up(sizes)
         self.members = np.full((self._count, sizes.max()), NONE)
         self.members[moment, position] = member
         at_home = moment == self.moment[member]
@@ -132,12 +132,6 @@ class GroupCredit:
 #: By status, how well a row stands for its moment: a decision best, and then a time limit.
 _PREFERENCE = np.empty(3, np.int8)
 _PREFERENCE[[TERMINATED, TRUNCATED, ACTIVE]] = 0, 1, 2
-
-
-def _counts_up(lengths: Array) -> Array:
-    """0, 1, ... length - 1 for each length in turn."""
-    starts: Array = np.repeat(lengths.cumsum() - lengths, lengths)
-    return np.arange(len(starts)) - starts
 
 
 __getattr__ = released_names(__name__)

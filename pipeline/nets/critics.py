@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import NONE, Array, counts_up
 from pipeline.data.credit import AgentCredit, Credit, GroupCredit
 from pipeline.data.specs import BehaviorSpec
 from pipeline.nets.batch import select_rows, tensor
@@ -217,10 +217,16 @@ class CounterfactualCritic(GroupCritic):
         (places, count), device = group.present.shape, actions.device
         pairs = torch.cat([group.encoded, actions.index_select(0, group.rows)], 1)
         tokens = self.obs_action_embed(pairs).view_as(group.embedded)
-        others = group.present[:, None] * (1 - torch.eye(places, device=device))[..., None]
-        mixed = self.attend(self.query(group.embedded), tokens, others)
-        own = tensor(position.clip(max=places - 1) * count + group.moment, device)
-        parts = select_rows((group.embedded.flatten(0, 1), mixed.flatten(0, 1)), own)
+        # Only these N agents ask, at most Q in a moment. In a large group, Q can be far below K.
+        order, rank = np.argsort(group.moment, kind="stable"), np.empty_like(position)
+        rank[order] = counts_up(np.bincount(group.moment))
+        askers = np.zeros((rank.max() + 1, count), np.int64)  # [Q, M] their positions
+        askers[rank, group.moment] = position.clip(max=places - 1)
+        index = tensor((askers * count + np.arange(count)).ravel(), device)
+        own = group.embedded.flatten(0, 1).index_select(0, index)
+        others = group.present[:, None] * tensor(np.arange(places)[:, None, None] != askers, device)
+        mixed = self.attend(self.query(own).view(*askers.shape, -1), tokens, others)
+        parts = select_rows((own, mixed.flatten(0, 1)), tensor(rank * count + group.moment, device))
         # The size is negated here, which tells the shared layers that this is a baseline.
         size = -1 - group.size[tensor(group.moment, device)].log()
         baseline: Tensor = self.mlp(torch.cat([*parts, size], 1))

@@ -109,7 +109,7 @@ class Trainer(Stateful):
             if (episodes := self.behaviors[name].receive(report)) is not None:
                 curriculum.record_episodes(name, episodes)
             for member, rows in self.behaviors[name].ended_members(report).items():
-                curriculum.record_member(member, report.info.earned[rows], report.step.arena[rows])
+                curriculum.record_member(member, rows, report.step, report.info)
             curriculum.begin(report.step, report.info, report.tag)
         self.ticks += experience.ticks
         changes = curriculum.advance(self.progress)

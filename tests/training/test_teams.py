@@ -150,6 +150,15 @@ def test_a_lesson_goes_by_the_teams_score_or_by_a_members_own_reward(measure, be
     assert advance(trainer(line)).curriculum.phase == lesson
 
 
+def test_a_members_reward_includes_the_groups():
+    criteria = "{measure:reward,behavior:porter,threshold:0.7,min_lesson_length:20}"
+    lessons = (
+        f"[{{name:a,parameters:{{}},completion_criteria:{criteria}}},{{name:b,parameters:{{}}}}]"
+    )
+    line = f"{game('Gate')} {TEAM} algo=coma {QUICK} max_steps=1000 env.shared_reward=sum"
+    assert advance(trainer(f"{line} curriculum.lessons.l={lessons}")).curriculum.phase == 1
+
+
 def test_teams_of_several_behaviours_play_themselves():
     line = "env=soccer env.num_envs=4 env.kwargs.ticks=12 env.share_policy=false algo=coma "
     result = train(line + SMALL + "algo.self_play={save_steps:200,swap_steps:150} max_steps=600")
