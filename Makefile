@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: train test lint setup docs fingerprint proto
+.PHONY: train test test-wine lint setup docs fingerprint proto
 
 train: $(READY)
 	$(BIN)/python -m pipeline +algo=coma
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-wine: $(READY)
+	tests/wine.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/help: pipeline
 
-# What to do: train, evaluate, export, record, tournament, inspect, report, sync or ui
+# What to do: train, steer, evaluate, export, bots, record, tournament, import, inspect, report, sync or ui
 stage: train
 
 seed: 0 # seeds the networks, the sampling and the environment
@@ -22,6 +22,7 @@ summary_freq: 10000 # steps between two points of a curve
 # RUN is a run's folder or its MLflow id. All but resume also take RUN@best, RUN@STEP or a file.
 resume: null # a run or a sweep to go on with
 init_from: null # a run whose weights a new run starts from
+continue_from: null # one of ML-Agents' runs, whose steps and lessons are taken too
 run: null # the run that another stage works on
 demos: null # a .demo file or a folder of them, for algo=bc and stage=inspect
 
@@ -61,7 +62,9 @@ curriculum:
   auto: null # difficulty that follows success; curriculum=auto turns it on
   revisit: 0.0 # the share of episodes that go back to an earlier lesson
 
-episodes: 100 # for stage=evaluate and stage=record, and for each pair in a tournament
+episodes: 100 # for stage=evaluate, record and bots, and for each pair in a tournament
+lesson: {} # for resume and stage=steer: the lesson to go to, as lesson.LIST=number or name
+levels: {} # for stage=bots, as NAME: 0 (the worst score) to 1; by default easy 0.4, normal 0.7, hard 1
 players: [] # for stage=tournament: runs, checkpoints, ONNX files, module:function or random
 port: 5000 # the port of stage=ui
 report:

@@ -13,7 +13,11 @@ class NotFiniteError(PipelineError):
 
 
 class StoppedError(PipelineError):
-    """The user ended the run: by Ctrl-C, SIGTERM, or the Editor's Stop button."""
+    """The run was ended from outside, as by SIGTERM."""
+
+
+class CancelledError(StoppedError):
+    """The user ended the run by hand: with Ctrl-C, or the Editor's Stop button."""
 
 
 def choices(given: str, valid: Iterable[str]) -> str:

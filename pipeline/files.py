@@ -4,15 +4,19 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _MOST_CHARACTERS = 80
 #: File systems take 255 bytes. The rest is for a digest, and a time or a step and a suffix.
 _MOST_BYTES = 210
+_SECONDS_TO_WAIT = 1.0 if os.name == "nt" else 0.0
+T = TypeVar("T")
 
 
 def safe_name(text: str, most_bytes: int = _MOST_BYTES) -> str:
@@ -28,6 +32,22 @@ def safe_name(text: str, most_bytes: int = _MOST_BYTES) -> str:
     return f"{name.replace('.', '_')}-{digest}"
 
 
+def patiently(action: Callable[[], T]) -> T:
+    """Windows refuses to rename or delete what another process has open, as a virus scanner may."""
+    deadline = time.monotonic() + _SECONDS_TO_WAIT
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return action()
+        time.sleep(0.005)
+    return action()
+
+
+def remove(path: Path) -> None:
+    """Delete a file that is of no more use. If another process keeps it open, it stays."""
+    with suppress(PermissionError):
+        patiently(lambda: path.unlink(missing_ok=True))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write. Once it is written and on the disk, it takes the place of `path`."""
@@ -37,9 +57,12 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        try:
+            patiently(lambda: partial.replace(path))
+        except PermissionError:  # A program that keeps a file open still lets it be written.
+            patiently(lambda: shutil.copyfile(partial, path))
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
     if os.name == "posix":  # The new name is only durable once its folder is synced.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -60,6 +83,6 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """The object in the file, or an empty one where the file is absent or damaged."""
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(patiently(path.read_bytes)))
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return {}

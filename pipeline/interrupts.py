@@ -12,7 +12,8 @@ from typing import Any, Self
 
 import psutil
 
-from pipeline.errors import StoppedError
+from pipeline import windows
+from pipeline.errors import CancelledError, StoppedError
 
 #: How long a signal waits for the tick to end, before it breaks into a game that may have hung.
 GRACE_SECONDS = 3.0
@@ -49,6 +50,8 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         self._earlier = {number: signal.signal(number, self._receive) for number in _stop_signals()}
+        if sys.platform == "win32" and self._earlier:
+            windows.treat_closing_as_a_signal()
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
@@ -120,7 +123,8 @@ class Interrupts:
 
     def _stop(self, number: int) -> None:
         if not self._is_a_launchers(number):
-            raise StoppedError(f"Stopped by {signal.Signals(number).name}.")
+            kind = CancelledError if number == signal.SIGINT else StoppedError
+            raise kind(f"Stopped by {signal.Signals(number).name}.")
         self._earlier[number](number, None)
 
 

@@ -15,8 +15,11 @@ from typing import Any
 
 import psutil
 
+from pipeline import windows
+
 #: How long the children of a trainer that was killed get to end by themselves.
 _ORPHAN_SECONDS = 2.0
+_CREATE_SUSPENDED = 0x4
 
 
 class _Watchdog:
@@ -40,6 +43,7 @@ class _Watchdog:
 
 
 _WATCHDOG = _Watchdog()
+_JOBS: dict[int, windows.Job] = {}  # On Windows, these do its work.
 
 
 def collect_garbage_seldom() -> None:
@@ -53,10 +57,16 @@ def start(
 ) -> subprocess.Popen[bytes]:
     """End it with `stop`. Unless it `outlives` this process, it dies with it."""
     if sys.platform == "win32":
-        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
-    else:
-        options["start_new_session"] = True
-    process = subprocess.Popen(command, **options)
+        # Suspended, so that it starts nothing before it is in its job. One that outlives this
+        # process gets a hidden console, since closing a console ends all that use it.
+        own = subprocess.CREATE_NO_WINDOW if outlives else _CREATE_SUSPENDED
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | own
+        process = subprocess.Popen(command, creationflags=flags, **options)
+        if not outlives:
+            _JOBS[process.pid] = windows.Job(process.pid)
+            psutil.Process(process.pid).resume()
+        return process
+    process = subprocess.Popen(command, start_new_session=True, **options)
     if not outlives:
         _WATCHDOG.watch(process.pid, True)
     return process
@@ -76,6 +86,8 @@ def stop(process: subprocess.Popen[bytes], patience: float) -> None:
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(patience)
     _kill_tree(process.pid, alive=process.poll() is None)
+    if job := _JOBS.pop(process.pid, None):
+        job.close()
     process.wait()
     _WATCHDOG.watch(process.pid, False)
 

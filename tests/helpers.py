@@ -1,8 +1,11 @@
 """Ways to run the product that many tests share."""
 
+import io
 import subprocess
 import sys
 import time
+import zipfile
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +31,22 @@ SMALL = " algo.buffer_size=256 algo.batch_size=64 algo.network.hidden_units=16 "
 def toy(name, copies=16):
     """Overrides that choose one of `toys.py`."""
     return f" env=dungeon curriculum=none ~env.kwargs env.kwargs={{}} ~env.difficulty env.difficulty={{}} env._target_=toys.{name} env.name={name} env.num_envs={copies} "
+
+
+def build(name="Game"):
+    """Write the stand-in player into the working folder, as a program that this system can run."""
+    script = PLAYER.with_name("odd_player.py")
+    if sys.platform == "win32":  # Behind pip's kind of launcher, which starts Python as its child.
+        run = f"import runpy, sys; sys.path.insert(0, {str(script.parent)!r}); runpy.run_path({str(script)!r}, run_name='__main__')"
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+            files.writestr("__main__.py", run)
+        launcher = resources.files("distlib").joinpath("t64.exe").read_bytes()
+        shebang = f'#!"{sys.executable}"\n'.encode()
+        Path(f"{name}.exe").write_bytes(launcher + shebang + archive.getvalue())
+    else:
+        Path(name).write_text(f'#!/bin/sh\nexec "{sys.executable}" -B "{script}" "$@"\n')
+        Path(name).chmod(0o755)
+    return name
 
 
 def settings(line=""):

@@ -84,6 +84,12 @@ class Learner(Stateful):
     def learning_rate(self) -> float:
         return scheduled(*self._rate, 1e-10, self.progress)
 
+    def reconfigure(self, settings: AlgoSettings) -> None:
+        """Take up settings that differ only in `learning_rate` or `beta`."""
+        self._rate = (settings.learning_rate_schedule, settings.learning_rate)
+        if isinstance(vars(self).get("settings"), type(settings)):
+            vars(self)["settings"] = settings
+
     def networks(self) -> dict[str, nn.Module]:
         """What `init_from` may fill."""
         return {"policy": self.policy}

@@ -13,6 +13,7 @@ from pipeline.nets.critics import Critic
 from pipeline.nets.distributions import Distribution
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import Policy
+from pipeline.nets.teams import TeamPolicy
 from pipeline.rewards.signal import Metrics
 from pipeline.state import Stateful
 
@@ -61,7 +62,7 @@ class PPOLoss(Stateful):
         raw, discrete, old_log_probs, advantage = select_rows(parts, index)
         mask = None if batch.mask is None else batch.mask.index_select(0, index)
         memory = minibatch.starts(batch.memory) if self.policy.settings.memory else None
-        outputs = self.policy(select_rows(batch.inputs, index), minibatch, memory)
+        outputs = self.policy(inputs := select_rows(batch.inputs, index), minibatch, memory)
         distribution = Distribution(self.policy.spec.actions, outputs, mask)
 
         log_ratio = distribution.log_probs(raw, discrete) - old_log_probs
@@ -74,12 +75,18 @@ class PPOLoss(Stateful):
                 f"{type(self).__name__}.surrogate returned the shape {list(objective.shape)} for "
                 f"ratios of shape {list(ratio.shape)}. Look for an unintended broadcast."
             )
-        surrogate, entropy = objective.mean(), distribution.entropy()
+        entropy, kl = distribution.entropy(), (ratio - 1 - log_ratio).detach()
+        if isinstance(self.policy, TeamPolicy):  # Padding must not dilute a member's own parts.
+            parts_weight, gaussians_weight = self.policy.weights_of_parts(inputs)
+            entropy = distribution.entropy(gaussians_weight)
+            if not self.joint_ratio:
+                objective, kl = objective * parts_weight, kl * parts_weight
+        surrogate = objective.mean()
         with torch.no_grad():
             metrics: Metrics = {
                 "Losses/Policy Loss": surrogate.abs(),
                 "Policy/Entropy": entropy.detach(),
-                "Policy/KL": (ratio - 1 - log_ratio).mean(),
+                "Policy/KL": kl.mean(),
             }
         return -surrogate - beta * entropy, metrics
 

@@ -141,8 +141,8 @@ class QMIX(Learner):
         if settings.mixer == "sum" and len(spec.sensors) > len(spec.for_policy.sensors):
             raise PipelineError(
                 f"{settings.name} has no network that could see the critic-only sensor "
-                f"'{spec.sensors[-1].name}'. Use qmix, or leave the sensor out, as "
-                "env.global_state=false does."
+                f"'{spec.sensors[-1].name}'. Use qmix, or do without env.global_state and "
+                "env.critic_sensors."
             )
         policy = context.new_policy(network, "clip", greedy=True)
         mixer = SumMixer() if settings.mixer == "sum" else MonotonicMixer(spec, network)

@@ -26,7 +26,7 @@ Schedule = Literal["linear", "constant"]
 
 
 def scheduled(schedule: Schedule, start: float, end: float, progress: float) -> float:
-    return start if schedule == "constant" else end + (start - end) * (1 - progress)
+    return start if schedule == "constant" or not start else end + (start - end) * (1 - progress)
 
 
 class AlgoSettings(Component):
@@ -36,7 +36,7 @@ class AlgoSettings(Component):
     max_steps: Count | None
     summary_freq: Count | None
     init_from: str | None
-    learning_rate: Positive
+    learning_rate: NonNegative
     learning_rate_schedule: Schedule
     max_grad_norm: Positive | None
     batch_size: Count
@@ -83,7 +83,7 @@ class SelfPlaySettings(Settings):
     block = "self_play"
     save_steps: Count
     team_change: Count | None
-    swap_steps: Count
+    swap_steps: Natural
     window: Count
     play_against_latest_model_ratio: Share
     initial_elo: float

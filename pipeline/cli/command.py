@@ -1,6 +1,7 @@
 """One command: its checked settings, and the stage that it runs."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,15 +9,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pipeline import shell
 from pipeline.cli.changes import apply_changes
 from pipeline.cli.composing import typed_by_user
 from pipeline.cli.overrides import as_typed, key_of
 from pipeline.errors import PipelineError, choices
-from pipeline.persistence.sources import read_source, split_source
+from pipeline.persistence.sources import is_from_mlagents, read_source, split_source
 from pipeline.report.writing import ReportSettings
 from pipeline.seeds import derived_seed
-from pipeline.settings import Count, Settings, invalid, within
+from pipeline.settings import Count, Settings, Share, invalid, within
 from pipeline.stages import inspection, trained, ui
+from pipeline.stages.bots import export_bots
 from pipeline.stages.report import report
 from pipeline.stages.sync import sync
 from pipeline.stages.tournament import play_round_robin, players_of, publish_ratings
@@ -26,18 +29,23 @@ from pipeline.tracking.folder import is_run, new_folder, run_folders, saved_conf
 from pipeline.tracking.lookup import find_run
 from pipeline.tracking.run import Identity, open_run
 from pipeline.tracking.store import STORE
+from pipeline.training import steering
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
 Stage = Literal[
-    "train", "evaluate", "export", "record", "tournament", "inspect", "report", "sync", "ui"
-]
+    "train", "steer", "evaluate", "export", "bots", "record", "tournament", "import",
+    "inspect", "report", "sync", "ui",
+]  # fmt: skip
+_NEEDING_A_RUN = ("steer", "evaluate", "export", "bots", "record", "import")
 #: The keys that only some stages read.
 _READ_BY = {
     "resume": ("train",),
-    "run": ("evaluate", "export", "record", "tournament", "report", "sync", "ui"),
+    "run": (*_NEEDING_A_RUN, "tournament", "report", "sync", "ui"),
     "players": ("tournament",),
+    "lesson": ("train", "steer"),
+    "levels": ("bots",),
 }
 
 
@@ -48,6 +56,8 @@ class StageSettings(Settings):
     resume: str | None
     run: str | None
     episodes: Count
+    lesson: dict[str, int | str]
+    levels: dict[str, Share]
     players: tuple[str, ...]
     port: Annotated[int, Field(ge=1, le=65535)]
     repeats: Count
@@ -59,7 +69,7 @@ class StageSettings(Settings):
         for key, stages in _READ_BY.items():
             if getattr(self, key) and self.stage not in stages:
                 raise invalid(key, f"only stage={' or '.join(stages)} reads this.")
-        if self.stage in ("evaluate", "export", "record") and not self.run:
+        if self.stage in _NEEDING_A_RUN and not self.run:
             raise invalid(
                 "run", f"stage={self.stage} needs run=RUN: a run's folder or its MLflow id."
             )
@@ -92,10 +102,19 @@ class Command:
             if not demos:
                 raise PipelineError("demos: stage=inspect needs demos=PATH, a file or a folder.")
             values["demos"] = None
-        if source := stage.resume or stage.run:
+        if (source := stage.resume or stage.run) and stage.stage != "import":
             output_dir = Path(str(values["output_dir"])).expanduser().absolute()
             folder = _folder_of(source, output_dir, whole_run=bool(stage.resume))
             typed = typed_by_user(config, overrides)
+            for key in typed if stage.stage == "steer" else ():
+                if key not in ("stage", "run", "output_dir") and not re.fullmatch(
+                    steering.KEYS, key
+                ):
+                    raise PipelineError(
+                        f"{key}: stage=steer changes only algo.learning_rate, algo.beta, the same "
+                        "under behaviors.NAME, curriculum.parameters.NAME and lesson.NAME. For "
+                        "anything else, stop the run and resume it."
+                    )
             if stage.stage not in ("report", "sync", "ui"):
                 values = _with_changes(folder, typed, output_dir)
             elif "output_dir" not in typed:
@@ -115,7 +134,11 @@ class Command:
         settings, stage, folder = self.settings, self.stage, self.folder
         match stage.stage:
             case "train":
-                return train(settings, identity, folder)
+                return train(settings, identity, folder, lessons=stage.lesson)
+            case "import":
+                from pipeline.mlagents.importing import import_run
+
+                return import_run(Path(str(stage.run)), settings, identity.command)
             case "inspect":
                 inspection.inspect(str(self.demos))
             case "ui":
@@ -130,7 +153,7 @@ class Command:
             case "tournament":
                 return self._tournament(identity)
             case _:
-                return self._use_checkpoint()
+                return self._use_checkpoint(identity.command)
         return {}
 
     def identity(self, command: str) -> Identity:
@@ -144,15 +167,21 @@ class Command:
             name = f"{algo.name} {short_name(typed)} {name.removeprefix(f'{algo.name}-')}"[:240]
         return Identity(name, self.settings.experiment, command)
 
-    def _use_checkpoint(self) -> dict[str, Any]:
+    def _use_checkpoint(self, command: str) -> dict[str, Any]:
         settings, stage, folder = self.settings, self.stage, self.folder
         assert folder is not None and stage.run is not None
+        if stage.stage == "bots":
+            export_bots(settings, folder, stage.levels, stage.episodes)
+            return {}
+        if stage.stage == "steer":
+            changes = steering.differences(saved_config(folder), settings.plain())
+            steering.ask(folder, changes, stage.lesson, command)
         checkpoint = read_source(stage.run, settings.output_dir)
         if stage.stage == "evaluate":
             return {
                 "eval_return": trained.evaluate_run(settings, checkpoint, folder, stage.episodes)
             }
-        if stage.stage == "export":
+        if stage.stage in ("export", "steer"):
             trained.export_run(checkpoint, folder)
             return {}
         seed = derived_seed(settings.seed, "record")
@@ -182,6 +211,9 @@ class Command:
 
 
 def _folder_of(source: str, output_dir: Path, whole_run: bool) -> Path:
+    if is_from_mlagents(source):
+        how = shell.command(stage="import", run=source)
+        raise PipelineError(f"{source} was written by ML-Agents. First import it: {how}")
     if not whole_run and Path(source).is_file():
         parents = Path(source).absolute().parents
         return find_run(str(next((p for p in parents if is_run(p)), source)), output_dir)

@@ -24,7 +24,7 @@ from pipeline.cli.spaces import is_logarithmic, ready_space, suggest
 from pipeline.cli.trainer_file import TrainerFile
 from pipeline.cli.winner import confirm
 from pipeline.errors import PipelineError
-from pipeline.files import read_json, write_json
+from pipeline.files import patiently, read_json, write_json
 from pipeline.seeds import derived_seed
 from pipeline.settings import Component, Count, locate
 from pipeline.tracking.folder import SUMMARY, run_folders
@@ -176,7 +176,7 @@ class Search:
         """A search that is given more trials can find a new winner, which needs `best` empty."""
         earlier = study.user_attrs.get("winner", winner.number)
         if earlier != winner.number and (folder / "best").exists():
-            (folder / "best").rename(folder / f"best-was-trial-{earlier}")
+            patiently(lambda: (folder / "best").rename(folder / f"best-was-trial-{earlier}"))
         study.set_user_attr("winner", winner.number)
 
 

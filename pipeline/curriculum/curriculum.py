@@ -1,7 +1,7 @@
 """Which parameters are in force, and which episodes count toward changing them."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -141,10 +141,7 @@ class Curriculum(Stateful):
                 changed, new_phase = True, new_phase or schedule.in_phases
                 reset |= bool(criteria and criteria.require_reset)
         if new_phase:
-            self.phase += 1
-            self.revisited, self.revisits_due, self._episodes = None, 0.0, 0
-            for schedule in self.schedules.values():
-                schedule.clear()
+            self._begin_phase()
         elif self.revisited and self.revisits_due <= 0:
             self.revisited, changed = None, True
         elif not self.revisited and self.revisits_due >= _EPISODES_IN_A_REVISIT:
@@ -153,6 +150,35 @@ class Curriculum(Stateful):
             }
             changed = True
         return changed, reset
+
+    def levels_of(self, lessons: Mapping[str, int | str]) -> dict[str, int]:
+        """By schedule, the numbers of lessons that the user has given by number or by name."""
+        levels = {}
+        for name, wanted in lessons.items():
+            if name not in self.settings.lessons:
+                hint = choices(name, self.settings.lessons)
+                raise PipelineError(f"lesson.{name}: there is no such list of lessons. {hint}")
+            names = [lesson.name for lesson in self.settings.lessons[name]]
+            numbers = {each: i for i, each in enumerate(names)} | {
+                str(i): i for i in range(len(names))
+            }
+            if str(wanted) not in numbers:
+                hint = choices(str(wanted), numbers)
+                raise PipelineError(f"lesson.{name}: there is no lesson '{wanted}'. {hint}")
+            levels[f"lessons.{name}"] = numbers[str(wanted)]
+        return levels
+
+    def go_to(self, levels: Mapping[str, int]) -> None:
+        if any(self.schedules[key].level != level for key, level in levels.items()):
+            for key, level in levels.items():
+                self.schedules[key].level = level
+            self._begin_phase()
+
+    def _begin_phase(self) -> None:
+        self.phase += 1
+        self.revisited, self.revisits_due, self._episodes = None, 0.0, 0
+        for schedule in self.schedules.values():
+            schedule.clear()
 
     def metrics(self) -> dict[str, float]:
         now = self.parameters({key: schedule.level for key, schedule in self.schedules.items()})

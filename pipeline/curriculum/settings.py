@@ -67,7 +67,7 @@ class CurriculumSettings(Settings):
             owners.append(set(lessons[0].parameters))
         for name in self.names:
             if sum(name in owner for owner in owners) > 1:
-                raise invalid("", f"'{name}' is set in two places. Keep one.")
+                raise invalid("", f"'{name}' is set in two places. Keep one, or change the lesson.")
         if self.revisit and not (self.lessons or self.auto):
             raise invalid("revisit", "there are no lessons to revisit.")
         return self

@@ -19,6 +19,9 @@ class Sensor:
 
     A sensor whose `role` is `critic` is privileged information. Critics see it during training,
     and no policy or exported model does.
+
+    `channels_last` is for Unity. An image's package sends its floats as [H, W, C], and so do its
+    demonstrations. An entity list's package runs models in Barracuda, which transposes the input.
     """
 
     name: str
@@ -28,6 +31,11 @@ class Sensor:
     goal: bool = False
     choices: tuple[tuple[int, int], ...] = ()
     role: Literal["policy", "critic"] = "policy"
+    channels_last: bool | None = None
+
+    @property
+    def for_barracuda(self) -> bool:
+        return self.kind == "entities" and bool(self.channels_last)
 
     def __str__(self) -> str:
         marks = "critic-only " * (self.role == "critic") + "goal " * self.goal

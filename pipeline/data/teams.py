@@ -34,9 +34,10 @@ class TeamSpec(BehaviorSpec):
         first: dict[tuple[Sensor, ...], int] = {}
         visible = [spec.for_policy.sensors for spec in specs]
         hidden = [spec.sensors[len(own) :] for spec, own in zip(specs, visible, strict=True)]
-        for block in dict.fromkeys(visible + hidden):
-            first[block] = len(sensors)
-            sensors += block
+        for name, block in zip([*members] * 2, visible + hidden, strict=True):
+            if block not in first:
+                first[block] = len(sensors)
+                sensors += [replace(sensor, name=f"{name}.{sensor.name}") for sensor in block]
         places = tuple(
             tuple(first[block] + index for block in blocks for index in range(len(block)))
             for blocks in zip(visible, hidden, strict=True)
@@ -62,6 +63,12 @@ class TeamSpec(BehaviorSpec):
             np.array([starts[i] + j for i, n in enumerate(branches) for j in range(n)], np.int64)
             for branches in (spec.actions.branches for spec in self.members)
         )
+
+    def sensor_name(self, member: str, own_name: str) -> str:
+        """What the team calls one of a member's sensors. A name that it lacks stays as it is."""
+        index = self.names.index(member)
+        pairs = zip(self.members[index].sensors, self.places[index], strict=True)
+        return next((self.sensors[i].name for own, i in pairs if own.name == own_name), own_name)
 
     def pad(self, member: int, step: Step) -> Step:
         """One member's reports as the team's. Its slot s becomes s * members + member."""

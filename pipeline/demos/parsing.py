@@ -16,7 +16,7 @@ from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions
 from pipeline.envs.unity import messages
 from pipeline.envs.unity.actions import action_spec
 from pipeline.envs.unity.agents import split_key
-from pipeline.envs.unity.observations import ObservationDecoder
+from pipeline.envs.unity.observations import ObservationDecoder, Order
 from pipeline.errors import PipelineError
 from pipeline.memory import check_fits
 
@@ -41,12 +41,13 @@ class Demonstration:
     status: Array
 
 
-def parse(path: Path) -> Demonstration:
+def parse(path: Path, order: Order = "auto") -> Demonstration:
+    """A file does not name its package, so `order` says how that wrote uncompressed images."""
     try:
         with path.open("rb") as file:
             meta = _metadata(file.read(HEADER_BYTES))
             check_fits(path.stat().st_size, "it")
-            return _parse(path, meta, memoryview(file.read()))
+            return _parse(path, meta, memoryview(file.read()), order)
     except PipelineError as error:
         raise PipelineError(f"{path}: {error}") from None
     except DecodeError:
@@ -84,7 +85,7 @@ def _metadata(header: bytes) -> Any:
     return meta
 
 
-def _parse(path: Path, meta: Any, body: memoryview) -> Demonstration:
+def _parse(path: Path, meta: Any, body: memoryview, order: Order) -> Demonstration:
     parts, pairs = _delimited(body), list[Any]()
     brain = messages.BrainParameters.FromString(bytes(next(parts, b"")))
     for part in parts:
@@ -107,7 +108,7 @@ def _parse(path: Path, meta: Any, body: memoryview) -> Demonstration:
 
     data = b"".join(messages.field_header(1, len(p.agent_info)) + p.agent_info for p in pairs)
     agents, ours = messages.AgentInfoList.FromString(data).value, _own_spec(brain)
-    decoder = ObservationDecoder(agents[0], "", "chw" if ours else "auto")
+    decoder = ObservationDecoder(agents[0], "", "chw" if ours else order)
     spec = BehaviorSpec(decoder.sensors, action_spec(brain))
     row = sum(int(np.prod(s.shape)) * np.dtype(s.dtype).itemsize for s in spec.sensors)
     check_fits(len(pairs) * (row + 8 * (spec.actions.continuous + spec.actions.choices)), "it")

@@ -10,6 +10,7 @@ from pipeline.data.specs import BehaviorSpec, Sensor
 from pipeline.data.step import ACTIVE
 from pipeline.data.table import Table
 from pipeline.demos.parsing import Demonstration, parse
+from pipeline.envs.unity.observations import Order
 from pipeline.errors import PipelineError
 
 
@@ -23,9 +24,9 @@ def demo_files(given: str | Path) -> list[Path]:
     return files
 
 
-def behavior_of(given: str | Path) -> tuple[str, BehaviorSpec]:
+def behavior_of(given: str | Path, order: Order = "auto") -> tuple[str, BehaviorSpec]:
     """The name and spec that the demonstrations imply, for learning with no environment."""
-    demos = list(map(parse, demo_files(given)))
+    demos = [parse(file, order) for file in demo_files(given)]
     spec = demos[0].spec
     if spec.actions.continuous and not spec.actions.low:
         same = [demo for demo in demos if not spec.difference(demo.spec)]
@@ -36,8 +37,10 @@ def behavior_of(given: str | Path) -> tuple[str, BehaviorSpec]:
 
 
 def load_demonstrations(given: str | Path, spec: BehaviorSpec) -> Table:
-    table = Table(spec)
-    for demo in map(parse, demo_files(given)):
+    """Their images are taken to be written as the behaviour's own game writes them."""
+    table, last = Table(spec), {s.channels_last for s in spec.sensors if s.kind == "image"}
+    order: Order = "hwc" if True in last else "chw" if False in last else "auto"
+    for demo in (parse(file, order) for file in demo_files(given)):
         if difference := spec.difference(demo.spec):
             raise PipelineError(
                 f"{demo.path} does not fit the behaviour. {difference[0].upper()}{difference[1:]}. "

@@ -56,4 +56,6 @@ def _state_function(game: Game) -> Any:
 def _space_of(state: Any) -> spaces.Space[Any]:
     if isinstance(state, dict):
         return spaces.Dict({key: _space_of(part) for key, part in state.items()})
+    if np.asarray(state).dtype == np.uint8:  # Which may be an image.
+        return spaces.Box(0, 255, np.shape(state), np.uint8)
     return spaces.Box(-np.inf, np.inf, np.shape(state))

@@ -25,6 +25,10 @@ class WorkerLostError(PipelineError):
     """A worker crashed or hung. Starting it again may help."""
 
 
+class WorkerLeftError(WorkerLostError):
+    """The user stopped the worker, and may start it again. That uses up no restart."""
+
+
 class Worker(Protocol):
     """One start of one process. It is made with a function that takes its messages, from any
     thread, and it begins by itself with a reset under the parameters that it was made with.
@@ -161,9 +165,17 @@ class Pool:
 
     def _restart(self, state: _WorkerState, error: WorkerLostError) -> None:
         assert state.worker is not None
-        limits, now = self._limits, time.monotonic()
         state.worker.close(at_once=True)
         state.worker = None
+        if isinstance(error, WorkerLeftError):
+            log.info("%s", error)
+        else:
+            self._count_restart(state, error)
+        self._lost.append(state)
+        self._launch(state)
+
+    def _count_restart(self, state: _WorkerState, error: WorkerLostError) -> None:
+        limits, now = self._limits, time.monotonic()
         if not state.has_played:  # It never worked, so another try would only hide the cause.
             raise error
         recent = sum(now - then < limits.restarts_rate_limit_period_s for then in state.restarted)
@@ -175,8 +187,6 @@ class Pool:
                 raise PipelineError(f"{error}\nIt has used up its restarts ({key}: {used}).")
         log.warning("%s\nStarting it again.", error)
         state.restarted.append(now)
-        self._lost.append(state)
-        self._launch(state)
 
     def _join(self, ticks: dict[int, Tick]) -> Tick:
         count, joined = len(self._states), Tick({}, 0, checked=True)
@@ -212,10 +222,14 @@ class Pool:
         for name, spec in state.worker.specs.items():
             known = self.specs.setdefault(name, spec)
             if spec is not known and spec != known:
-                raise PipelineError(
-                    f"{state.worker.name}, behaviour '{name}': it differs from the other workers' "
-                    f"({known.difference(spec) or spec}). Run the same game in all of them."
-                )
+                how = f"({known.difference(spec) or spec})"
+                problem = f"it differs from the other workers' {how}. Run the same game in all"
+                if len(self._states) == 1:
+                    problem = (
+                        f"it has changed since it last started {how}. To keep the skill, start a "
+                        "new run from this one with --initialize-from or init_from"
+                    )
+                raise PipelineError(f"{state.worker.name}, behaviour '{name}': {problem}.")
 
 
 def _interleaved(record: Any, names: Sequence[str], index: int, count: int) -> Any:

@@ -152,16 +152,20 @@ class EnvSettings(Component):
         """Refuses a setting that the environment has not acted on."""
         env: Environment = super().build(*arguments)
         sensors = [sensor for spec in env.specs.values() for sensor in spec.sensors]
-        if self.global_state and all(sensor.role != "critic" for sensor in sensors):
-            problem = "global_state: it declares no state. For Unity, set env.critic_sensors"
+        has_state = self.critic_sensor_names or any(s.role == "critic" for s in sensors)
+        unnumbered = f"{self.label} does not number its agents"
+        if self.global_state and not has_state:
+            problem = (
+                f"global_state: {self.label} declares no state. For Unity, set env.critic_sensors"
+            )
         elif self.agent_id and all(sensor.name != "agent_id" for sensor in sensors):
-            problem = "agent_id: it does not number its agents. Have each observe its own number"
+            problem = f"agent_id: {unnumbered}. Have each observe its own number"
         elif not self.share_policy and not isinstance(env, DeclaresTeammates):
-            problem = "share_policy: it does not number its agents. Give each its own behaviour"
+            problem = f"share_policy: {unnumbered}. Give each its own behaviour"
         else:
             return env
         env.close()
-        raise PipelineError(f"env.{problem.replace(': it', f': {self.label}')}.")
+        raise PipelineError(f"env.{problem}.")
 
 
 AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]

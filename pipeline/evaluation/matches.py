@@ -143,7 +143,8 @@ class Match:
                 self.scores[name].team = tuple(members_of(name, spec))
             reports[name] = step, (info := self._trackers[name].record(step))
             self._open[name].difference_update(info.merged.tolist())
-        admitting = not self._enough()
+        # A behaviour that first decides later in a game, as the second player does, gets its share.
+        admitting = not self._enough() or any(self._open.values())
         actions = {
             name: self._score_and_act(name, *both, admitting) for name, both in reports.items()
         }

@@ -73,7 +73,7 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
         "keep_checkpoints": max(kept) if min(kept) > 0 else 0,
         "run_name": where.run_id,
         "output_dir": where.results_dir,
-        "device": resolved["torch_settings"]["device"] or "auto",
+        "device": _device(resolved["torch_settings"]["device"]),
         "algo": default and _algo(default),
         "behaviors": {name: _algo(block) for name, block in resolved["behaviors"].items()},
         "env": _environment(base["env"], resolved),
@@ -85,6 +85,12 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
         raise PipelineError("\n".join(map(_with_mlagents_key, str(error).splitlines()))) from None
 
 
+def _device(name: Any) -> Any:
+    if name == "mps":
+        log.warning("Apple's mps device is not supported, so the run uses the CPU.")
+    return "cpu" if name == "mps" else name or "auto"
+
+
 def _algo(trainer: Block) -> Block:
     kind = trainer["trainer_type"]
     algo = (
@@ -93,13 +99,12 @@ def _algo(trainer: Block) -> Block:
         | trainer["hyperparameters"]
     )
     algo |= {key: trainer[key] for key in ("max_steps", "summary_freq", "self_play")}
+    sizes = algo["batch_size"], algo["buffer_size"]
+    if all(isinstance(size, int | float) for size in sizes) and sizes[0] > sizes[1] > 0:
+        log.warning("batch_size (%d) is above buffer_size (%d), which is raised to it.", *sizes)
+        algo["buffer_size"] = sizes[0]
     if kind != "sac":
         algo["time_horizon"] = trainer["time_horizon"]
-    if str(trainer["init_path"]).endswith(".pt"):
-        raise PipelineError(
-            f"init_path: {trainer['init_path']} is an ML-Agents .pt checkpoint. Those are pickles, "
-            "and are not supported. Name a run of this trainer, or one of its checkpoints."
-        )
     algo["init_from"] = trainer["init_path"]
     algo["network"] = _network(trainer["network_settings"])
     algo["reward_signals"] = {}
@@ -123,6 +128,11 @@ def _environment(base: Block, resolved: Block) -> Block:
     given = {key: value for key, value in resolved["env_settings"].items() if key != "seed"}
     restarts = {key: given.pop(key) for key in base["restarts"]}
     given["path"], given["args"] = given.pop("env_path"), given.pop("env_args") or []
+    if given["path"] is None and given["args"]:
+        log.warning("env_args has no effect in the Editor, as in ML-Agents.")
+        given["args"] = []
+    if isinstance(given["args"], list):
+        given["args"] = [str(word) if isinstance(word, bool) else word for word in given["args"]]
     if given["path"] is None and given["base_port"] == 5005:  # ML-Agents' default, for builds.
         given["base_port"] = None
     return base | given | {"restarts": restarts, "engine": resolved["engine_settings"]}

@@ -22,10 +22,10 @@ _HELP = {
     "host": "the address to listen on; by default loopback",
     "float_image_order": "auto, chw or hwc",
     "side_channels": "your own classes, as package.module.Class",
-    "resume": "go on with this run id",
+    "resume": "go on with this run id, even if ML-Agents began it",
     "force": "start this run id again; the old folder is kept under another name",
     "inference": "act without learning, until Ctrl-C",
-    "initialize_from": "the run id to take weights from",
+    "initialize_from": "the run id or the .pt file to take weights from",
     "load_model": "the old name of --resume",
     "train_model": "has no effect",
 }
@@ -53,6 +53,14 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]
     )
     add(
         "--to-hydra", type=Path, metavar="DIR", help="write the settings as Hydra configs, and stop"
+    )
+    add(
+        "--lesson",
+        action="append",
+        default=[],
+        type=lambda text: text.partition("=")[::2],
+        metavar="PARAMETER=LESSON",
+        help="the lesson to start from, by its number or name",
     )
     add("--experiment", help="the MLflow experiment that the run is filed under")
     add("--offline", action="store_true", help="leave MLflow for `python -m pipeline stage=sync`")

@@ -1,6 +1,7 @@
 """The parts of `results/<run-id>/` that ML-Agents' users and their tools expect."""
 
 import importlib.util
+import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,33 @@ from typing import Any
 import yaml
 
 from pipeline.curriculum.schedules import LessonSchedule
-from pipeline.files import read_json, safe_name, write_json, write_text
+from pipeline.files import read_json, remove, safe_name, write_json, write_text
 from pipeline.nets.export import export
 from pipeline.persistence import checkpoints
+from pipeline.persistence.mlagents_runs import STATUS
 from pipeline.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+#: Beside `lesson_num` in `training_status.json`, so that an edit of that can be told.
+_WRITTEN = "lesson_num_as_written"
+
+
+def edited_lessons(folder: Path) -> dict[str, Any]:
+    """The lessons that the user has set by editing `training_status.json`, as ML-Agents allows."""
+    path = folder / STATUS
+    status = read_json(path)
+    if path.exists() and not status:
+        log.warning("%s is not valid JSON, so any edit of it has no effect.", path)
+    entries = {
+        name: each
+        for name, each in status.items()
+        if isinstance(each, dict) and "lesson_num" in each
+    }
+    return {
+        name: each["lesson_num"]
+        for name, each in entries.items()
+        if each["lesson_num"] != each.get(_WRITTEN)
+    }
 
 
 class ResultsFolder:
@@ -21,6 +45,7 @@ class ResultsFolder:
         self._folder, self._resolved = folder, resolved
         self._writers: dict[str, Any] = {}
         self._writer_class = None
+        self._edits = edited_lessons(folder)  # those from before the run, which it has honoured
         if importlib.util.find_spec("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter
 
@@ -40,7 +65,7 @@ class ResultsFolder:
 
     def on_checkpoint(self, trainer: Trainer) -> None:
         logs, keep = self._folder / "run_logs", trainer.settings.keep_checkpoints
-        status = read_json(logs / "training_status.json")
+        status, edited = read_json(self._folder / STATUS), edited_lessons(self._folder)
         for name, policy in trainer.live_policies.items():
             behavior = trainer.behaviors[trainer.team_of[name]]
             steps, safe = behavior.learner.steps, safe_name(name)
@@ -56,16 +81,22 @@ class ResultsFolder:
             earlier = status.get(name, {}).get("checkpoints", [])
             entries = [*(e for e in earlier if e["steps"] < steps), entry]
             for old in entries[: -keep or 0]:
-                (path.parent / f"{safe}-{int(old['steps'])}.onnx").unlink(missing_ok=True)
+                remove(path.parent / f"{safe}-{int(old['steps'])}.onnx")
             final = entry | {"file_path": str(self._folder / f"{safe}.onnx")}
             status[name] = {"checkpoints": entries[-keep:], "final_checkpoint": final}
             if behavior.opponents:
                 status[name]["elo"] = behavior.opponents.elo
         for schedule in trainer.curriculum.schedules.values():
             if isinstance(schedule, LessonSchedule):
-                status.setdefault(schedule.name, {})["lesson_num"] = schedule.level
+                entry = status.setdefault(schedule.name, {})
+                if edited.get(schedule.name) not in (None, self._edits.pop(schedule.name, None)):
+                    log.warning(
+                        "An edit of %s has no effect while the run trains. Use stage=steer.",
+                        STATUS.name,
+                    )
+                entry |= dict.fromkeys(("lesson_num", _WRITTEN), schedule.level)
         status["metadata"] = {"stats_format_version": "0.3.0"}
-        write_json(logs / "training_status.json", status)
+        write_json(self._folder / STATUS, status)
         phases = {name: {"total": seconds} for name, seconds in trainer.seconds.items()}
         total = sum(trainer.seconds.values())
         write_json(logs / "timers.json", {"name": "root", "total": total, "children": phases})

@@ -16,7 +16,13 @@ from pipeline.documents import block_at, read_document
 from pipeline.mlagents import flags
 from pipeline.mlagents.legacy import modernised
 from pipeline.mlagents.resolving import resolve
-from pipeline.mlagents.run_ids import require_run, run_folder, set_aside, source_folder
+from pipeline.mlagents.run_ids import (
+    continuation,
+    require_run,
+    run_folder,
+    set_aside,
+    source_folder,
+)
 from pipeline.processes import collect_garbage_seldom
 from pipeline.settings import merged
 from pipeline.tracking.console import exit_code, show_log
@@ -32,7 +38,7 @@ log = logging.getLogger(__name__)
 def main() -> None:
     collect_garbage_seldom()
     show_log()
-    sys.exit(exit_code(lambda: run(sys.argv[1:])))
+    sys.exit(exit_code(lambda: run(sys.argv[1:]), if_cancelled=0))  # As ML-Agents exits.
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -57,10 +63,13 @@ def _run(
     # Only now, since they import torch, which a mistake in a flag should not wait for.
     from pipeline.mlagents.converting import Checkpointing, convert
     from pipeline.mlagents.inference import play_until_stopped
-    from pipeline.mlagents.layout import ResultsFolder
+    from pipeline.mlagents.layout import ResultsFolder, edited_lessons
     from pipeline.mlagents.to_hydra import write_hydra
+    from pipeline.persistence import checkpoints
+    from pipeline.persistence.sources import is_from_mlagents
     from pipeline.stages.train import train
     from pipeline.stages.ui import how_to_open
+    from pipeline.training.steering import with_steered
 
     where = Checkpointing.parse(resolved["checkpoint_settings"], "checkpoint_settings")
     folder, resuming = run_folder(where.results_dir, where.run_id), where.resume or where.load_model
@@ -68,12 +77,20 @@ def _run(
     changes |= {"experiment": options.experiment} if options.experiment else {}
     if where.initialize_from:
         changes["init_from"] = str(source_folder(where.results_dir, where.initialize_from))
+        for name, trainer in resolved["behaviors"].items():  # As in ML-Agents, a bare file name.
+            inside = Path(changes["init_from"], name, str(trainer["init_path"]))
+            trainer["init_path"] = str(inside) if inside.is_file() else trainer["init_path"]
+    source = folder
+    if resuming and is_from_mlagents(folder):
+        changes["continue_from"], folder = str(folder), continuation(folder)
+        log.info("ML-Agents wrote %s. It is left as it is, and goes on in %s.", source, folder)
+        source = folder if checkpoints.listed(folder) else source
     seed = resolved["env_settings"]["seed"]
     if resuming and is_run(folder):
         stored = saved_config(folder)
         seed, changes = (
             stored["seed"] if seed == -1 else seed,
-            {"experiment": stored["experiment"]} | changes,
+            {key: stored.get(key) for key in ("experiment", "continue_from")} | changes,
         )
     checking = options.dry_run or options.to_hydra
     settings = convert(
@@ -92,19 +109,28 @@ def _run(
     if settings.init_from:
         require_run(Path(settings.init_from), "--initialize-from")
     if resuming:
-        require_run(folder, "--resume")
+        require_run(source, "--resume")
     if where.inference:
-        play_until_stopped(settings, str(folder) if resuming else None)
+        play_until_stopped(settings, str(source) if resuming else None)
         return settings
     aside = None if resuming else set_aside(folder, where.force)
     if aside and settings.init_from == str(folder):  # It starts again from its own weights.
         settings = settings.model_copy(update={"init_from": str(aside)})
+    lessons = {}
+    if resuming:
+        settings, lessons = with_steered(settings, folder), edited_lessons(folder)
+    lessons |= dict(options.lesson)
     typed = shell.command(*arguments, program="pipeline-learn")
     # In front, since all that follows --env-args goes to the build.
     again = shell.command(*["--resume"] * (not resuming), *arguments, program="pipeline-learn")
     with contextlib.closing(ResultsFolder(folder, resolved)) as results:
         train(
-            settings, Identity(where.run_id, settings.experiment, typed), folder, [results], again
+            settings,
+            Identity(where.run_id, settings.experiment, typed),
+            folder,
+            [results],
+            again,
+            lessons,
         )
     log.info(how_to_open(folder, settings.output_dir))
     return settings

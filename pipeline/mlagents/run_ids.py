@@ -6,7 +6,7 @@ import time
 from pathlib import Path, PurePosixPath
 
 from pipeline.errors import PipelineError
-from pipeline.files import safe_name
+from pipeline.files import patiently, safe_name
 from pipeline.tracking.folder import is_run, locked
 
 log = logging.getLogger(__name__)
@@ -21,22 +21,24 @@ def run_folder(results: Path, run_id: str) -> Path:
 
 
 def source_folder(results: Path, run_id: str) -> Path:
-    """The run that --initialize-from names: by its id, or by its path from the results."""
+    """The run that --initialize-from names: by its id, or by a path, perhaps from the results."""
     with contextlib.suppress(PipelineError):
         if (folder := run_folder(results, run_id)).exists():
             return folder
-    return (results.expanduser() / run_id).absolute()
+    within = results.expanduser() / run_id
+    return (Path(run_id) if Path(run_id).exists() and not within.exists() else within).absolute()
 
 
 def require_run(folder: Path, flag: str) -> None:
-    if is_run(folder):
-        return
-    for theirs in folder.glob("*/*.pt"):
+    if not is_run(folder) and not any([*folder.glob("*/*.pt"), folder.is_file()]):
         raise PipelineError(
-            f"{flag}: {theirs} is an ML-Agents .pt checkpoint. Those are pickles, and are not "
-            "supported. Train again under a new --run-id, or clone its ONNX file (docs/unity.md)."
+            f"{flag}: there is no run in {folder}. Check the run id and --results-dir."
         )
-    raise PipelineError(f"{flag}: there is no run in {folder}. Check the run id and --results-dir.")
+
+
+def continuation(folder: Path) -> Path:
+    """Where one of ML-Agents' runs goes on, so that none of its own files is replaced."""
+    return folder.with_name(f"{folder.name}-continued")
 
 
 def set_aside(folder: Path, force: bool) -> Path | None:
@@ -51,6 +53,12 @@ def set_aside(folder: Path, force: bool) -> Path | None:
     with locked(folder):  # Refuses one that is still running.
         now = time.strftime("%Y-%m-%d_%H-%M-%S")
         aside = folder.with_name(f"{safe_name(folder.name)}.replaced-{now}")
-    folder.rename(aside)
+    try:
+        patiently(lambda: folder.rename(aside))
+    except PermissionError:
+        raise PipelineError(
+            f"--force: {folder} cannot be renamed. Close any program that has a file open in it, "
+            "such as TensorBoard, or give another --run-id."
+        ) from None
     log.info("The earlier run is now in %s.", aside)
     return aside

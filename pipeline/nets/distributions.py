@@ -43,9 +43,14 @@ class Distribution:
         noise = torch.randn(self.mean.shape, device=self.mean.device)
         return torch.addcmul(self.mean, self.log_std.exp(), noise), noise
 
-    def entropy(self) -> Tensor:
-        """The batch's mean: averaged over continuous values, and summed over branches."""
+    def entropy(self, weight: Tensor | None = None) -> Tensor:
+        """The batch's mean: summed over branches, and averaged over continuous values.
+
+        That average can have a `weight` [N, continuous].
+        """
         parts = [-(branch.exp() * branch).sum() / branch.shape[1] for branch in self.branches]
-        if self.spec.continuous:
+        if self.spec.continuous and weight is not None:
+            parts.append((weight * (self.log_std + (LOG_ROOT_TWO_PI + 0.5))).mean())
+        elif self.spec.continuous:
             parts.append(self.log_std.mean() + (LOG_ROOT_TWO_PI + 0.5))
         return sum(parts[1:], parts[0])

@@ -41,6 +41,8 @@ class _Residual(nn.Module):
 class ImageEncoder(nn.Module):
     """ML-Agents' convolutional networks: [N, C, H, W] to [N, width]."""
 
+    slope: Tensor | None
+
     def __init__(self, sensor: Sensor, kind: str, width: int) -> None:
         super().__init__()
         smallest, convolutions = _CONVOLUTIONS[kind]
@@ -67,10 +69,15 @@ class ImageEncoder(nn.Module):
         self.flat = self.convolutions(torch.zeros(1, *sensor.shape)).numel()
         self.dense = linear(self.flat, width, math.sqrt(2))
         self.width = width
+        # ML-Agents' resnet alone ends in a plain ReLU, so weights from there bring a slope of 0.
+        self.register_buffer("slope", torch.tensor(0.01) if kind == "resnet" else None)
 
     def forward(self, image: Tensor) -> Tensor:
         features = self.convolutions(_as_floats(image)).reshape(-1, self.flat)
-        return functional.leaky_relu(self.dense(features))
+        x: Tensor = self.dense(features)
+        if self.slope is None:
+            return functional.leaky_relu(x)
+        return x.relu() + self.slope * (x - x.relu())
 
 
 class EntityEncoder(nn.Module):
@@ -101,7 +108,8 @@ class EntityEncoder(nn.Module):
             projected: Tensor = layer(tokens).reshape(-1, count, HEADS, width // HEADS)
             return projected.transpose(1, 2)
 
-        scores = heads(self.query) @ heads(self.key).transpose(2, 3) / math.sqrt(width)
+        # Scaled between its two transposes. Fused, Barracuda takes them for a change of layout.
+        scores = heads(self.query) @ (heads(self.key) / math.sqrt(width)).transpose(2, 3)
         weights = (scores + MASKED * absent.reshape(-1, 1, 1, count)).softmax(3)
         mixed = (weights @ heads(self.value)).transpose(1, 2).reshape(-1, count, width)
         present = (1 - absent).reshape(-1, count, 1)

@@ -100,7 +100,12 @@ class _Deployed(nn.Module):
         policy, spec = self.policy, self.policy.spec.actions
         sensors, memory_size = len(policy.spec.sensors), policy.settings.memory_size
         memory = inputs[-1].reshape(-1, memory_size) if memory_size else inputs[0]
-        outputs, memory = policy.step(inputs[:sensors], memory)
+        # Barracuda holds [entities, features] transposed, and Unity fills it as if it did not.
+        seen = [
+            x.transpose(1, 2).reshape(-1, *sensor.shape) if sensor.for_barracuda else x
+            for sensor, x in zip(policy.spec.sensors, inputs, strict=False)
+        ]
+        outputs, memory = policy.step(seen, memory)
         results, size = [], spec.continuous
         if size:
             mean, log_std = outputs[:, :size], outputs[:, size : 2 * size]

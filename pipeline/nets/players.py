@@ -183,6 +183,9 @@ class OnnxPlayer(_PlayerWithMemory):
             f"obs_{i}": values / np.float32(255) if values.dtype == np.uint8 else values
             for i, values in enumerate(step.obs[: len(self.spec.sensors)])
         }
+        for i, sensor in enumerate(self.spec.sensors):
+            if sensor.for_barracuda:  # Fed as that engine would feed it.
+                feed[f"obs_{i}"] = step.obs[i].reshape(-1, *sensor.shape[::-1]).swapaxes(1, 2)
         if spec.branches:
             allowed = np.ones((len(step), spec.choices)) if step.mask is None else step.mask
             feed["action_masks"] = allowed.astype(np.float32)

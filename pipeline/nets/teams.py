@@ -22,6 +22,7 @@ class TeamPolicy(Policy):
     """Gives each row to the policy of its member, and pads the outputs with zeros.
 
     The members share no weights. Each is an ordinary `Policy`, and is saved and exported as one.
+    Layers such as `body` and `memory` are the members', under `policies`.
     """
 
     spec: TeamSpec
@@ -62,6 +63,28 @@ class TeamPolicy(Policy):
             own, after[index] = self.policies[member].step(seen, memory[index])
             outputs[index[:, None], columns] = own
         return outputs, after
+
+    def weights_of_parts(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Weights that make a mean over an action's parts a mean over the member's own.
+
+        They are [N, continuous + branches], and the same for the continuous values alone.
+        """
+        size, branches = self.spec.actions.continuous, len(self.spec.actions.branches)
+        own = np.array(
+            [
+                np.append(
+                    np.arange(size) < actions.continuous,
+                    np.arange(branches) < len(actions.branches),
+                )
+                for actions in (spec.actions for spec in self.spec.members)
+            ],
+            np.float32,
+        )
+        member = inputs[0][:, 0].long()
+        every, gaussians = (
+            x * x.shape[1] / x.sum(1, keepdims=True).clip(1) for x in (own, own[:, :size])
+        )
+        return tensor(every, self.device)[member], tensor(gaussians, self.device)[member]
 
     def _zeros(self, obs: Sequence[Tensor]) -> Tensor:
         actions = self.spec.actions

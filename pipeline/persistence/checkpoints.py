@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from pipeline.data.arrays import Array
 from pipeline.errors import NotFiniteError, PipelineError
-from pipeline.files import replacing
+from pipeline.files import remove, replacing
 from pipeline.persistence import migrations
 
 log = logging.getLogger(__name__)
@@ -84,11 +84,6 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
 
 def read(path: Path) -> Checkpoint:
     """All of the file is checked, but a table's observations come as `StoredArray`s."""
-    if path.suffix in (".pt", ".pth", ".ckpt"):
-        raise PipelineError(
-            f"{path} is a pickled checkpoint, such as ML-Agents writes. Those are never opened, "
-            "since they can run code. To carry a model over, clone its ONNX file (algo.teacher)."
-        )
     try:
         with safe_open(path, "numpy") as file:
             header = file.metadata() or {}
@@ -140,9 +135,11 @@ def prune(folder: Path, newest: int, keep: int) -> None:
     paths = listed(folder)
     kept = [step for step in paths if step <= newest][-keep:]
     for step in paths.keys() - kept:
-        paths[step].unlink()
+        remove(paths[step])
     for leftover in (folder / FOLDER).glob(".tmp*"):  # From a write that was killed.
-        leftover.unlink()
+        remove(leftover)
+    for leftover in (folder / FOLDER).glob("step-*.partial"):
+        remove(leftover)
 
 
 def _checksum(tree: str, arrays: Mapping[str, Array | StoredArray]) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from pipeline.data.arrays import NONE
 from pipeline.self_play.sides import TEAMS
@@ -31,6 +32,7 @@ _ATTRIBUTES = {
 
 
 def from_format_1(checkpoint: State) -> State:
+    _add_resnet_slopes(checkpoint)
     for policy in checkpoint["policies"].values():
         policy["weights"] = _renamed(policy["weights"], _LAYERS["policy"])
     if "trainer" not in checkpoint:  # A model that can be played but not resumed.
@@ -139,3 +141,14 @@ def _matchmaker(old: State) -> State:
         "assigned": assigned,
         "players": {name: old["players"][name][side] for name, side in old["sides"].items()},
     }
+
+
+def _add_resnet_slopes(state: Any) -> None:
+    """Wherever there are weights: a policy's, a critic's, an opponent's or a reward model's."""
+    if isinstance(state, dict):
+        for key in list(state):
+            encoder, found, _ = str(key).partition("convolutions.2.first.weight")
+            state |= {f"{encoder}slope": torch.tensor(0.01)} if found else {}
+        state = list(state.values())
+    for part in state if isinstance(state, list) else ():
+        _add_resnet_slopes(part)

@@ -20,7 +20,7 @@ from pipeline.nets.preprocessing import ActionPreprocessor, preprocessor_for
 from pipeline.nets.settings import BodySettings
 from pipeline.settings import (
     Component,
-    Positive,
+    NonNegative,
     Share,
     as_declared_by_target,
     conf_file,
@@ -114,7 +114,7 @@ class Extrinsic(RewardSignal):
 
 
 class LearnedSettings(SignalSettings):
-    learning_rate: Positive
+    learning_rate: NonNegative
     network: BodySettings
 
 

@@ -61,7 +61,8 @@ class OpponentPool(Stateful):
         """Take the copies that have fallen due. `playing` gives the opponents in mid-game."""
         settings, before, self.steps = self.settings, self.steps, steps
         saving = steps // settings.save_steps > before // settings.save_steps
-        swapping = steps // settings.swap_steps > before // settings.swap_steps
+        period = max(settings.swap_steps, 1)
+        swapping = steps // period > before // period
         if saving:
             self.snapshots = [*self.snapshots, self._add(None)][-settings.window :]
         if swapping:

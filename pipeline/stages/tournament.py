@@ -11,7 +11,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
 from pipeline.evaluation.matches import PlayerFactory
 from pipeline.files import write_json
-from pipeline.nets.players import Player
+from pipeline.nets.players import Actor, OnnxPlayer, Player
 from pipeline.persistence import checkpoints
 from pipeline.persistence.sources import load_player
 from pipeline.seeds import derived_seed
@@ -57,11 +57,18 @@ def play_round_robin(
         raise PipelineError("A tournament needs two players or more, as in players=[RUN,random].")
     names, eval_envs = list(players), eval_envs_of(settings, folder)
 
+    greedy: set[int] = set()
+
     def player_factory(index: int) -> PlayerFactory:
         def make(behavior: str, spec: BehaviorSpec) -> Player:
-            # Sampled, or a pair would play the same game every time.
+            # Sampled, or a pair may play the same game every time.
             seed = derived_seed(settings.seed, index, behavior)
-            return load_player(players[names[index]], behavior, spec, settings.output_dir, seed)
+            player = load_player(players[names[index]], behavior, spec, settings.output_dir, seed)
+            if isinstance(player, OnnxPlayer) or (
+                isinstance(player, Actor) and player.deterministic
+            ):
+                greedy.add(index)
+            return player
 
         return make
 
@@ -72,6 +79,12 @@ def play_round_robin(
             player_factory(pair[0]), player_factory(pair[1]), seed, games
         )
         results[pair] = np.array([result for part in scores.values() for result in part.result])
+    if len(greedy) > 1:
+        log.warning(
+            "%s always take their best action. Unless the game itself is random, two of them "
+            "repeat the same games, and the ratings' intervals are too narrow.",
+            ", ".join(names[index] for index in sorted(greedy)),
+        )
     return results
 
 

@@ -10,11 +10,13 @@ from pipeline import shell
 from pipeline.demos.reading import behavior_of
 from pipeline.envs.offline import NoEnvironment
 from pipeline.envs.protocol import EnvContext, Environment
+from pipeline.envs.unity.settings import UnitySettings
 from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.interrupts import Interrupts
-from pipeline.persistence import checkpoints
+from pipeline.persistence import checkpoints, mlagents_runs
+from pipeline.persistence.sources import is_from_mlagents
 from pipeline.seeds import derived_seed
 from pipeline.stages.results import publish, publish_models
 from pipeline.tracking.folder import SUMMARY, locked, new_folder
@@ -23,6 +25,7 @@ from pipeline.training.reporter import Listener
 from pipeline.training.rollout import ROLLOUTS
 from pipeline.training.runner import Runner
 from pipeline.training.settings import RunSettings
+from pipeline.training.steering import Lessons
 from pipeline.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ def train(
     folder: Path | None = None,
     listeners: Sequence[Listener] = (),
     how_to_resume: str | None = None,
+    lessons: Lessons | None = None,
 ) -> dict[str, Any]:
     """Returns the run's summary. A `folder` that holds a checkpoint is resumed."""
     checkpoint = None
@@ -42,6 +46,10 @@ def train(
             checkpoint = checkpoints.read_latest(folder)
     if checkpoint:
         _refuse_fixed_changes(checkpoint, settings)
+    else:
+        own = (algo.init_from for algo in (settings.algo, *settings.behaviors.values()) if algo)
+        for source in filter(None, {settings.continue_from, settings.init_from, *own}):
+            mlagents_runs.check(source)
     is_new, config = folder is None, settings.plain()
     folder = folder or new_folder(settings.output_dir, settings.name)
     with contextlib.ExitStack() as stack:
@@ -54,6 +62,10 @@ def train(
             if checkpoint:
                 earlier, now = checkpoint["settings"]["env"] or {}, config["env"] or {}
                 rollout.restore(checkpoint, earlier.items() <= now.items())  # Keys may be new.
+            lessons = {**({} if checkpoint else _lessons_reached(settings)), **(lessons or {})}
+            if lessons:
+                rollout.go_to(rollout.trainer.curriculum.levels_of(lessons))
+                log.info("It starts from %s.", "; ".join(rollout.trainer.lessons()))
         except BaseException:
             if is_new:
                 folder.rmdir()
@@ -87,10 +99,35 @@ def train(
     return read_json(folder / SUMMARY) | {"folder": str(folder)}
 
 
+def _lessons_reached(settings: RunSettings) -> dict[str, int]:
+    """By the run of ML-Agents that this one continues."""
+    if not settings.continue_from:
+        return {}
+    if not is_from_mlagents(settings.continue_from):
+        raise PipelineError(
+            f"continue_from: {settings.continue_from} holds no .pt file of ML-Agents. For a run of "
+            "this trainer, use resume or init_from."
+        )
+    status, reached = mlagents_runs.status_of(settings.continue_from), {}
+    for name, listed in settings.curriculum.lessons.items():
+        if isinstance(number := status.get(name, {}).get("lesson_num"), int):
+            reached[name] = min(number, len(listed) - 1)
+        else:
+            log.warning(
+                "The run did not record its lesson of '%s'. Unless you name one, with lesson.%s=N "
+                "or --lesson %s=N, it starts from the first.",
+                *(name, name, name),
+            )
+    return reached
+
+
 def _environment(settings: RunSettings, folder: Path, steps: int) -> Environment:
     if settings.env is None or (settings.demos and not settings.env.separate_evaluation):
         assert settings.demos is not None
-        return NoEnvironment(dict([behavior_of(settings.demos)]))
+        order = (
+            settings.env.float_image_order if isinstance(settings.env, UnitySettings) else "auto"
+        )
+        return NoEnvironment(dict([behavior_of(settings.demos, order)]))
     # A resumed environment that starts its episodes again must not replay the first ones.
     seed = derived_seed(settings.seed, steps) if steps else settings.seed
     context = EnvContext(seed, settings.curriculum.names, folder / "run_logs")
@@ -104,7 +141,14 @@ def _environment(settings: RunSettings, folder: Path, steps: int) -> Environment
 
 
 def _refuse_fixed_changes(checkpoint: checkpoints.Checkpoint, settings: RunSettings) -> None:
-    earlier = checkpoint["settings"]
+    earlier, env = checkpoint["settings"], settings.plain()["env"]
+    has_team = any("members" in spec for spec in checkpoint["specs"].values())
+    for key in ("groups", "share_policy") if has_team else ():
+        if earlier["env"].get(key) != env.get(key):
+            raise PipelineError(
+                f"env.{key} has changed, which would break up the run's team. Start a new run "
+                "with init_from=RUN."
+            )
     for name in checkpoint["policies"]:
         old = earlier["behaviors"].get(name, earlier["algo"])
         for key, before, now in sorted(settings.algo_for(name).fixed_changes(old)):

@@ -10,7 +10,7 @@ from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
 from pipeline.errors import PipelineError
 from pipeline.evaluation.environments import EvalEnvFactory
-from pipeline.evaluation.evaluation import evaluate, player_factory
+from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory
 from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.files import safe_name, write_json
 from pipeline.nets.policy import Policy
@@ -38,16 +38,22 @@ def players_in(checkpoint: Checkpoint, seed: int, deterministic: bool) -> Player
     return player_factory(policies, seed, deterministic)
 
 
-def evaluate_run(
+def evaluation_of(
     settings: RunSettings, checkpoint: Checkpoint, folder: Path, episodes: int
-) -> float | None:
+) -> Evaluation:
     seed = derived_seed(settings.seed, "final evaluation")
     ours = players_in(checkpoint, seed, settings.evaluation.deterministic)
     competitive = any(settings.algo_for(b).self_play_settings for b in checkpoint["policies"])
     envs = eval_envs_of(settings, folder)
     if checkpoint.get("endless_groups"):
         envs = envs.with_endless_groups()
-    evaluation = evaluate(envs, ours, seed, episodes, competitive)
+    return evaluate(envs, ours, seed, episodes, competitive)
+
+
+def evaluate_run(
+    settings: RunSettings, checkpoint: Checkpoint, folder: Path, episodes: int
+) -> float | None:
+    evaluation = evaluation_of(settings, checkpoint, folder, episodes)
     log.info("Score at step %s: %s", f"{checkpoint['steps']:,}", evaluation)
     result = {"steps": checkpoint["steps"], "eval_return": evaluation.score}
     write_json(folder / "evaluation.json", result | {"evaluation": evaluation.metrics()})

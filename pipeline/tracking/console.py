@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.console import Console
 
-from pipeline.errors import PipelineError, StoppedError
+from pipeline.errors import CancelledError, PipelineError, StoppedError
 
 log = logging.getLogger(__name__)
 _STYLES = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
@@ -82,7 +82,7 @@ def show_log(level: int = logging.INFO) -> None:
         logger.addHandler(_Handler())
 
 
-def exit_code(command: Callable[[], None]) -> int:
+def exit_code(command: Callable[[], None], if_cancelled: int = 130) -> int:
     """Run a command. A fault that the user can mend gives one message, and no traceback."""
     try:
         # A game's own print() must not fail either.
@@ -90,7 +90,7 @@ def exit_code(command: Callable[[], None]) -> int:
             command()
     except (KeyboardInterrupt, StoppedError) as stop:
         log.info("%s", str(stop) or "Stopped.")
-        return 130
+        return if_cancelled if isinstance(stop, KeyboardInterrupt | CancelledError) else 130
     except PipelineError as error:
         log.error("%s", error, exc_info=log.isEnabledFor(logging.DEBUG))
         return 1

@@ -57,7 +57,8 @@ def commands(starts: Sequence[Event]) -> Iterator[str]:
     """The command that began the run, and then those that resumed it, as code blocks."""
     typed = [value for start in starts for key, value in start["tags"].items() if "command" in key]
     for number, command in enumerate(filter(None, dict.fromkeys(typed))):
-        purpose = "It was resumed with" if number else "To repeat it"
+        how = "steered" if "stage=steer" in command else "resumed"
+        purpose = f"It was {how} with" if number else "To repeat it"
         yield f"{purpose}:\n\n{textwrap.indent(command, '    ')}"
 
 

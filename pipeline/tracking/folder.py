@@ -98,29 +98,31 @@ def locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
 
 
 def update_summary(folder: Path, **fields: Any) -> dict[str, Any]:
-    summary = read_json(folder / SUMMARY) | fields
-    summary["run_id"] = read_json(folder / CURSOR).get("run_id")
-    write_json(folder / SUMMARY, summary)
+    summary = fields
+    with contextlib.suppress(PermissionError):  # Another program has locked it. The next one tells.
+        summary = read_json(folder / SUMMARY) | fields
+        summary["run_id"] = read_json(folder / CURSOR).get("run_id")
+        write_json(folder / SUMMARY, summary)
     return summary
 
 
 @contextlib.contextmanager
-def if_idle(folder: Path) -> Iterator[bool]:
+def if_idle(folder: Path, patience: float = 0) -> Iterator[bool]:
     """Whether nobody trains this run. If so, nobody can start to until the block ends."""
     lock = _run_lock(folder)
     with contextlib.suppress(Timeout):
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=patience)
     try:
         yield lock.is_locked
     finally:
         lock.release()
 
 
-def mark_if_dead(folder: Path) -> bool:
+def mark_if_dead(folder: Path, patience: float = 0) -> bool:
     """Mark a run as KILLED if its process died without recording its end."""
     if read_json(folder / SUMMARY).get("status") != "RUNNING":
         return False
-    with if_idle(folder) as idle:
+    with if_idle(folder, patience) as idle:
         if not idle or read_json(folder / SUMMARY).get("status") != "RUNNING":
             return False
         last_heard = int(1000 * (folder / JOURNAL).stat().st_mtime)

@@ -124,6 +124,14 @@ class Run:
         while self._unscored_models:
             self.journal.write("model", **self._unscored_models.pop(), score=score)
 
+    def reconfigure(self, config: dict[str, Any], command: str) -> None:
+        """Record settings that changed in mid-run, just as those of a resume are."""
+        self._config = config
+        write_config(self.folder, config)
+        _start(self.journal, Identity("", "", command), config)
+        self.artifact(self.folder / CONFIG)
+        self.describe()
+
     def summarise(self, **fields: Any) -> None:
         self._summary = update_summary(self.folder, **self._summary | fields)
 

@@ -1,5 +1,6 @@
 """Running MLflow's UI for a local store."""
 
+import itertools
 import logging
 import os
 import socket
@@ -14,10 +15,15 @@ from pipeline.interrupts import Interrupts
 from pipeline.tracking.store import ENVIRONMENT, artifact_root
 
 log = logging.getLogger(__name__)
+#: The default, which macOS keeps for AirPlay.
+_AIRPLAY_PORT = 5000
 
 
 def serve_ui(uri: str, output_dir: Path, port: int, page: str) -> None:
     """Serve on loopback until a signal comes. The address of `page` is printed once it is up."""
+    if port == _AIRPLAY_PORT and _is_listening(port):
+        port = next(free for free in itertools.count(port) if not _is_listening(free))
+        log.info("Port %d is in use, so the UI takes %d.", _AIRPLAY_PORT, port)
     if _is_listening(port):
         raise PipelineError(
             f"Port {port} is in use. Stop what is using it, or give another port=N."

@@ -28,8 +28,8 @@ def follow(folder: Path, uri: str, output_dir: Path, ended: threading.Event) -> 
     delivery = functools.cache(lambda: Delivery(folder, uri, output_dir))
 
     def send_records() -> None:
-        if ended.is_set():
-            mark_if_dead(folder)
+        if ended.is_set():  # A process that is killed may close our input before it frees its lock.
+            mark_if_dead(folder, _PERIOD)
         if has_unsent_events(folder):
             delivery().send_records()
             if files.ident is None:

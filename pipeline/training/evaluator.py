@@ -13,11 +13,7 @@ class Evaluator:
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._trainer = reporter, reporter.trainer
-        settings, folder = self._trainer.settings, reporter.run.folder
-        self.envs = None  # Without them, scores are those of the latest training episodes.
-        if settings.env is not None and settings.env.separate_evaluation:
-            target, logs = self._trainer.curriculum.target(), folder / "run_logs" / "evaluation"
-            self.envs = EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
+        folder = reporter.run.folder
         # The best model's own file is what counts, since it can be newer than any checkpoint.
         self._path = folder / checkpoints.FOLDER / checkpoints.BEST
         try:
@@ -26,6 +22,18 @@ class Evaluator:
             best = {}
         self.best: float | None = best.get("score")
         self._best_phase: int = best.get("phase", self._trainer.curriculum.phase if best else 0)
+
+    @property
+    def envs(self) -> EvalEnvFactory | None:
+        """Without them, scores are those of the latest training episodes."""
+        settings, logs = (
+            self._trainer.settings,
+            self._reporter.run.folder / "run_logs" / "evaluation",
+        )
+        if settings.env is None or not settings.env.separate_evaluation:
+            return None
+        target = self._trainer.curriculum.target()
+        return EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
 
     def players(self, seed: int) -> PlayerFactory:
         trainer = self._trainer

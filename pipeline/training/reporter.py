@@ -55,20 +55,20 @@ class Reporter(Stateful):
         A run that is one team also has plain names, so that it overlays a run of one behaviour.
         Under the member's name, its `own` figures take the place of its team's.
         """
-        trainer, env = self.trainer, self.trainer.settings.env
-        if behavior and len(trainer.team_of) == 1:
-            self.first_behavior = behavior
-        prefixed = bool(behavior) and len(trainer.team_of) > 1
-        one_team = prefixed and len(trainer.behaviors) == 1
-        leads = one_team and behavior == min(trainer.team_of)
-        named, its_values = {}, values | (own or {})
-        for key, value in values.items():
-            # The plain score is the run's mean.
-            kept = key != SCORE and (leads if one_team else behavior == self.first_behavior)
-            if kept or not prefixed:
-                named[key] = value
-            if prefixed and (env is None or env.share_policy if one_team else not kept):
-                named[f"{behavior}/{key}"] = its_values[key]
+        trainer, its_values = self.trainer, values | (own or {})
+        prefixed = {f"{behavior}/{key}": value for key, value in its_values.items()}
+        plain = {key: value for key, value in values.items() if key != SCORE}  # That is the run's.
+        if not behavior or len(trainer.team_of) == 1:
+            named, self.first_behavior = values, behavior or self.first_behavior
+        elif len(trainer.behaviors) == 1:
+            one_each = trainer.settings.env and not trainer.settings.env.share_policy
+            named = ({} if one_each else prefixed) | (
+                plain if behavior == min(trainer.team_of) else {}
+            )
+        elif behavior == self.first_behavior:
+            named = plain | {f"{behavior}/{key}": values[key] for key in values.keys() & {SCORE}}
+        else:
+            named = prefixed
         if named:
             self.run.metrics(named, step)
         for listener in self.listeners:
@@ -121,7 +121,12 @@ class Reporter(Stateful):
             named |= {f"behaviors.{name}": name for name in settings.behaviors}
         for name in found.keys() - trainer.seen:
             log.warning("'%s' is in the checkpoint but has not appeared. The run waits.", name)
-        sensors = {s.name for each in trainer.behaviors.values() for s in each.spec.sensors}
+        sensors = {
+            s.name
+            for b in trainer.behaviors.values()
+            for spec in b.members.values()
+            for s in spec.sensors
+        }
         for name in set(settings.env.critic_sensor_names if settings.env else ()) - sensors:
             log.warning(
                 "env.critic_sensors: no sensor '%s' has appeared. %s", name, choices(name, sensors)

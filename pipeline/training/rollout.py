@@ -82,6 +82,11 @@ class Lockstep:
             if name not in self.collector.actors:
                 self.collector.add(name, behavior.recording_actor())
 
+    def go_to(self, levels: dict[str, int]) -> None:
+        """Move to these lessons, if any, and give the environment the parameters in force."""
+        self.trainer.curriculum.go_to(levels)
+        self.env.set_parameters(self.trainer.curriculum.parameters())
+
     def checkpoint(self) -> Checkpoint:
         trainer, random = self.trainer, {"cpu": torch.get_rng_state()}
         if trainer.device.type == "cuda":

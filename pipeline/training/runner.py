@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from pipeline.errors import NotFiniteError, PipelineError, StoppedError
+from pipeline.files import write_json
 from pipeline.interrupts import Interrupts
 from pipeline.persistence import checkpoints
 from pipeline.persistence.checkpoints import Checkpoint
@@ -13,8 +14,11 @@ from pipeline.tracking.lookup import LATEST
 from pipeline.tracking.progress import progress
 from pipeline.tracking.run import Run
 from pipeline.training.evaluator import Evaluator
+from pipeline.training.history import History
 from pipeline.training.reporter import Listener, Reporter
 from pipeline.training.rollout import Lockstep
+from pipeline.training.settings import RunSettings
+from pipeline.training.steering import Steering
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +34,18 @@ class Runner:
         listeners: Sequence[Listener] = (),
     ) -> None:
         self.rollout, self.run, self._interrupts = rollout, run, interrupts
-        self.trainer, self.settings = rollout.trainer, rollout.trainer.settings
+        self.trainer = rollout.trainer
         self.reporter = Reporter(self.trainer, run, listeners)
         self.evaluator = Evaluator(self.reporter)
+        self._history, self._steering = (
+            History(self.trainer, run.folder),
+            Steering(rollout, run.folder),
+        )
         self._saved_at, self._clock = time.monotonic(), 0.0
+
+    @property
+    def settings(self) -> RunSettings:
+        return self.trainer.settings
 
     @property
     def finished(self) -> bool:
@@ -59,6 +71,7 @@ class Runner:
                     while not self.finished:
                         self._tick()
                         show()
+                        self._steer()
                         interrupts.handle(self.save)
                     self.reporter.report_behaviors(final=True)
                     self.reporter.report_run(trainer.steps)
@@ -92,6 +105,7 @@ class Runner:
             reporter.log(None, trainer.curriculum.metrics(), steps)
         if steps > before:
             reporter.report_behaviors(final=False)
+            self._history.note()
             if due(settings.summary_freq):
                 reporter.report_run(steps - steps % settings.summary_freq)
             final = trainer.finished and settings.evaluation.final_episodes  # That one is longer.
@@ -101,6 +115,20 @@ class Runner:
             if (overdue or due(settings.checkpoint_interval)) and not trainer.finished:
                 self.save()
         self._count_time()
+
+    def _steer(self) -> None:
+        for answer, request in self._steering.requests():
+            try:
+                text = self._steering.apply(request["changes"], request["lessons"])
+            except PipelineError as error:
+                write_json(answer, {"refused": True, "text": str(error)})
+                continue
+            log.info("Steered. %s", text)
+            if request["changes"] or request["lessons"]:
+                self.run.reconfigure(self.settings.plain(), request["command"])
+                self.reporter.log(None, self.trainer.curriculum.metrics(), self.trainer.steps)
+            self.save()
+            write_json(answer, {"refused": False, "text": text})
 
     def _count_time(self) -> None:
         before, self._clock = self._clock, time.perf_counter()
@@ -120,6 +148,7 @@ class Runner:
         trainer, reporter, folder = self.trainer, self.reporter, self.run.folder
         path = checkpoints.path_at(folder, trainer.steps)
         rest = {"reporter": reporter.state_dict(), "settings": self.settings.plain()}
+        self._history.save()
         checkpoints.write(path, self.rollout.checkpoint() | rest)
         checkpoints.prune(folder, trainer.steps, self.settings.keep_checkpoints)
         self._saved_at = time.monotonic()

@@ -40,6 +40,7 @@ class RunSettings(Settings):
     #: Keys that say which task is scored. A report does not compare raw scores across tasks.
     task_keys: ClassVar = (
         *("env.id", "env.path", "env.name", "env.kwargs", "env.args", "curriculum.parameters"),
+        *("env.groups", "env.shared_reward"),  # A score adds up a group's rewards.
     )
 
     seed: Annotated[int, Field(ge=0, lt=2**31)]
@@ -50,6 +51,7 @@ class RunSettings(Settings):
     checkpoint_minutes: Positive
     keep_checkpoints: Natural
     init_from: str | None
+    continue_from: str | None = None
     demos: str | None
     experiment: Annotated[str, Field(min_length=1, max_length=250)]
     run_name: Annotated[str, Field(min_length=1, max_length=250)] | None
@@ -109,6 +111,8 @@ class RunSettings(Settings):
             raise invalid("demos", "bc needs demos=PATH, or algo.teacher=SOURCE and an env.")
         if self.demos and self.max_ticks:
             raise invalid("max_ticks", "offline bc plays no ticks. Use max_steps.")
+        if self.continue_from and self.init_from:
+            raise invalid("init_from", "continue_from gives the weights already. Keep one.")
         if self.env is None and not self.demos:
             raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
         return self

@@ -4,15 +4,17 @@ import logging
 import sys
 from collections.abc import Mapping
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 import torch
 
 from pipeline.algos.base import Learner, LearnerContext
+from pipeline.algos.settings import AlgoSettings
 from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.specs import BehaviorSpec
-from pipeline.data.teams import members_of
+from pipeline.data.teams import TeamSpec, members_of
 from pipeline.errors import PipelineError, choices
 from pipeline.fast.learners import accelerate
 from pipeline.fast.threads import choose_threads
@@ -20,8 +22,9 @@ from pipeline.nets.export import to_onnx
 from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
 from pipeline.nets.teams import player_for, policies_of
+from pipeline.persistence import mlagents_runs
 from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.persistence.sources import load_player, warm_start
+from pipeline.persistence.sources import load_player
 from pipeline.seeds import derived_seed
 from pipeline.self_play.league import League
 from pipeline.self_play.opponents import OpponentPool
@@ -31,8 +34,10 @@ from pipeline.training import machine
 from pipeline.training.behavior import Behavior
 from pipeline.training.collector import Experience
 from pipeline.training.settings import RunSettings
+from pipeline.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
+_RECENT_EPISODES = 100
 
 
 class Trainer(Stateful):
@@ -93,7 +98,14 @@ class Trainer(Stateful):
     def policies(self) -> Checkpoint:
         """A checkpoint that can be played, but not resumed."""
         policies = {name: policy.to_checkpoint() for name, policy in self.live_policies.items()}
-        return {"steps": self.steps, "policies": policies, "endless_groups": self.endless_groups}
+        recent = [list(b.recent)[-_RECENT_EPISODES:] for b in self.behaviors.values() if b.recent]
+        return {
+            "steps": self.steps,
+            "policies": policies,
+            "endless_groups": self.endless_groups,
+            "training_score": fmean(map(fmean, recent)) if recent else None,
+            "phase": self.curriculum.phase,
+        }
 
     def receive(self, experience: Experience) -> tuple[bool, bool]:
         """Returns whether the environment's parameters change, and whether it must be reset."""
@@ -126,7 +138,7 @@ class Trainer(Stateful):
         if obstacle:
             log.warning(
                 "%s share a group, but %s. So each learns from its own rewards and the group's, "
-                "and is not credited with the others'. Evaluation scores them as one team.",
+                "and is not credited with the others'.",
                 *(" and ".join(map(repr, names)), obstacle),
             )
         return not obstacle
@@ -189,32 +201,55 @@ class Trainer(Stateful):
             self._tick_progress,
             {behavior: each.network for behavior, each in algos.items()},
         )
-        algo = next(iter(algos.values()))
+        algo = self._for_a_team(spec) if isinstance(spec, TeamSpec) else algos[name]
         actor_seed, target = context.new_seed(), locate(algo.target)
         is_learner = isinstance(target, type) and issubclass(target, Learner)
         learner: Learner = (target.build if is_learner else target)(algo, context)
-        others = learner.networks()  # They are loaded once, beside the first policy.
         for member, policy in policies_of(name, learner.policy).items():
             if member not in algos:
                 raise PipelineError(f"{algo.target} must use context.new_policy to train a team.")
-            if fresh and (source := algos[member].init_from or settings.init_from):
-                warm_start(others | {"policy": policy}, member, source, folder, name)
+            source = settings.continue_from or algos[member].init_from or settings.init_from
+            if fresh and source and member not in self.team_of:  # Or `_take_over` has it.
+                warm_start(learner, name, member, source, folder, bool(settings.continue_from))
             to_onnx(policy)  # Better to fail now than after a night of training.
-            others = {}
         if len(algos) > 1:
             log.info("%s are one team, with one critic and one score.", " and ".join(algos))
             self._take_over(name, learner)
         self._helper_has_work &= accelerate(learner)
 
         behavior = self.behaviors[name] = Behavior(name, spec, learner, settings, actor_seed)
+        behavior.reported = learner.steps
         self.team_of |= dict.fromkeys(algos, name)
         self._restored |= set() if fresh else {name}
         if self_play := algo.self_play_settings:
             pool_seed = derived_seed(seed, "roster")  # Another word would change every seed's run.
+            if fresh and settings.continue_from:
+                elo = mlagents_runs.status_of(settings.continue_from).get(name, {}).get("elo")
+                self_play = self_play.model_copy(
+                    update={"initial_elo": elo or self_play.initial_elo}
+                )
             behavior.opponents = OpponentPool(self_play, learner.policy, load, pool_seed)
         policies = self.live_policies.values()
         weights = max(sum(p.numel() for p in policy.parameters()) for policy in policies)
         choose_threads(settings.threads, weights, self._helper_has_work)
+
+    def _for_a_team(self, spec: TeamSpec) -> AlgoSettings:
+        """The first member's settings, with every member's own encoders for the critic."""
+        if obstacle := self.settings.obstacle_to_team(spec.names):
+            raise PipelineError(
+                f"{' and '.join(spec.names)} were trained as one team, and now {obstacle}. Give "
+                "them the same settings, or start a new run with init_from."
+            )
+        algos = {member: self.settings.algo_for(member) for member in spec.names}
+        encoders = {
+            spec.sensor_name(member, sensor): target
+            for member, algo in algos.items()
+            for sensor, target in algo.network.encoders.items()
+        }
+        first = algos[spec.names[0]]
+        return first.model_copy(
+            update={"network": first.network.model_copy(update={"encoders": encoders})}
+        )
 
     def _take_over(self, team: str, learner: Learner) -> None:
         """Members that played before they met keep their policies. Their critics are dropped."""

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import PLAYER, stage, start
+from helpers import PLAYER, build, stage, start, values
 from pipeline.cli.command import Command
 from pipeline.cli.composing import compose, plain
 from pipeline.cli.overrides import normalised
@@ -31,7 +31,7 @@ behaviors:
       learning_rate: 0.0003
     max_steps: 500000
 """
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux build")
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 
 
 @pytest.fixture
@@ -43,6 +43,21 @@ def dry(capsys):
         return yaml.safe_load(capsys.readouterr().out)
 
     return resolved
+
+
+def test_what_ml_agents_takes_is_taken(dry, said):
+    text = (
+        FILE.replace("0.0003", "0").replace("size: 64", "size: 512")
+        + "    self_play: {swap_steps: 0}\n"
+    )
+    text += "env_settings: {env_args: [--fast, true]}\nengine_settings: {time_scale: 0}"
+    editor, game = dry(text, "--torch-device=mps"), dry(text, "--env=Game")
+    assert (editor["env"]["args"], game["env"]["args"]) == ([], ["--fast", "True"])
+    assert (editor["device"], editor["behaviors"]["Reach"]["buffer_size"]) == ("cpu", 512)
+    for warning in ("env_args has no effect", "mps device is not", "above buffer_size"):
+        assert warning in said.text
+    learn(text=text)
+    assert set(values(Path("results/ppo"), "Policy/Learning Rate")) == {0}
 
 
 def test_defaults_are_ml_agents(dry):
@@ -205,7 +220,6 @@ def test_a_file_of_hydras_keeps_its_header_however_it_was_saved(above, encoding)
         (FILE.replace("behaviors", "behaviours"), "behaviours: .*Did you mean 'behaviors'"),
         (FILE + "    network_settings: 3", "network_settings: should be a block"),
         (FILE + "    network_settings: {num_layers: -1}", "Reach.network_settings.num_layers"),
-        (FILE + "    init_path: old/checkpoint.pt", "ML-Agents .pt checkpoint"),
         (FILE + "    reward_signals: {gail: {}}", "gail.demo_path: this setting is required"),
         (FILE + "env_settings: {num_envs: 2}", "env_settings.num_envs: the Editor is one"),
         (
@@ -300,10 +314,9 @@ def learn(*arguments, steps=600, text=FILE):
         ),
         encoding="utf-8",
     )
-    run(["config.yaml", f"--env={PLAYER.with_suffix('')}", "--offline", *arguments])
+    run(["config.yaml", f"--env={build()}", "--offline", *arguments])
 
 
-@linux_only
 def test_results_resume_force_and_initialize_from(said):
     learn("--run-id=x")
     folder = Path("results/x")
@@ -330,7 +343,6 @@ def test_results_resume_force_and_initialize_from(said):
     assert [read_json(each / "summary.json")["steps"] for each in (earlier, folder)] == [1200, 112]
 
 
-@linux_only
 def test_a_misspelt_behaviour_gives_the_names_found():
     with pytest.raises(
         PipelineError, match="has the behaviour 'Reach', but the settings name only 'Raech'"
@@ -342,8 +354,8 @@ def test_what_cannot_be_resumed_is_refused_by_name():
     Path("results/old/Reach").mkdir(parents=True)
     Path("results/old/Reach/checkpoint.pt").touch()
     for arguments, message in [
-        (["--run-id=old", "--resume"], "checkpoint.pt is an ML-Agents .pt checkpoint"),
-        (["--initialize-from=old"], "checkpoint.pt is an ML-Agents .pt checkpoint"),
+        (["--run-id=old", "--resume"], "checkpoint.pt is damaged, or is not"),
+        (["--initialize-from=old"], "checkpoint.pt is damaged, or is not"),
         (["--run-id=new", "--resume"], "there is no run in"),
         (["--run-id=../out"], "cannot name a folder"),
         (["--env=Nothing"], "no Unity build at 'Nothing'"),
@@ -352,17 +364,17 @@ def test_what_cannot_be_resumed_is_refused_by_name():
             learn(*arguments)
 
 
-@linux_only
+@posix_only
 def test_inference_plays_until_interrupted_and_changes_nothing():
     learn(steps=100)
     before = {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}
-    process = start(
-        "config.yaml", f"--env={PLAYER}", "--resume", "--inference", module="pipeline.learn"
-    )
+    process = start("config.yaml", "--env=Game", "--resume", "--inference", module="pipeline.learn")
     try:
+        assert any("Reach plays the checkpoint at step 112 of" in line for line in process.stdout)
         assert any(line.startswith("Reach: reward") for line in process.stdout)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=60)[0]
+        assert process.returncode == 0
     finally:
         process.kill()
     assert before == {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}

@@ -279,8 +279,7 @@ def test_init_from_loads_what_fits_and_lists_it(said):
     assert result.eval_return > 0.9 and result.steps == 64
     train(SMALL + toy("Hybrid") + f"algo=ppo max_steps=16 init_from={source}")
     loaded, fresh = said.text.rpartition("loaded: ")[2].splitlines()[:2]
-    assert "policy.body.mlp.layers.0" in loaded and "critic.head.layer" in loaded
-    assert "policy.logits" in fresh and "policy.mean" in fresh
+    assert "policy," in loaded and "critic.head.layer" in loaded and "critic.body" in fresh
     assert "Make them agree" not in said.text
     train(SMALL + toy("Echo") + f"algo.network.normalize=false max_steps=16 init_from={source}")
     assert "normalize is False, but True" in said.text
@@ -302,6 +301,7 @@ def test_a_later_format_and_a_pickle_are_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "FORMAT", 99)
         checkpoints.write(Path("new.safetensors"), {"steps": torch.ones(1)})
-    for name, message in [("new.safetensors", "has format 99"), ("old.pt", "pickled checkpoint")]:
+    torch.save({"Policy": Path("not a tensor")}, "old.pt")
+    for name, message in [("new.safetensors", "has format 99"), ("old.pt", "Only plain tensors")]:
         with pytest.raises(PipelineError, match=message):
             pipeline.load_policy(name)

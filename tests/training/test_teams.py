@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from helpers import SMALL, advance, learner_of, recent_score, stage, toy, train, trainer, values
+from pipeline.algos.base import MinibatchMetrics
 from pipeline.data.credit import GroupCredit
 from pipeline.errors import PipelineError
+from pipeline.files import read_json
+from pipeline.nets.lstm import Sequences
 from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
 from team_games import game
@@ -173,3 +176,44 @@ def test_members_may_differ_in_size_and_a_team_starts_from_a_run_that_trained_th
         earlier = checkpoints.read_latest(apart.folder)["policies"][name]["weights"]
         assert policy.width == {"porter": 16, "runner": 8}[name]
         assert torch.equal(policy.logits.weight, earlier["logits.weight"])
+
+
+def test_a_teammates_actions_do_not_dilute_a_members_loss():
+    learner = learner_of(advance(trainer(f"{game('Toll')} {TEAM} algo=mappo {SMALL}"), 200))
+    batch, rows = learner.compute_advantages(MinibatchMetrics()), learner.table.transitions()
+    batch.advantage[:] = 1
+    # The porter has two branches, the runner one continuous value, and the team all three.
+    for member, parts, entropy in ((0, slice(1, 3), 2 * np.log(2)), (1, slice(1), 1.419)):
+        own = rows[learner.table.obs[0][rows, 0] == member]
+        batch.log_probs[own, parts] -= np.log(1.1)
+        loss, metrics = learner.loss.policy_loss(batch, Sequences.of(own[:, None]), 0.2, 0.0)
+        assert loss.item() == pytest.approx(-1.1, abs=1e-4)
+        assert metrics["Policy/Entropy"].item() == pytest.approx(entropy, abs=0.02)
+
+
+def test_a_resume_cannot_break_up_a_team():
+    folder = train(f"{game('Gate')} {TEAM} algo=coma {SMALL} max_steps=40").folder
+    for change, message in [
+        ("behaviors.runner.beta=0.5", "settings for beta differ"),
+        ("env.groups=kind", "would break up"),
+    ]:
+        with pytest.raises(PipelineError, match=message):
+            stage(f"resume={folder} max_steps=80 {change}")
+
+
+class Doubling(torch.nn.Linear):
+    def __init__(self, sensor, hidden_units):
+        super().__init__(2, 4)
+        self.width = 4
+
+
+def test_a_members_own_encoder_is_for_its_sensor_alone_in_the_critic_too():
+    line = f"{game('Gate')} {TEAM} algo=coma {SMALL} behaviors.runner.network.encoders.observation={__name__}.Doubling"
+    critic = learner_of(advance(trainer(line), 300)).critic
+    assert [part.width for part in critic.encoder.parts] == [2, 1, 4]
+
+
+def test_a_behaviour_that_decides_second_is_scored():
+    line = "env=pettingzoo env.id=mpe2.simple_speaker_listener_v4.env env.num_envs=2 env.kwargs.max_cycles=3"
+    result = train(f"{line} algo=ppo max_steps=8 evaluation.final_episodes=2")
+    assert read_json(result.folder / "summary.json")["evaluation"].keys() == {"speaker", "listener"}

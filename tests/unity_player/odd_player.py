@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import random
 import struct
 import sys
 import time
@@ -65,6 +66,25 @@ class Gate(scenes.Area):
         return self.infos(self.index + 1, (-0.1 * paid, paid), done=True) + self.reset()
 
 
+class Camera(scenes.Recall):
+    """Recall, beside an uncompressed grey picture of noise, whose side ODD gives."""
+
+    def info(self, shown=-1, **outcome):
+        info, side = super().info(shown, **outcome), int(ODD)
+        noise = {"data": [random.random() for _ in range(side * side)]}
+        picture = dict(shape=[1, side, side], floats=noise, dimensions=[1, 2, 2], name="camera")
+        return dataclasses.replace(info, observations=[picture, *info.observations])
+
+
+class Grown(scenes.Reach):
+    """Reach with a new sensor, which sorts first, and two more floats."""
+
+    def info(self, **outcome):
+        info, noise = super().info(**outcome), [random.gauss(0, 1) for _ in range(5)]
+        old = scenes.vector(info.observations[0]["floats"]["data"] + noise[:2])
+        return dataclasses.replace(info, observations=[scenes.vector(noise[2:], "rays"), old])
+
+
 class OddPlayer(player.Player):
     heard = b""
 
@@ -78,6 +98,8 @@ class OddPlayer(player.Player):
             time.sleep(600)
         if ODD == "version":
             message.output.hello.protocol = "2.0.0"
+        if ODD.startswith("package") and message.output.hello.package:
+            message.output.hello.package = ODD.split()[1]
         if ODD == "malformed" and due:
             # With the player's own options, this channel shares its connection.
             address, options = (
@@ -88,6 +110,7 @@ class OddPlayer(player.Player):
             channel.unary_unary(wire.EXCHANGE)(b"\xff\xff\xff")
         if ODD == "stop" and due:
             self.call(wire.Message(header={"status": 400}))
+            sys.exit()
         if ODD == "large" and due:
             message.output.report.side_channel = (
                 ECHO.bytes_le + struct.pack("<i", 5 << 20) + bytes(5 << 20)
@@ -107,4 +130,5 @@ class OddPlayer(player.Player):
 
 if __name__ == "__main__":
     player.Player = OddPlayer
-    player.main(scenes.SCENES | {"late": Late, "slow": Slow, "seventh": Seventh, "gate": Gate})
+    odd = (Late, Slow, Seventh, Gate, Camera, Grown)
+    player.main(scenes.SCENES | {scene.__name__.lower(): scene for scene in odd})

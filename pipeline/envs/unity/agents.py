@@ -1,19 +1,22 @@
 """One behaviour's agents in one Unity process: from their records to steps, and back."""
 
+import logging
+from collections.abc import Collection
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from pipeline.data.arrays import Array, every
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Step
 from pipeline.envs.slots import Slots
 from pipeline.envs.unity.actions import ActionEncoder, action_spec
 from pipeline.envs.unity.messages import AgentInfoList
-from pipeline.envs.unity.observations import ObservationDecoder
-from pipeline.envs.unity.settings import UnitySettings
+from pipeline.envs.unity.observations import ObservationDecoder, Order
 
+log = logging.getLogger(__name__)
 _SCALARS = attrgetter("id", "done", "max_step_reached", "group_id", "reward", "group_reward")
 
 
@@ -71,19 +74,39 @@ class AgentList:
     """The agents under one key, such as `Striker?team=1`."""
 
     def __init__(
-        self, brain: Any, first: bytes, versions: tuple[str, str], settings: UnitySettings
+        self,
+        brain: Any,
+        first: bytes,
+        versions: tuple[str, str],
+        order: Order,
+        for_critics: Collection[str] = (),
     ) -> None:
-        (protocol, package), order = versions, settings.float_image_order
+        protocol, package = versions
         self.key: str = brain.brain_name
         self._decoder = ObservationDecoder(AgentInfoList.FromString(first).value[0], package, order)
         sensors = [
-            replace(sensor, role="critic") if sensor.name in settings.critic_sensors else sensor
+            replace(sensor, role="critic") if sensor.name in for_critics else sensor
             for sensor in self._decoder.sensors
         ]
         self._order = sorted(range(len(sensors)), key=lambda i: sensors[i].role == "critic")
         self.spec = BehaviorSpec(tuple(sensors[i] for i in self._order), action_spec(brain))
         self.encoder = ActionEncoder(self.spec.actions, protocol[:4] in ("1.0.", "1.1.", "1.2."))
         self.asking = 0  # how many actions the last list wants
+        self._warned = False
+
+    def _allow_something(self, mask: Array, done: tuple[bool, ...]) -> None:
+        """Only a development build checks that a branch has a legal choice."""
+        actions = self.spec.actions
+        legal = np.logical_or.reduceat(mask, [span.start for span in actions.spans], 1)
+        if not every(legal):
+            mask |= ~legal.repeat(actions.branches, 1)
+            if not self._warned and not every(legal := legal[~np.array(done)]):
+                self._warned = True
+                log.warning(
+                    "An agent of '%s' has every choice of branch %d masked, so it may take any. "
+                    "Leave one unmasked, such as a no-op.",
+                    *(self.key, legal.all(0).argmin()),
+                )
 
     def step(self, data: bytes, team: int, registry: AgentRegistry) -> Step | None:
         key, agents = self.key, AgentInfoList.FromString(data).value
@@ -91,6 +114,8 @@ class AgentList:
         ids, done, interrupted, group_ids, reward, group_reward = zip(
             *map(_SCALARS, agents), strict=True
         )
+        if mask is not None:
+            self._allow_something(mask, done)
         # Ends come first, since an id can end and begin again in one list. An end with no
         # earlier decision, as after a reset, means nothing.
         order, entries, status = [], [], []

@@ -17,8 +17,10 @@ from pipeline.errors import PipelineError
 Order = Literal["auto", "chw", "hwc"]
 PNG_END = b"IEND\xaeB`\x82"
 #: These declare [C, H, W], but their sensors write uncompressed floats in H, W, C order.
-_SCRAMBLING_PACKAGES = ("3.0.0", "3.0.0-exp.1")
+_SCRAMBLING_PACKAGES = ("3.0.0", "3.0.0-exp.1", "4.0.0")
 _MOST_VALUES = 2**26
+#: Unity encodes a grid wrongly if it is not square, or is stacked and has more than three tags.
+_UNCOMPRESS = "If it is a grid sensor, set its Compression Type to None."
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,6 @@ class _Format:
     sensor: Sensor
     declared: tuple[int, ...]
     compressed: bool
-    floats_are_hwc: bool
     mapping: tuple[int, ...]
 
     @property
@@ -71,7 +72,7 @@ class ObservationDecoder:
                 continue
             values = floats[:, column : column + form.floats]
             column += form.floats
-            if form.floats_are_hwc:
+            if form.sensor.kind == "image" and form.sensor.channels_last:
                 values = values.reshape(count, *shape[1:], shape[0]).transpose(0, 3, 1, 2)
             obs.append(values.copy().reshape(count, *shape))
         return obs, _allowed(merged.action_mask, agents, choices)
@@ -113,14 +114,15 @@ def _format(index: int, observation: Any, package: str, order: Order) -> _Format
         list(observation.dimension_properties),
         observation.HasField("compressed_data"),
     )
-    shape, hwc = declared, False
+    shape, old = declared, package.split(".")[0] in ("0", "1", "2")
+    hwc: bool | None = None
     kind: Literal["vector", "image", "entities"]
     if min(declared, default=-1) < 0 or math.prod(max(n, 1) for n in declared) > _MOST_VALUES:
         raise PipelineError(f"sensor '{name}' has the impossible shape {list(declared)[:8]}.")
     if len(declared) == 1 and not compressed:
         kind = "vector"
     elif len(declared) == 2 and properties == [4, 1] and not compressed:
-        kind = "entities"
+        kind, hwc = "entities", old
     elif len(declared) == 3:
         kind = "image"
         if properties in ([1, 2, 2], [2, 2, 1]):
@@ -128,7 +130,7 @@ def _format(index: int, observation: Any, package: str, order: Order) -> _Format
         elif compressed:
             last = _open(name, observation.compressed_data).size == declared[1::-1]
         else:
-            last = package.split(".")[0] in ("", "0", "1", "2")
+            last = old or not package
         shape = (declared[2], *declared[:2]) if last else declared
         scrambled = package in (*_SCRAMBLING_PACKAGES, "") if order == "auto" else order == "hwc"
         hwc = last or scrambled
@@ -138,8 +140,10 @@ def _format(index: int, observation: Any, package: str, order: Order) -> _Format
             "Only vectors, entity lists and images are supported."
         )
     goal = observation.observation_type == 1
-    sensor = Sensor(name, shape, kind, "uint8" if compressed else "float32", goal)
-    return _Format(sensor, declared, compressed, hwc, tuple(observation.compressed_channel_mapping))
+    sensor = Sensor(
+        name, shape, kind, "uint8" if compressed else "float32", goal, channels_last=hwc
+    )
+    return _Format(sensor, declared, compressed, tuple(observation.compressed_channel_mapping))
 
 
 def _open(name: str, data: bytes) -> PngImagePlugin.PngImageFile:
@@ -155,31 +159,35 @@ def _pictures(form: _Format, each: Sequence[bytes]) -> Array:
     files = [data.split(PNG_END)[:-1][: len(form.mapping) or channels] for data in each]
     mapping = form.mapping or ((0, 0, 0) if channels == 1 else tuple(range(channels)))
     covers = set(mapping) - {-1} == set(range(channels))
-    for planes in {3 * len(own) for own in files}:
+    short = not form.mapping and 0 < 3 * len(files[0]) < len(mapping)
+    mode = "RGBA" if short and _open(name, files[0][0] + PNG_END).mode == "RGBA" else "RGB"
+    for planes in {len(mode) * len(own) for own in files}:
         if len(mapping) > planes or (form.mapping and len(mapping) < planes) or not covers:
             raise PipelineError(
                 f"sensor '{name}' has {channels} channels, which its {planes} PNG planes and "
-                f"channel mapping {list(form.mapping)} do not give."
+                f"channel mapping {list(form.mapping)} do not give. {_UNCOMPRESS}"
             )
-    used = math.ceil(len(mapping) / 3)
-    pixels = b"".join([_pixels(form, file + PNG_END) for own in files for file in own[:used]])
-    by_file = np.frombuffer(pixels, np.uint8).reshape(len(each), used, height, width, 3)
+    used = math.ceil(len(mapping) / len(mode))
+    pixels = b"".join([_pixels(form, file + PNG_END, mode) for own in files for file in own[:used]])
+    by_file = np.frombuffer(pixels, np.uint8).reshape(len(each), used, height, width, len(mode))
     stacked = by_file.transpose(0, 1, 4, 2, 3).reshape(len(each), -1, height, width)
     if mapping[:channels] == tuple(range(channels)) and max(mapping[channels:], default=-1) < 0:
         return stacked[:, :channels].copy()
+    if name.endswith("-OneHot"):  # A grid with one tag fills only the red plane: it is not grey.
+        return stacked[:, [mapping.index(channel) for channel in range(channels)]]
     means = [stacked[:, np.flatnonzero(np.equal(mapping, c))].mean(1) for c in range(channels)]
     return np.stack(means, 1).round().astype(np.uint8)
 
 
-def _pixels(form: _Format, file: bytes) -> bytes:
+def _pixels(form: _Format, file: bytes, mode: str) -> bytes:
     name, (_, height, width) = form.sensor.name, form.sensor.shape
     image = _open(name, file)
     if image.size != (width, height):
         raise PipelineError(
             f"sensor '{name}' is {width} by {height}, but a PNG of {image.width} by "
-            f"{image.height} came. An observation must keep its shape."
+            f"{image.height} came. An observation must keep its shape. {_UNCOMPRESS}"
         )
     try:
-        return (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
+        return (image if image.mode == mode else image.convert(mode)).tobytes()
     except (SyntaxError, OSError, ValueError) as error:
         raise PipelineError(f"sensor '{name}' sent a broken PNG ({error}).") from None

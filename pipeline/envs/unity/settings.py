@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pipeline.envs.protocol import EnvSettings
-from pipeline.settings import Count, Positive, Settings, invalid
+from pipeline.settings import Count, NonNegative, Positive, Settings, invalid
 
 Int32 = Annotated[int, Field(ge=-1, lt=2**31)]
 
@@ -14,7 +14,7 @@ class EngineSettings(Settings):
     width: Int32
     height: Int32
     quality_level: Int32
-    time_scale: Positive
+    time_scale: NonNegative
     target_frame_rate: Int32
     capture_frame_rate: Int32
     no_graphics: bool

@@ -11,7 +11,7 @@ from pipeline import processes
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.pool import Pool, WorkerLostError
+from pipeline.envs.pool import Pool, WorkerLeftError, WorkerLostError
 from pipeline.envs.protocol import EnvContext, Environment, Tick
 from pipeline.envs.unity import side_channels
 from pipeline.envs.unity.agents import AgentList, AgentRegistry, split_key
@@ -19,13 +19,14 @@ from pipeline.envs.unity.builds import Build, find_build
 from pipeline.envs.unity.messages import UnityMessage
 from pipeline.envs.unity.server import RequestQueue, Server
 from pipeline.envs.unity.settings import UnitySettings
-from pipeline.errors import PipelineError, StoppedError
+from pipeline.errors import CancelledError, PipelineError
 from pipeline.settings import locate
 
 log = logging.getLogger(__name__)
 
 PROTOCOL, EDITOR_PORT = "1.5.0", 5004
 _OK, _RESET = 200, 1
+_REFUSING_PACKAGES = ("1.0.6", "1.0.7", "1.0.8")
 _CAPABILITIES = dict.fromkeys(
     (
         "base",
@@ -47,12 +48,11 @@ def make(settings: UnitySettings, context: EnvContext) -> Environment:
     def start(
         index: int, restarts: int, parameters: Parameters, deliver: Callable[[Any], None]
     ) -> UnityWorker:
-        seed = (context.seed + index + restarts * settings.num_envs) % 2**31
         port = settings.base_port + index if settings.base_port else 0
         server = Server(
             settings.host, port or (0 if settings.path else EDITOR_PORT), requests, deliver
         )
-        return UnityWorker(settings, context, index, seed, parameters, server)
+        return UnityWorker(settings, context, index, restarts, parameters, server)
 
     return Pool(start, settings.num_envs, settings.restarts, requests, lockstep=False)
 
@@ -63,13 +63,14 @@ class UnityWorker:
         settings: UnitySettings,
         context: EnvContext,
         index: int,
-        seed: int,
+        restarts: int,
         parameters: Parameters,
         server: Server,
     ) -> None:
         self.name = f"Unity worker {index}" if settings.path else "The Unity Editor (worker 0)"
         self.specs: dict[str, BehaviorSpec] = {}
-        self._settings, self._index, self._seed = settings, index, seed
+        self._settings, self._index, self._restarts = settings, index, restarts
+        self._seed = (context.seed + index + restarts * settings.num_envs) % 2**31
         self._first_parameters = parameters
         self._channels: list[side_channels.SideChannel] = [
             locate(target)(index) for target in settings.side_channels
@@ -130,7 +131,11 @@ class UnityWorker:
         self._calls += 1
         if parsed.header.status != _OK:
             if self._build is None:
-                raise StoppedError("Play was stopped in the Unity Editor.")
+                raise WorkerLeftError(
+                    "Play was stopped in the Unity Editor. The run goes on if you press Play "
+                    f"within {self._settings.restarts.timeout_wait:g} s (timeout_wait). Ctrl-C "
+                    "ends it now, and saves the model."
+                )
             raise WorkerLostError(f"{self.name} quit.{self._build.log_tail()}")
         introduction = parsed.unity_output.rl_initialization_output
         for brain in introduction.brain_parameters:
@@ -151,6 +156,8 @@ class UnityWorker:
             raise PipelineError(f"{self.name} closed its connection. See Editor.log for a crash.")
         if silent_seconds <= timeout:
             return
+        if build is None and self._restarts and not self._calls:
+            raise CancelledError("Play was not pressed again, so the run ends.")
         problem = "gave no answer" if self._calls else "did not connect"
         advice = (
             "Check that the scene has an agent whose Behavior Type is Default and that asks for "
@@ -174,7 +181,17 @@ class UnityWorker:
         if hello.communication_version.split(".")[0] != PROTOCOL.split(".", maxsplit=1)[0]:
             raise PipelineError(
                 f"{self.name} speaks protocol version '{hello.communication_version:.40}', and "
-                f"this trainer speaks {PROTOCOL}. Use com.unity.ml-agents 1.0 or later."
+                f"this trainer speaks {PROTOCOL}. Use com.unity.ml-agents 2.0 or later."
+            )
+        if hello.package_version in _REFUSING_PACKAGES:
+            raise PipelineError(
+                f"{self.name} has package {hello.package_version}, which refuses a trainer whose "
+                "models it cannot load. Use com.unity.ml-agents 2.0 or later."
+            )
+        if hello.package_version.startswith("1.") and not (self._index or self._restarts):
+            log.warning(
+                "Package %s can train, but it takes 2.0 or later to load the model.",
+                hello.package_version,
             )
         log.info("%s connected: package %s, protocol %s.", self.name, *self._versions[::-1])
         welcome = {
@@ -222,7 +239,8 @@ class UnityWorker:
     def _add_agent_list(self, key: str, name: str, data: bytes) -> AgentList:
         if key not in self._brains:
             raise PipelineError("its agents reported before its parameters came.")
-        agents = AgentList(self._brains[key], data, self._versions, self._settings)
+        order, for_critics = self._settings.float_image_order, self._settings.critic_sensors
+        agents = AgentList(self._brains[key], data, self._versions, order, for_critics)
         if difference := self.specs.setdefault(name, agents.spec).difference(agents.spec):
             raise PipelineError(f"its teams differ ({difference}). Give each its own name.")
         self._lists[key] = agents

@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -14,21 +13,31 @@ import onnxruntime
 import psutil
 import pytest
 
-from helpers import PLAYER, QUIET, SMALL, advance, environment, stage, start, train, trainer, values
+from helpers import (
+    PLAYER,
+    QUIET,
+    SMALL,
+    advance,
+    build,
+    environment,
+    stage,
+    start,
+    train,
+    trainer,
+    values,
+)
 from pipeline.data.step import Actions
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux build")
 ODD_PLAYER = PLAYER.with_name("odd_player.py")
 
 
 @pytest.fixture(autouse=True)
 def no_build_is_left():
-    Path("Odd.x86_64").write_text(f'#!/bin/sh\nexec "{sys.executable}" -B "{ODD_PLAYER}" "$@"\n')
-    Path("Odd.x86_64").chmod(0o755)
+    build("Odd")
     yield
     assert not [
         c for c in psutil.Process().children(recursive=True) if "player" in str(c.cmdline())
@@ -210,6 +219,15 @@ def test_four_runs_at_once_need_no_port_settings():
             made.env.close()
 
 
+def test_an_old_package_is_told_what_it_can_do(monkeypatch, said):
+    monkeypatch.setenv("ODD", "package 1.0.8")
+    with pytest.raises(PipelineError, match="package 1.0.8, which refuses.*2.0 or later"):
+        train(unity())
+    monkeypatch.setenv("ODD", "package 1.9.1-preview")
+    train(unity() + "max_steps=50")
+    assert "can train, but it takes 2.0 or later to load the model" in said.text
+
+
 def test_a_port_that_is_taken_is_named():
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
@@ -218,19 +236,49 @@ def test_a_port_that_is_taken_is_named():
         train(unity() + f"env.base_port={taken.getsockname()[1]}")
 
 
-@pytest.mark.parametrize(
-    ("odd", "arguments", "message"),
-    [("stop", [], "Play was stopped"), ("", ["--crash-after", "500"], "closed its connection")],
-)
-def test_the_editor_is_waited_for_and_a_stop_or_a_crash_saves(odd, arguments, message):
+def in_the_editor(*arguments, module="pipeline"):
+    """A trainer that waits for Play, and a function that presses it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    process = start("algo=ppo", "env=unity", f"env.base_port={port}", *QUIET.split())
-    try:
+    flag = "env.base_port" if module == "pipeline" else "--base-port"
+    process = start(*arguments, f"{flag}={port}", module=module)
+
+    def play(odd, *more):
         assert any("Press Play" in line for line in process.stdout)
-        time.sleep(0.3)
-        editor = [sys.executable, "-B", ODD_PLAYER, "--mlagents-port", str(port), *arguments]
+        editor = [sys.executable, "-B", ODD_PLAYER, "--mlagents-port", str(port), *more]
         subprocess.run(editor, env=os.environ | {"ODD": odd}, capture_output=True, timeout=100)
+
+    return process, play
+
+
+def test_stop_and_play_three_times_over_is_one_run():
+    Path("a.yaml").write_text("behaviors: {Reach: {max_steps: 1500, summary_freq: 100}}")
+    process, play = in_the_editor("a.yaml", "--offline", module="pipeline.learn")
+    try:
+        for odd in ("stop", "stop", "stop", ""):
+            play(odd)
+        output = process.communicate(timeout=100)[0]
+    finally:
+        process.kill()
+    summary = read_json(Path("results/ppo/summary.json"))
+    assert (process.returncode, summary["status"]) == (0, "FINISHED"), output
+    lengths = values(Path("results/ppo"), "Environment/Episode Length")
+    assert 1500 <= summary["steps"] < 1520 and max(lengths) <= 60
+
+
+@pytest.mark.parametrize(
+    ("odd", "arguments", "message"),
+    [
+        ("stop", [], "Play was not pressed again"),
+        ("", ["--crash-after", "500"], "closed its connection"),
+    ],
+)
+def test_an_editor_that_stays_stopped_or_crashes_leaves_a_model(odd, arguments, message):
+    process, play = in_the_editor(
+        "algo=ppo", "env=unity", "env.restarts.timeout_wait=6", *QUIET.split()
+    )
+    try:
+        play(odd, *arguments)
         assert message in process.communicate(timeout=100)[0]
     finally:
         process.kill()

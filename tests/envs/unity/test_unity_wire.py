@@ -3,24 +3,32 @@
 import io
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from PIL import Image
 
 from helpers import ROOT, settings
-from pipeline.data.specs import ActionSpec
-from pipeline.data.step import TERMINATED, TRUNCATED, Actions
+from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.data.step import TERMINATED, TRUNCATED, Actions, Step
+from pipeline.demos.parsing import SPEC_MARK
+from pipeline.demos.reading import behavior_of, load_demonstrations
+from pipeline.demos.writing import DemoWriter
 from pipeline.envs.parameters import Constant, Gaussian, MultiRange, Uniform
 from pipeline.envs.unity import messages, side_channels
 from pipeline.envs.unity.actions import ActionEncoder, action_spec
 from pipeline.envs.unity.agents import AgentList, AgentRegistry
 from pipeline.envs.unity.builds import find_build
 from pipeline.errors import PipelineError
+from pipeline.nets.export import to_onnx
+from pipeline.nets.policy import Policy
 from unity_player import wire
 
 BRAIN = messages.BrainParameters(
@@ -128,9 +136,10 @@ def test_images_in_every_layout_give_the_same_picture():
         (floats(hwc, **last), "2.0.1"),
         (floats(hwc), "1.0.8"),
         (floats(hwc, chw.shape, **first), "3.0.0"),
-        (floats(chw, **first), "4.0.0"),
+        (floats(hwc, chw.shape, **first), "4.0.0"),
+        (floats(chw, **first), "4.0.1"),
         (floats(chw, **first), "3.0.0", "chw"),
-        (floats(hwc, chw.shape, **first), "4.0.0", "hwc"),
+        (floats(hwc, chw.shape, **first), "4.1.0", "hwc"),
     ]:
         assert_array_equal(decoded(observation, *context), chw)
 
@@ -153,6 +162,70 @@ def test_stacked_pngs_and_channel_mappings():
     for data in (png(a), png(a)[:40] + png(b)[50:], b"junk"):
         with pytest.raises(PipelineError, match="sensor 'obs_0'"):
             channels(4, data)
+
+
+def test_an_rgba_png_and_grids():
+    def pixel(shape, picture, **more):
+        return decoded(
+            {"shape": shape, "png": png(np.uint8(picture)), "dimensions": [1, 2, 2], **more}
+        )[:, 0, 0].tolist()
+
+    assert pixel([4, 1, 1], [[[1, 2, 3, 4]]]) == [1, 2, 3, 4]
+    assert pixel([3, 1, 1], [[[1, 2, 3, 4]]]) == [1, 2, 3]
+    assert pixel([1, 1, 1], [[[255, 0, 0]]], name="GridSensor-OneHot") == [255]
+    for shape in ([3, 2, 1], [8, 1, 2]):  # Not square, and stacked with four tags.
+        with pytest.raises(PipelineError, match="set its Compression Type to None"):
+            pixel(shape, [[[0, 0, 0]] * 2])
+
+
+def test_a_branch_with_every_choice_masked_allows_them_all_with_one_warning(said):
+    data = listed(
+        *({"id": i, "observations": [floats([0.0])], "forbidden": [True, bool(i)]} for i in (0, 1))
+    )
+    agents = AgentList(BRAIN, data, ("1.5.0", "3.0.0"), "auto")
+    for _ in range(2):
+        assert agents.step(data, 0, AgentRegistry()).mask.tolist() == [[False, True], [True, True]]
+    assert said.text.count("every choice of branch 0 masked") == 1
+
+
+@pytest.mark.parametrize("package", ["2.0.1", "3.0.0"])
+def test_a_model_reads_entities_as_the_packages_engine_holds_them(package):
+    entities = np.random.default_rng(0).normal(size=(1, 4, 3)).astype(np.float32)
+    data = listed({"observations": [floats(entities[0], dimensions=[4, 1])]})
+    sensors = AgentList(BRAIN, data, ("1.5.0", package), "auto").spec.sensors
+    policy = Policy(BehaviorSpec(sensors, ActionSpec(2)), settings().algo.network, "tanh")
+    model = to_onnx(policy)
+    # Barracuda holds [entities, features] as [features, entities], and Unity fills that in order.
+    held = entities.reshape(1, 3, 4).swapaxes(1, 2) if package == "2.0.1" else entities
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    (action,) = session.run(["deterministic_continuous_actions"], {"obs_0": held})
+    wanted = policy.step([torch.from_numpy(entities)], None)[0][:, :2].tanh().detach()
+    np.testing.assert_allclose(action, wanted, atol=1e-5)
+    orders = [
+        list(node.attribute[0].ints) for node in model.graph.node if node.op_type == "Transpose"
+    ]
+    assert orders and [0, 2, 3, 1] not in orders
+
+
+def test_a_demonstrations_images_are_read_as_the_games_are():
+    chw = np.arange(24, dtype=np.float32).reshape(2, 3, 4) / 24
+    spec = BehaviorSpec((Sensor("obs_0", (2, 3, 4), "image"),), ActionSpec(1))
+    with DemoWriter(Path("a.demo"), "A", spec) as writer:
+        for age in range(3):
+            step = Step.of([0], [chw[None]], status=TERMINATED * (age == 2))
+            writer.add(
+                step,
+                np.array([age]),
+                None if age == 2 else Actions.zeros(1, spec),
+                np.array([True]),
+            )
+    # Without our own description in it, it is as Unity would have recorded it.
+    mark = SPEC_MARK.encode()
+    Path("a.demo").write_bytes(Path("a.demo").read_bytes().replace(mark, b"x" * len(mark)))
+    for last, wanted in ((False, chw), (True, chw.reshape(3, 4, 2).transpose(2, 0, 1))):
+        game = replace(spec, sensors=(replace(spec.sensors[0], channels_last=last),))
+        assert_array_equal(load_demonstrations("a.demo", game).obs[0][0], wanted)
+    assert behavior_of("a.demo", "chw")[1].sensors[0].channels_last is False
 
 
 def test_reused_ids_groups_and_masks():

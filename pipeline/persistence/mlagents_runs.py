@@ -1,0 +1,188 @@
+"""Reading what ML-Agents' own trainer wrote, as a checkpoint that can be played or started from."""
+
+import logging
+import pickle
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.errors import PipelineError
+from pipeline.files import read_json
+from pipeline.nets.policy import Policy
+from pipeline.nets.settings import NetworkSettings
+from pipeline.persistence import mlagents_layers as layers
+from pipeline.persistence.checkpoints import Checkpoint
+from pipeline.persistence.transfer import Transfer, Weights
+
+log = logging.getLogger(__name__)
+STATUS = Path("run_logs", "training_status.json")
+_KINDS: dict[int, Any] = {1: "vector", 2: "entities", 3: "image"}
+
+
+def checkpoint_files(source: str | Path) -> dict[str, Path]:
+    """By behaviour, the latest `.pt` file of a results folder, or the one file that is named."""
+    path = Path(source).expanduser()
+    if path.suffix == ".pt" and not path.is_dir():
+        numbered = re.fullmatch(r"(.+)-\d+", path.stem)
+        return {numbered[1] if numbered else path.absolute().parent.name: path}
+    # A later file replaces an earlier one, and checkpoint.pt is a copy of the last.
+    files = sorted(path.glob("*/*.pt"), key=lambda p: (p.stem == "checkpoint", len(p.stem), p.stem))
+    return {file.parent.name: file for file in files}
+
+
+def status_of(source: str | Path) -> dict[str, Any]:
+    """Its `training_status.json`, which ML-Agents writes only when it ends in good order."""
+    files = list(checkpoint_files(source).values())
+    status = read_json(files[0].absolute().parent.parent / STATUS) if files else {}
+    return {name: entry for name, entry in status.items() if isinstance(entry, dict)}
+
+
+def read(
+    source: str | Path, behavior: str | None = None, spec: BehaviorSpec | None = None
+) -> Checkpoint:
+    """Only `behavior`, if the run has it. Its `spec` stands in where no ONNX file gives one.
+
+    Besides the policies, it has each learner's steps, and the critics and Adam state that fit ours.
+    """
+    files = checkpoint_files(source)
+    checkpoint: Checkpoint = {"steps": 0, "policies": {}, "specs": {}, "trainer": {"behaviors": {}}}
+    for name in [behavior] if behavior in files else files:
+        saved = _load(files[name])
+        try:
+            policy, learner = _convert(saved, _sensors(files[name], name, spec))
+        except (KeyError, IndexError, ValueError, RuntimeError, StopIteration) as error:
+            raise PipelineError(
+                f"{files[name]} does not have the layers of ML-Agents 1.1.0 ({error!r}). To carry "
+                "it over, clone its ONNX file with algo=bc algo.teacher=FILE."
+            ) from None
+        checkpoint["policies"][name] = policy.to_checkpoint()
+        checkpoint["specs"][name] = asdict(policy.spec)
+        checkpoint["trainer"]["behaviors"][name] = {"learner": learner}
+        checkpoint["steps"] += learner["steps"]
+    return checkpoint
+
+
+def check(source: str | Path) -> None:
+    """Refuse a file that cannot be read now, and not once the game has started."""
+    for path in checkpoint_files(source).values():
+        _load(path)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise PipelineError(f"There is no {path}. Check the path.") from None
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
+        saved = None
+    if not isinstance(saved, dict) or not isinstance(saved.get("Policy"), dict):
+        raise PipelineError(
+            f"{path} is damaged, or is not a checkpoint of ML-Agents. Only plain tensors are read "
+            "from it. Name another of the run's .pt files, or move this one away."
+        )
+    return saved
+
+
+def _sensors(path: Path, name: str, spec: BehaviorSpec | None) -> tuple[Sensor, ...]:
+    """A `.pt` file does not give its sensors' shapes, but the run's models do."""
+    folder = path.absolute().parent
+    newest = sorted(folder.glob("*.onnx"), key=lambda p: (len(p.stem), p.stem))[-1:]
+    for model in (path.with_suffix(".onnx"), *newest, folder.parent / f"{name}.onnx"):
+        if model.is_file():
+            try:
+                return _inputs_of(onnx.load(model, load_external_data=False).graph)
+            except Exception as error:  # Protobuf's errors share no other base class.
+                log.warning("%s cannot be read (%s), so it is passed over.", model, error)
+    if spec is None:
+        raise PipelineError(
+            f"{path} does not give its sensors' shapes, and there is no ONNX file beside it. Put "
+            "the run's model there, or train from it with init_from, which asks the game."
+        )
+    return spec.for_policy.sensors
+
+
+def _inputs_of(graph: onnx.GraphProto) -> tuple[Sensor, ...]:
+    """The goals are the inputs that lead to the hypernetwork's first layer."""
+    goals: set[str] = set()
+    for node in reversed(graph.node):
+        if goals.intersection(node.output) or any(".hypernet.0." in name for name in node.input):
+            goals.update(node.input)
+    shapes = {each.name: each.type.tensor_type.shape.dim[1:] for each in graph.input}
+    return tuple(
+        Sensor(
+            name, tuple(size.dim_value for size in shape), _KINDS[len(shape)], goal=name in goals
+        )
+        for name, shape in shapes.items()
+        if name.startswith("obs_")
+    )
+
+
+def _convert(saved: dict[str, Any], sensors: tuple[Sensor, ...]) -> tuple[Policy, dict[str, Any]]:
+    theirs: Weights = saved["Policy"]
+    weights = layers.policy(theirs, sensors)
+    if "body.hyper.bias" not in weights:
+        sensors = tuple(replace(sensor, goal=False) for sensor in sensors)
+    branches = tuple(theirs["discrete_act_size_vector"].int().flatten().tolist())
+    spec = BehaviorSpec(sensors, ActionSpec(int(theirs["continuous_act_size_vector"]), branches))
+    with torch.random.fork_rng(devices=[]):
+        sac = "Optimizer:q_network" in saved
+        policy = Policy(spec, _network(weights, sensors), "tanh" if sac else "clip")
+    if unfit := [k for k, fits in Transfer(spec, spec).load(policy, weights).items() if not fits]:
+        raise ValueError(f"{unfit[0]} does not fit the sensors {', '.join(map(str, sensors))}")
+
+    steps = int(next(iter(saved["global_step"].values())))
+    learner: dict[str, Any] = {"steps": steps, "inexact": _inexact(policy)}
+    if sac:
+        learner["critics"] = learner["targets"] = layers.q_critics(
+            saved["Optimizer:q_network"], sensors
+        )
+    elif "Optimizer:value_optimizer" in saved:  # PPO. POCA's critic is unlike ours.
+        learner["critic"] = layers.critic(saved["Optimizer:critic"], sensors)
+        learner["moments"] = layers.adam(saved, sensors)
+    return policy, learner
+
+
+def _network(weights: Weights, sensors: tuple[Sensor, ...]) -> NetworkSettings:
+    """The settings that these weights were made under."""
+    biases = [
+        weights[key] for key in weights if re.fullmatch(r"body.(mlp.layers.\d+|hyper).bias", key)
+    ]
+    kernels = [
+        value.shape[0] for key, value in weights.items() if key.endswith("convolutions.0.weight")
+    ]
+    encoder = {35: "match3", 16: "simple", 32: "nature_cnn"}[kernels[0]] if kernels else "simple"
+    if any(key.endswith(".slope") for key in weights):
+        encoder = "resnet"
+    elif not kernels and any(sensor.kind == "image" for sensor in sensors):
+        encoder = "fully_connected"
+    lstm = weights.get("memory.lstm.weight_hh_l0")
+    return NetworkSettings.parse(
+        {
+            "hidden_units": len(biases[0]),
+            "num_layers": len(biases),
+            "normalize": any(key.startswith("inputs.") for key in weights),
+            "vis_encode_type": encoder,
+            "goal_conditioning_type": "hyper",
+            "encoders": {},
+            "memory": None if lstm is None else {"memory_size": 2 * lstm.shape[1]},
+            "deterministic": False,
+        }
+    )
+
+
+def _inexact(policy: Policy) -> list[str]:
+    """How the policy differs from the one that ML-Agents trained."""
+    encoder, notes = policy.body.encoder, []
+    if len(encoder.lists) > 1 and encoder.others:
+        notes.append(
+            "its entity lists now read the other sensors through one layer, the mean of theirs"
+        )
+    if encoder.goals and policy.settings.normalize:
+        exact = "clipped at 5 deviations, unless they are 0 or 1"
+        notes.append(f"its goals are no longer {exact if policy.body.mlp.layers else 'centred'}")
+    return notes

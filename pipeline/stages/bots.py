@@ -1,0 +1,83 @@
+"""`stage=bots`: a run's policies at several levels of skill."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from pipeline.envs.unity.settings import UnitySettings
+from pipeline.errors import PipelineError
+from pipeline.files import safe_name, write_json
+from pipeline.persistence import checkpoints
+from pipeline.persistence.checkpoints import Checkpoint
+from pipeline.stages.results import export_all
+from pipeline.stages.trained import evaluation_of
+from pipeline.training.history import read_history
+from pipeline.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+LEVELS = {"easy": 0.4, "normal": 0.7, "hard": 1.0}
+_NEAR = 0.15
+
+
+def export_bots(
+    settings: RunSettings, folder: Path, levels: Mapping[str, float], episodes: int
+) -> None:
+    """A level is a share of the way from the history's worst score to its best."""
+    best = folder / checkpoints.FOLDER / checkpoints.BEST
+    kept = map(checkpoints.read, [*checkpoints.listed(folder).values(), *[best] * best.exists()])
+    history = {each["steps"]: each for each in (*read_history(folder), *kept)}
+    scores = _scores(settings, folder, dict(sorted(history.items())), episodes)
+    low, high = min(scores.values(), default=0), max(scores.values(), default=0)
+    if low == high:
+        raise PipelineError(
+            f"{folder} has {len(scores)} scored policies, and none is better than another. Train "
+            "for longer, or raise episodes."
+        )
+    reached = {steps: (score - low) / (high - low) for steps, score in scores.items()}
+    bots = {}
+    for name, level in (levels or LEVELS).items():
+        _, steps = min((abs(share - level), steps) for steps, share in reached.items())
+        files = export_all(history[steps], folder / "bots", f"-{safe_name(name, 30)}")
+        bots[name] = {
+            "asked": level,
+            "level": reached[steps],
+            "score": scores[steps],
+            "steps": steps,
+        }
+        log.info(
+            "%s: score %.4g, level %.2f, from step %s: %s",
+            *(
+                name,
+                scores[steps],
+                reached[steps],
+                f"{steps:,}",
+                ", ".join(map(str, files.values())),
+            ),
+        )
+        if abs(reached[steps] - level) > _NEAR:
+            log.warning("No policy in the history is near level %g: the skill came at once.", level)
+    listed = [{"steps": steps, "score": score} for steps, score in scores.items()]
+    write_json(folder / "bots" / "bots.json", {"bots": bots, "history": listed})
+
+
+def _scores(
+    settings: RunSettings, folder: Path, history: dict[int, Checkpoint], episodes: int
+) -> dict[int, float]:
+    """By step. The Editor would need a press of Play for each, so there training's scores stand."""
+    if not isinstance(settings.env, UnitySettings) or settings.env.path:
+        log.info("Scoring %d policies, over %d episodes each.", len(history), episodes)
+        scores = {
+            n: evaluation_of(settings, each, folder, episodes).score for n, each in history.items()
+        }
+    elif any(
+        algo and algo.self_play_settings for algo in (settings.algo, *settings.behaviors.values())
+    ):
+        raise PipelineError(
+            "Scores from self-play do not show skill. Give a build, with env.path=PATH."
+        )
+    else:
+        log.info("The run has no build, so scores are from training. env.path=PATH plays afresh.")
+        if len({each.get("phase") for each in history.values()}) > 1:
+            log.warning("Those scores come from several lessons, so early policies look too good.")
+        scores = {steps: each.get("training_score") for steps, each in history.items()}
+    return {steps: score for steps, score in scores.items() if score is not None}
