@@ -12,6 +12,6 @@ algo:
   buffer_size: 8192
   batch_size: 1024
   lambd: 0.9
-  beta: 0.01
-  network: {hidden_units: 128}
-  reward_signals: {extrinsic: {gamma: 0.97}}
+  beta: 0.03
+  network: {hidden_units: 128, num_layers: 3}
+  reward_signals: {extrinsic: {gamma: 0.98}}

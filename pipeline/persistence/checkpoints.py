@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from pipeline.data.arrays import Array
 from pipeline.errors import NotFiniteError, PipelineError
@@ -74,7 +75,13 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     header = {"format": str(FORMAT), "tree": tree, "crc32": _checksum(tree, arrays)}
     try:
         with replacing(path) as partial:
-            save_file(arrays, partial, header)
+            try:
+                save_file(arrays, partial, header)
+            except SafetensorError as error:
+                # It renames a file of its own, which Windows refuses while another reads that.
+                if os.name != "nt" or not re.search(r"os error (5|32)\b", str(error)):
+                    raise
+                partial.write_bytes(save(arrays, header))
     except (OSError, SafetensorError) as error:
         raise PipelineError(
             f"Cannot write {path}: {error}. If the disk is full, make room and resume. "

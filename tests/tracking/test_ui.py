@@ -14,6 +14,7 @@ from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.persistence import checkpoints
 from pipeline.stages import ui
+from pipeline.tracking import server
 from pipeline.tracking.description import short_name
 from pipeline.tracking.journal import curves
 from stores import client_of, free_port, is_up, runs_in
@@ -121,6 +122,19 @@ def test_the_server_ends_with_its_terminal(served):
     wait_until(lambda: is_up(port))
     process.send_signal(signal.SIGHUP)
     assert process.wait(60) == 130 and not is_up(port)
+
+
+def test_the_default_port_gives_way_and_a_chosen_one_does_not(monkeypatch):
+    def started(command, **options):
+        raise LookupError(*command)
+
+    monkeypatch.setattr(server.processes, "start", started)
+    monkeypatch.setattr(server, "_is_listening", {5000, 5001}.__contains__)
+    with pytest.raises(LookupError) as stop:
+        server.serve_ui("sqlite:///mlflow.db", Path().absolute(), 5000, "/")
+    assert "--port=5002" in stop.value.args
+    with pytest.raises(PipelineError, match="Port 5001 is in use"):
+        server.serve_ui("sqlite:///mlflow.db", Path().absolute(), 5001, "/")
 
 
 @pytest.fixture

@@ -32,16 +32,21 @@ from pipeline.files import read_json
 from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
 
+WINE = "WINEPREFIX" in os.environ
+sends_megabytes = pytest.mark.skipif(WINE, reason="Wine sends them in parts, which aborts grpcio")
 ODD_PLAYER = PLAYER.with_name("odd_player.py")
+
+
+def builds():
+    children = psutil.Process().children(recursive=True)
+    return [c for c in children if "--mlagents-port" in str(c.as_dict(["cmdline"]))]
 
 
 @pytest.fixture(autouse=True)
 def no_build_is_left():
     build("Odd")
     yield
-    assert not [
-        c for c in psutil.Process().children(recursive=True) if "player" in str(c.cmdline())
-    ]
+    assert not builds()
 
 
 def unity(scene="reach", *arguments, algo="ppo"):
@@ -127,7 +132,7 @@ def test_separate_evaluation_launches_a_build_of_its_own():
         ("version", "worker 0 speaks protocol version '2.0.0'", False),
         ("hang", "(?s)worker 0 gave no answer within 5 s.*used up its restarts", True),
         ("malformed", "worker 0 sent a malformed message", True),
-        ("large", "worker 0 sent a message of 5.0 MB", True),
+        pytest.param("large", "worker 0 sent a message of 5.0 MB", True, marks=sends_megabytes),
         (
             "shape",
             "worker 0, behaviour 'Reach': sensor 'vector' has shape \\[8\\], but \\[1\\] came",
@@ -149,6 +154,7 @@ def test_a_fault_gives_one_message_and_keeps_what_was_learnt(fault, message, lea
     assert (folder / "Reach.onnx").exists() == bool(checkpoints.listed(folder)) == learnt
 
 
+@sends_megabytes
 def test_a_message_beyond_grpcs_usual_limit_is_accepted(monkeypatch):
     monkeypatch.setenv("ODD", "large")
     assert train(unity() + "max_steps=350").steps >= 350
@@ -166,7 +172,7 @@ def test_a_crashed_build_restarts_on_the_present_lesson(said):
         ).steps
         >= 1500
     )
-    assert "exited with code -6" in said.text
+    assert "worker 0 exited with code" in said.text
     assert json.loads(log.read_text().splitlines()[-1])["goal_radius"] == 0.25
 
 
@@ -195,8 +201,10 @@ def test_builds_run_at_once_and_none_waits_for_another():
         tick = env.reset()
         assert len(tick.steps["Reach"]) == 3
         listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-        assert listening and set(listening) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-        frozen = next(c for c in psutil.Process().children() if "odd_player" in str(c.cmdline()))
+        assert listening or WINE  # It lists none.
+        assert set(listening) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        frozen = builds()[0]
+        frozen = (frozen.children() or [frozen])[0]  # On Windows it is behind a launcher.
         frozen.suspend()
         workers = set()
         for _ in range(30):

@@ -1,0 +1,5 @@
+defaults:
+  - pettingzoo
+  - _self_
+
+id: mpe2.simple_spread_v4
