@@ -144,6 +144,11 @@ class EnvSettings(Component):
         return self.name
 
     @property
+    def image_order(self) -> Literal["auto", "chw", "hwc"]:
+        """How Unity's uncompressed images are read, from its game or its demonstrations."""
+        return "auto"
+
+    @property
     def critic_sensor_names(self) -> tuple[str, ...]:
         """Those that the user has named."""
         return ()

@@ -70,7 +70,7 @@ def player_factory(policies: Mapping[str, Policy], seed: int, deterministic: boo
     return make
 
 
-def _random_players(seed: int) -> PlayerFactory:
+def random_players(seed: int) -> PlayerFactory:
     names: dict[str, int] = {}
     return lambda name, spec: RandomPlayer(spec, seed + names.setdefault(name, len(names)))
 
@@ -80,7 +80,7 @@ def evaluate(
 ) -> Evaluation:
     """A `competitive` game is played against a random player: against itself, any policy draws."""
     if competitive:
-        scores = envs.play_against(ours, _random_players(seed), seed, episodes)
+        scores = envs.play_against(ours, random_players(seed), seed, episodes)
     else:
         scores = envs.play(ours, seed, episodes)
     return Evaluation({name: part for name, part in scores.items() if part.score}, competitive)

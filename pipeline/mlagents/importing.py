@@ -36,7 +36,10 @@ def import_run(source: Path, ours: RunSettings, command: str) -> dict[str, str]:
     settings = _settings(results, source, ours)
     checkpoint = mlagents_runs.read(source)
     names = list(checkpoint["policies"])
-    curves = {name: _curves(results / name) for name in names}
+    steps = {
+        name: each["learner"]["steps"] for name, each in checkpoint["trainer"]["behaviors"].items()
+    }
+    curves = {name: _curves(results / name, steps[name]) for name in names}
     scores = [_score(points[max(points)]) for points in curves.values() if points]
     score = sum(filter(None, scores)) / len(scores) if scores and None not in scores else None
 
@@ -76,10 +79,11 @@ def _settings(results: Path, source: Path, ours: RunSettings) -> RunSettings:
     where = Checkpointing.parse(resolved["checkpoint_settings"] | {"run_id": results.name})
     kept = ours.model_dump(mode="json", include={"output_dir", "experiment", "tracking", "device"})
     changes = kept | {"continue_from": str(source), "run_name": ours.run_name or results.name}
+    changes["env"] = {"float_image_order": "chw"}  # As ML-Agents reads them.
     return convert(resolved, where, max(resolved["env_settings"]["seed"], 0), changes)
 
 
-def _curves(folder: Path) -> Points:
+def _curves(folder: Path, last_step: int) -> Points:
     """Where a resumed run went over some steps again, the later points count."""
     files = sorted(folder.glob("events.out.tfevents*"))
     if not files:
@@ -93,7 +97,7 @@ def _curves(folder: Path) -> Points:
     for file in files:
         for event in LegacyEventFileLoader(str(file)).Load():
             for value in event.summary.value:
-                if value.HasField("simple_value"):
+                if value.HasField("simple_value") and event.step <= last_step:
                     points[event.step][value.tag] = value.simple_value
     return points
 

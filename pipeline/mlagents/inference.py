@@ -15,7 +15,7 @@ from pipeline.fast.acting import make_actor
 from pipeline.interrupts import Interrupts
 from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
-from pipeline.persistence.mlagents_runs import status_of
+from pipeline.persistence.mlagents_runs import check_images, status_of
 from pipeline.persistence.sources import is_from_mlagents, load_player, read_source
 from pipeline.training import machine
 from pipeline.training.settings import RunSettings
@@ -35,7 +35,8 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
         if weights := source or algo.init_from or settings.init_from:
             checkpoint = read_source(weights, settings.output_dir, name, spec)
             score = checkpoint.get("score", checkpoint.get("training_score"))
-            if score is None and is_from_mlagents(weights):
+            if settings.env and is_from_mlagents(weights):
+                check_images(spec, settings.env.image_order)
                 score = status_of(weights).get(name, {}).get("final_checkpoint", {}).get("reward")
             scored = "has no recorded score" if score is None else f"scored {score:.4g}"
             steps = f"{checkpoint['steps']:,}"

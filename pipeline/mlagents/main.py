@@ -18,6 +18,7 @@ from pipeline.mlagents.legacy import modernised
 from pipeline.mlagents.resolving import resolve
 from pipeline.mlagents.run_ids import (
     continuation,
+    require_continuation,
     require_run,
     run_folder,
     set_aside,
@@ -76,15 +77,15 @@ def _run(
     changes: dict[str, Any] = {"tracking": {"mode": "offline"}} if options.offline else {}
     changes |= {"experiment": options.experiment} if options.experiment else {}
     if where.initialize_from:
-        changes["init_from"] = str(source_folder(where.results_dir, where.initialize_from))
-        for name, trainer in resolved["behaviors"].items():  # As in ML-Agents, a bare file name.
-            inside = Path(changes["init_from"], name, str(trainer["init_path"]))
-            trainer["init_path"] = str(inside) if inside.is_file() else trainer["init_path"]
+        changes["init_from"] = _initial_run(where.results_dir, where.initialize_from, resolved)
     source = folder
     if resuming and is_from_mlagents(folder):
         changes["continue_from"], folder = str(folder), continuation(folder)
+        require_continuation(folder)
         log.info("ML-Agents wrote %s. It is left as it is, and goes on in %s.", source, folder)
-        source = folder if checkpoints.listed(folder) else source
+        if checkpoints.listed(folder):
+            log.info("That has checkpoints of its own, so no later change to %s counts.", source)
+            source = folder
     seed = resolved["env_settings"]["seed"]
     if resuming and is_run(folder):
         stored = saved_config(folder)
@@ -122,7 +123,9 @@ def _run(
     lessons |= dict(options.lesson)
     typed = shell.command(*arguments, program="pipeline-learn")
     # In front, since all that follows --env-args goes to the build.
-    again = shell.command(*["--resume"] * (not resuming), *arguments, program="pipeline-learn")
+    again = shell.command(
+        *["--resume"] * (not resuming), *_without_lessons(arguments), program="pipeline-learn"
+    )
     with contextlib.closing(ResultsFolder(folder, resolved)) as results:
         train(
             settings,
@@ -134,6 +137,25 @@ def _run(
         )
     log.info(how_to_open(folder, settings.output_dir))
     return settings
+
+
+def _initial_run(results: Path, run_id: str, resolved: dict[str, Any]) -> str:
+    """As in ML-Agents, an `init_path` that is a bare name becomes a file of that run."""
+    source = source_folder(results, run_id)
+    if is_run(later := continuation(source)):
+        log.warning(
+            "%s has newer weights. For those, give --initialize-from=%s.", later, later.name
+        )
+    for name, trainer in resolved["behaviors"].items():
+        inside = source / name / str(trainer["init_path"])
+        trainer["init_path"] = str(inside) if inside.is_file() else trainer["init_path"]
+    return str(source)
+
+
+def _without_lessons(arguments: Sequence[str]) -> list[str]:
+    """A run that is resumed must not go back to the lesson that it was started at."""
+    pairs = zip(["", *arguments], arguments, strict=False)
+    return [word for before, word in pairs if "--lesson" not in (before, word.partition("=")[0])]
 
 
 def _read_files(options: argparse.Namespace) -> dict[str, Any]:

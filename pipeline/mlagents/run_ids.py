@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from pipeline.errors import PipelineError
 from pipeline.files import patiently, safe_name
-from pipeline.tracking.folder import is_run, locked
+from pipeline.tracking.folder import is_run, locked, saved_config
+from pipeline.tracking.journal import JOURNAL
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,19 @@ def require_run(folder: Path, flag: str) -> None:
 def continuation(folder: Path) -> Path:
     """Where one of ML-Agents' runs goes on, so that none of its own files is replaced."""
     return folder.with_name(f"{folder.name}-continued")
+
+
+def require_continuation(folder: Path) -> None:
+    """Refuse a folder of that name which holds some other run."""
+    own = (folder / JOURNAL).exists() and saved_config(folder).get("continue_from")
+    if (
+        not own
+        and folder.exists()
+        and any(p.name not in ("run.lock", "run_logs") for p in folder.iterdir())
+    ):
+        raise PipelineError(
+            f"--resume: the run would go on in {folder}, which holds another. Rename that."
+        )
 
 
 def set_aside(folder: Path, force: bool) -> Path | None:

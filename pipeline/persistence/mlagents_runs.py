@@ -17,7 +17,7 @@ from pipeline.nets.policy import Policy
 from pipeline.nets.settings import NetworkSettings
 from pipeline.persistence import mlagents_layers as layers
 from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.persistence.transfer import Transfer, Weights
+from pipeline.persistence.transfer import Weights, load_weights
 
 log = logging.getLogger(__name__)
 STATUS = Path("run_logs", "training_status.json")
@@ -39,7 +39,27 @@ def status_of(source: str | Path) -> dict[str, Any]:
     """Its `training_status.json`, which ML-Agents writes only when it ends in good order."""
     files = list(checkpoint_files(source).values())
     status = read_json(files[0].absolute().parent.parent / STATUS) if files else {}
-    return {name: entry for name, entry in status.items() if isinstance(entry, dict)}
+    status = {name: entry for name, entry in status.items() if isinstance(entry, dict)}
+    ends = {str(entry.get("final_checkpoint", {}).get("steps")) for entry in status.values()}
+    numbered = re.search(r"-(\d+)\.pt$", str(source))
+    return {} if numbered and numbered[1] not in ends else status  # It tells only of the end.
+
+
+def check_images(spec: BehaviorSpec, order: str) -> None:
+    """Refuse to show a policy of ML-Agents its images in another order than it learnt them in."""
+    for sensor in spec.sensors if order == "auto" else ():
+        if (
+            sensor.kind == "image"
+            and sensor.channels_last
+            and sensor.dtype == "float32"
+            and sensor.shape[0] > 1
+        ):
+            raise PipelineError(
+                f"ML-Agents 1.1.0 reads the uncompressed image '{sensor.name}' with its channels "
+                "scrambled, and its policy has learnt it that way. To keep that skill, put "
+                "float_image_order: chw under env_settings, or give env.float_image_order=chw. "
+                "With hwc, the image is read rightly and must be learnt again."
+            )
 
 
 def read(
@@ -132,7 +152,7 @@ def _convert(saved: dict[str, Any], sensors: tuple[Sensor, ...]) -> tuple[Policy
     with torch.random.fork_rng(devices=[]):
         sac = "Optimizer:q_network" in saved
         policy = Policy(spec, _network(weights, sensors), "tanh" if sac else "clip")
-    if unfit := [k for k, fits in Transfer(spec, spec).load(policy, weights).items() if not fits]:
+    if unfit := [k for k, fits in load_weights(policy, weights, spec, spec).items() if not fits]:
         raise ValueError(f"{unfit[0]} does not fit the sensors {', '.join(map(str, sensors))}")
 
     steps = int(next(iter(saved["global_step"].values())))

@@ -11,7 +11,7 @@ from pipeline.nets.policy import Policy
 from pipeline.persistence import checkpoints, mlagents_runs
 from pipeline.persistence.checkpoints import Checkpoint
 from pipeline.settings import locate
-from pipeline.tracking.folder import is_run
+from pipeline.tracking.journal import JOURNAL
 from pipeline.tracking.lookup import find_run
 
 
@@ -45,7 +45,8 @@ def read_source(
 
 
 def is_from_mlagents(source: str | Path) -> bool:
-    return not is_run(Path(source).expanduser()) and bool(mlagents_runs.checkpoint_files(source))
+    ours = (Path(source).expanduser() / JOURNAL).exists()
+    return not ours and bool(mlagents_runs.checkpoint_files(source))
 
 
 def split_source(source: str) -> tuple[str, str | None]:

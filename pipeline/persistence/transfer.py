@@ -3,20 +3,20 @@
 New inputs get zero weight and new actions start unlikely, so the policy first acts as it did.
 """
 
-import math
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.nets.encoders import Body, Encoder, EntityEncoder
 from pipeline.nets.policy import Policy
+from pipeline.persistence.game_changes import match_sensors, old_places
 
 Weights = dict[str, Tensor]
 #: How far a new choice's logit starts below the others: it is 400 times less likely.
@@ -35,254 +35,163 @@ class _Columns:
     offset: Tensor
     old_width: int
 
+    def extended(self, source: Array, scale: Tensor, offset: Tensor) -> "_Columns":
+        lines = torch.cat([self.scale, scale]), torch.cat([self.offset, offset])
+        return _Columns(np.append(self.source, source), *lines, self.old_width)
+
     def followed_by(self, old: int, new: int) -> "_Columns":
         """With a block of inputs after them, which is kept as far as it was there."""
-        more = np.where(np.arange(new) < old, self.old_width + np.arange(new), NONE)
-        scale, offset = (
-            torch.cat([self.scale, torch.ones(new)]),
-            torch.cat([self.offset, torch.zeros(new)]),
-        )
-        return _Columns(np.append(self.source, more), scale, offset, self.old_width + old)
+        source = np.where(np.arange(new) < old, self.old_width + np.arange(new), NONE)
+        columns = self.extended(source, torch.ones(new), torch.zeros(new))
+        return replace(columns, old_width=self.old_width + old)
 
     def taken(self, weight: Tensor) -> Tensor:
         return weight[..., self.source] * torch.tensor(self.source != NONE)
 
-    def rewrite(
-        self, weights: Weights, own: Weights, layer: str, weight: str = "weight", bias: str = "bias"
+
+def load_weights(
+    network: nn.Module, offered: Weights, old: BehaviorSpec, new: BehaviorSpec
+) -> dict[str, bool]:
+    """Load weights that were trained for `old` into a network for `new`.
+
+    Returns, for each layer, whether it fitted once it was adapted. The others stay as they are.
+    """
+    own = {key: value.cpu() for key, value in network.state_dict().items()}
+    adapter = _Adapter(offered, own, old.sensors, new.sensors)
+    for path, module in network.named_modules():
+        for name, encoder in module.named_children():
+            if isinstance(encoder, Encoder) and offered:
+                adapter.adapt(module, f"{path}.".lstrip("."), name)
+    weights = adapter.weights
+    if isinstance(network, Policy):
+        weights |= _action_heads(offered, old.actions, new.actions)
+    layers: dict[str, bool] = {}
+    for key, value in own.items():
+        layer = key.rpartition(".")[0] or key
+        fits = key in weights and weights[key].shape == value.shape
+        layers[layer] = layers.get(layer, True) and fits
+    fitting = {key: weights[key] for key in own if layers[key.rpartition(".")[0] or key]}
+    network.load_state_dict(fitting, strict=False)
+    return layers
+
+
+class _Adapter:
+    """Makes `weights` for the `new` sensors from those `offered`. `own` are the network's now."""
+
+    def __init__(
+        self, offered: Weights, own: Weights, old: Sequence[Sensor], new: Sequence[Sensor]
     ) -> None:
-        """Inputs beyond these are an action's, and are kept if they have not changed."""
-        weight, bias = f"{layer}.{weight}", f"{layer}.{bias}"
-        if weight not in weights:
-            return
-        rest = weights[weight].shape[-1] - self.old_width
-        wanted = own[weight].shape[-1] - len(self.source) if weight in own else 0
-        if rest == wanted and self.old_width:
-            columns = self.followed_by(rest, rest)
-            taken = columns.taken(weights[weight])
-            weights[bias] = weights[bias] + (taken @ columns.offset).view_as(weights[bias])
-            weights[weight] = taken * columns.scale
-
-
-class Transfer:
-    """Carries the weights of networks for the `old` behaviour over to those for the `new`."""
-
-    def __init__(self, old: BehaviorSpec, new: BehaviorSpec) -> None:
-        self.old, self.new = old, new
-        self.sources = _matches(old.sensors, new.sensors)  # by new sensor, the old one's index
-
-    def assumptions(self) -> Iterator[str]:
-        for index, sensor in enumerate(self.new.sensors):
-            if index not in self.sources:
-                shares = sensor.kind == "entities" and _lists(self.old.sensors)
-                effect = "changes what attention sees" if shares else "starts with zero weight"
-                yield f"{sensor} is new, and {effect}"
-            elif (old := self.old.sensors[self.sources[index]]).shape != sensor.shape:
-                change = "added" if sensor.shape[-1] >= old.shape[-1] else "removed"
-                frames = " of each stacked frame" * (_frames(sensor) > 1)
-                yield f"{sensor} is {old}, with values {change} at the end{frames}"
-            elif old.name != sensor.name and not _is_unnamed(old):
-                yield f"{sensor} is {old} under another name"
-        for index, sensor in enumerate(self.old.sensors):
-            if index not in self.sources.values():
-                yield f"{sensor} is gone, so any skill that needed it is lost"
-        if str(self.old.actions) != str(self.new.actions):
-            yield (
-                f"the actions were {self.old.actions}, and changed only at their ends. A new value "
-                "starts near 0, a new choice is unlikely, and a new branch takes its first choice"
-            )
-
-    def load(self, network: nn.Module, offered: Weights) -> dict[str, bool]:
-        """Load each layer that fits once it is adapted. Returns whether each did."""
-        own: Weights = network.state_dict()
-        weights = self._normalizers(offered, own)
-        for path, module in network.named_modules():
-            for name, encoder in module.named_children():
-                if isinstance(encoder, Encoder) and offered:
-                    self._adapt(f"{path}.".lstrip("."), module, name, weights, offered, own)
-        if isinstance(network, Policy):
-            weights |= _action_heads(offered, self.old.actions, self.new.actions)
-        layers: dict[str, bool] = {}
-        for key, value in own.items():
-            layer = key.rpartition(".")[0] or key
-            fits = key in weights and weights[key].shape == value.shape
-            layers[layer] = layers.get(layer, True) and fits
-        fitting = {key: weights[key] for key in own if layers[key.rpartition(".")[0] or key]}
-        network.load_state_dict(fitting, strict=False)
-        return layers
-
-    def _normalizers(self, offered: Weights, own: Weights) -> Weights:
-        """`offered`, with each sensor's statistics in its new place. New values have none yet."""
-        weights = {key: value for key, value in offered.items() if not key.startswith("inputs.")}
-        for new, old in self.sources.items():
+        self.offered, self.own, self.old, self.new = offered, own, old, new
+        self.sources = match_sensors(old, new)
+        self.weights = {k: value for k, value in offered.items() if not k.startswith("inputs.")}
+        for index, source in self.sources.items():  # New values have no statistics yet.
             for name in ("mean", "std", "totals"):
-                key, source = (
-                    f"inputs.parts.{new}.{name}",
-                    offered.get(f"inputs.parts.{old}.{name}"),
-                )
-                if (
-                    key in own
-                    and source is not None
-                    and source.shape[-1:] == self.old.sensors[old].shape
-                ):
-                    places = _places(self.old.sensors[old], self.new.sensors[new])
-                    weights[key] = source[..., places].where(
-                        torch.tensor(places != NONE), own[key].cpu()
+                key, values = f"inputs.parts.{index}.{name}", self._statistic(source, name)
+                if key in own and values is not None:
+                    places = old_places(old[source], new[index])
+                    self.weights[key] = values[..., places].where(
+                        torch.tensor(places != NONE), own[key]
                     )
-        return weights
 
-    def _adapt(
-        self,
-        path: str,
-        owner: nn.Module,
-        name: str,
-        weights: Weights,
-        offered: Weights,
-        own: Weights,
-    ) -> None:
-        """Rewrite, in `weights`, one encoder's layers and the first layers that read it."""
+    def adapt(self, owner: nn.Module, path: str, name: str) -> None:
+        """Rewrite the layers of the encoder `owner.name`, and the first layers that read it."""
         encoder, inside = getattr(owner, name), f"{path}{name}."
-        old_lists = [
-            i
-            for i in _lists(self.old.sensors)
-            if encoder.lists or f"{inside}entities.out.bias" in offered
-        ]
-        old_parts = [
-            i for i, s in enumerate(self.old.sensors) if math.prod(s.shape) and i not in old_lists
-        ]
-        for group, olds, news in (
-            ("parts", old_parts, encoder.others),
-            ("entities.embeddings", old_lists, encoder.lists),
-        ):
-            moves = {
-                olds.index(self.sources[i]): place
-                for place, i in enumerate(news)
-                if self.sources.get(i) in olds
-            }
-            _renumber(weights, f"{inside}{group}.", moves)
+        used = [i for i, sensor in enumerate(self.old) if all(sensor.shape)]
+        had_attention = f"{inside}entities.out.bias" in self.offered
+        old_lists = [i for i in used if self.old[i].kind == "entities" and had_attention]
+        old_others = [i for i in used if i not in old_lists]
+        self._move(f"{inside}parts.", old_others, encoder.others)
+        self._move(f"{inside}entities.embeddings.", old_lists, encoder.lists)
         for place, index in enumerate(encoder.lists):
-            if (key := f"{inside}entities.embeddings.{place}.weight") in weights:
-                extra = self.new.sensors[index].shape[1] - weights[key].shape[1]
-                weights[key] = nn.functional.pad(weights[key], (0, extra))
+            if (key := f"{inside}entities.embeddings.{place}.weight") in self.weights:
+                more = self.new[index].shape[1] - self.weights[key].shape[1]
+                self.weights[key] = functional.pad(self.weights[key], (0, more))
 
         widths = {i: part.width for i, part in zip(encoder.others, encoder.parts, strict=True)}
-        old_widths = {i: _width(self.old.sensors[i]) for i in old_parts}
-        for place, index in enumerate(old_parts):
-            if (bias := offered.get(f"{inside}parts.{place}.dense.bias")) is not None:
-                old_widths[index] = len(bias)
-        old_widths |= {
-            self.sources[i]: widths[i]
-            for i, part in zip(widths, encoder.parts, strict=True)
-            if part.state_dict() and i in self.sources
+        old_widths = {
+            i: self._old_width(i, f"{inside}parts.{place}.", widths)
+            for place, i in enumerate(old_others)
         }
-        context = self._columns(old_widths, widths, offered, own)
-        goals = self._columns(
-            {i: width for i, width in old_widths.items() if self.old.sensors[i].goal},
-            {i: width for i, width in widths.items() if self.new.sensors[i].goal},
-            offered,
-            own,
-        )
-        features = context.followed_by(
-            *(EntityEncoder.width * bool(x) for x in (old_lists, encoder.lists))
-        )
-        context.rewrite(weights, own, f"{inside}entities.context.layers.0")
-        if not isinstance(owner, Body):
+        context = self._columns(old_widths, widths)
+        attention = (EntityEncoder.width * bool(lists) for lists in (old_lists, encoder.lists))
+        features = context.followed_by(*attention)
+        self._rewrite(context, f"{inside}entities.context.layers.0")
+        if isinstance(owner, Body):
+            old_goals = {i: width for i, width in old_widths.items() if self.old[i].goal}
+            goals = {i: width for i, width in widths.items() if self.new[i].goal}
+            self._rewrite(features, f"{path}mlp.layers.0")
+            self._rewrite(self._columns(old_goals, goals), f"{path}hyper.code.layers.0")
+            if owner.hyper is not None:
+                _adapt_hyper_layer(self.weights, self.own, path, len(owner.mlp.layers), features)
+        else:
             for layer in _READERS:
-                features.rewrite(weights, own, path + layer)
-            features.rewrite(weights, own, f"{path}twins", "weights.0", "biases.0")
-            return
-        features.rewrite(weights, own, f"{path}mlp.layers.0")
-        goals.rewrite(weights, own, f"{path}hyper.code.layers.0")
-        if owner.hyper is not None:
-            _adapt_hyper_layer(weights, own, path, len(owner.mlp.layers), features)
+                self._rewrite(features, path + layer)
+            self._rewrite(features, f"{path}twins", "weights.0", "biases.0")
 
-    def _columns(
-        self, old_widths: dict[int, int], widths: dict[int, int], offered: Weights, own: Weights
-    ) -> "_Columns":
+    def _statistic(self, source: int, name: str) -> Tensor | None:
+        values = self.offered.get(f"inputs.parts.{source}.{name}")
+        return (
+            values if values is not None and values.shape[-1:] == self.old[source].shape else None
+        )
+
+    def _move(self, prefix: str, old: list[int], new: list[int]) -> None:
+        """The layers under `prefix` are numbered as those sensors were listed, and now are."""
+        moves = {self.sources.get(index): place for place, index in enumerate(new)}
+        keys = [key for key in self.weights if key.startswith(prefix)]
+        for key, value in [(key, self.weights.pop(key)) for key in keys]:
+            number, _, rest = key.removeprefix(prefix).partition(".")
+            if int(number) < len(old) and old[int(number)] in moves:
+                self.weights[f"{prefix}{moves[old[int(number)]]}.{rest}"] = value
+
+    def _old_width(self, source: int, part: str, widths: dict[int, int]) -> int:
+        """How many features an old sensor's own layers, under `part`, gave."""
+        if f"{part}dense.bias" in self.offered:
+            return len(self.offered[f"{part}dense.bias"])
+        if any(key.startswith(part) for key in self.offered):  # A user's encoder, as it is now.
+            return next((w for i, w in widths.items() if self.sources.get(i) == source), 0)
+        sensor = self.old[source]
+        return sum(stop - start for start, stop in sensor.choices) or sensor.shape[0]
+
+    def _columns(self, old_widths: dict[int, int], widths: dict[int, int]) -> _Columns:
+        """For features that stand side by side. Both give each sensor's width, by its index."""
         starts = dict(zip(old_widths, np.cumsum([0, *old_widths.values()]), strict=False))
-        sources, scales, offsets = [np.zeros(0, int)], [torch.ones(0)], [torch.zeros(0)]
+        columns = _Columns(
+            np.zeros(0, int), torch.ones(0), torch.zeros(0), sum(old_widths.values())
+        )
         for index, width in widths.items():
-            old, places = self.sources.get(index, NONE), np.full(width, NONE)
+            source, places = self.sources.get(index, NONE), np.full(width, NONE)
             scale, offset = torch.ones(width), torch.zeros(width)
-            if old in starts:
-                same = width == old_widths[old]
-                places = (
-                    np.arange(width)
-                    if same
-                    else _places(self.old.sensors[old], self.new.sensors[index])
-                )
-                mean, std = (offered.get(f"inputs.parts.{old}.{name}") for name in ("mean", "std"))
+            if source in starts:
+                places = np.arange(width)
+                if (width,) == self.new[index].shape and self.new[index].kind == "vector":
+                    places = old_places(self.old[source], self.new[index])
+                mean, std = self._statistic(source, "mean"), self._statistic(source, "std")
+                # What was normalised and no longer is has that done by the layer itself.
                 if (
                     mean is not None
                     and std is not None
-                    and len(mean) == old_widths[old]
-                    and f"inputs.parts.{index}.mean" not in own
+                    and f"inputs.parts.{index}.mean" not in self.own
                 ):
                     scale, offset = _as_a_line(mean[places], std[places])
-                places = np.where(places == NONE, NONE, places + starts[old])
-            sources, scales, offsets = [*sources, places], [*scales, scale], [*offsets, offset]
-        return _Columns(
-            np.concatenate(sources), torch.cat(scales), torch.cat(offsets), sum(old_widths.values())
-        )
+                places = np.where(
+                    (places >= 0) & (places < old_widths[source]), places + starts[source], NONE
+                )
+            columns = columns.extended(places, scale, offset)
+        return columns
 
-
-def _matches(old: Sequence[Sensor], new: Sequence[Sensor]) -> dict[int, int]:
-    """By name, then by shape. Only a sensor with no name to go by is matched by its size."""
-
-    def cost(was: Sensor, now: Sensor) -> tuple[int, ...] | None:
-        resizes = now.kind in ("vector", "entities")
-        if (was.kind, was.choices) != (now.kind, now.choices) or not (
-            resizes or was.shape == now.shape
-        ):
-            return None
-        # Unity puts a vector sensor's size in its name.
-        named = (
-            len({re.sub(r"StackingSensor_size\d+_|_size\d+", "", s.name) for s in (was, now)}) == 1
-        )
-        growth = now.shape[-1] - was.shape[-1]
-        if (
-            (named and not _is_unnamed(was))
-            or was.shape == now.shape
-            or _is_unnamed(was)
-            or len(old) == len(new) == 1
-        ):
-            return not named or _is_unnamed(was), growth < 0, abs(growth), was.name != now.name
-        return None
-
-    costs = [
-        (c, j, i) for j, was in enumerate(old) for i, now in enumerate(new) if (c := cost(was, now))
-    ]
-    sources: dict[int, int] = {}
-    for _, j, i in sorted(costs):
-        if i not in sources and j not in sources.values():
-            sources[i] = j
-    return sources
-
-
-def _is_unnamed(sensor: Sensor) -> bool:
-    return bool(re.fullmatch(r"obs_\d+", sensor.name))
-
-
-def _lists(sensors: Sequence[Sensor]) -> list[int]:
-    return [i for i, s in enumerate(sensors) if s.kind == "entities" and all(s.shape)]
-
-
-def _width(sensor: Sensor) -> int:
-    return sum(stop - start for start, stop in sensor.choices) or sensor.shape[0]
-
-
-def _frames(sensor: Sensor) -> int:
-    stacked = re.match(r"StackingSensor_size(\d+)_", sensor.name)
-    return int(stacked[1]) if stacked else 1
-
-
-def _places(old: Sensor, new: Sensor) -> Array:
-    """For each value of a vector, its place in the old one. The newest frame comes last."""
-    frames = _frames(new)
-    before = frames if _is_unnamed(old) and old.shape[0] % frames == 0 else _frames(old)
-    size = old.shape[0] // before
-    frame, place = np.divmod(np.arange(new.shape[0]), new.shape[0] // frames)
-    frame += before - frames
-    return np.where((frame >= 0) & (place < size), frame * size + place, NONE)
+    def _rewrite(
+        self, columns: _Columns, layer: str, weight: str = "weight", bias: str = "bias"
+    ) -> None:
+        """Inputs beyond `columns` are an action's. If those have changed, the layer is dropped."""
+        weights, weight, bias = self.weights, f"{layer}.{weight}", f"{layer}.{bias}"
+        if (old := weights.pop(weight, None)) is None:
+            return
+        rest = self.own[weight].shape[-1] - len(columns.source) if weight in self.own else 0
+        if old.shape[-1] == columns.old_width + rest:
+            columns = columns.followed_by(rest, rest)
+            taken = columns.taken(old)
+            weights[bias] = weights[bias] + (taken @ columns.offset).view_as(weights[bias])
+            weights[weight] = taken * columns.scale
 
 
 def _as_a_line(mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
@@ -292,14 +201,6 @@ def _as_a_line(mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
         abs(mean - 0.5) <= 0.5
     )
     return torch.where(binary, at_1 - at_0, 1 / std), torch.where(binary, at_0, -mean / std)
-
-
-def _renumber(weights: Weights, prefix: str, moves: dict[int, int]) -> None:
-    """Move the numbered layers under `prefix`, and drop those that have no new place."""
-    for key, value in [(key, weights.pop(key)) for key in list(weights) if key.startswith(prefix)]:
-        number, _, rest = key.removeprefix(prefix).partition(".")
-        if int(number) in moves:
-            weights[f"{prefix}{moves[int(number)]}.{rest}"] = value
 
 
 def _adapt_hyper_layer(

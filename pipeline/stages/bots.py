@@ -7,7 +7,7 @@ from pathlib import Path
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import PipelineError
 from pipeline.files import safe_name, write_json
-from pipeline.persistence import checkpoints
+from pipeline.persistence import checkpoints, mlagents_runs
 from pipeline.persistence.checkpoints import Checkpoint
 from pipeline.stages.results import export_all
 from pipeline.stages.trained import evaluation_of
@@ -22,12 +22,19 @@ _NEAR = 0.15
 def export_bots(
     settings: RunSettings, folder: Path, levels: Mapping[str, float], episodes: int
 ) -> None:
-    """A level is a share of the way from the history's worst score to its best."""
+    """A level is a share of the way from the worst score, or random play's, to the best."""
     best = folder / checkpoints.FOLDER / checkpoints.BEST
     kept = map(checkpoints.read, [*checkpoints.listed(folder).values(), *[best] * best.exists()])
-    history = {each["steps"]: each for each in (*read_history(folder), *kept)}
+    history = {
+        each["steps"]: each for each in (*_from_mlagents(settings), *read_history(folder), *kept)
+    }
     scores = _scores(settings, folder, dict(sorted(history.items())), episodes)
     low, high = min(scores.values(), default=0), max(scores.values(), default=0)
+    if scores and _has_a_game(
+        settings
+    ):  # A run that began from trained weights has no weak policy.
+        chance = evaluation_of(settings, history[max(history)], folder, episodes, at_random=True)
+        low = low if chance.score is None else min(low, chance.score)
     if low == high:
         raise PipelineError(
             f"{folder} has {len(scores)} scored policies, and none is better than another. Train "
@@ -55,16 +62,26 @@ def export_bots(
             ),
         )
         if abs(reached[steps] - level) > _NEAR:
-            log.warning("No policy in the history is near level %g: the skill came at once.", level)
+            log.warning("No policy in the history is near level %g.", level)
     listed = [{"steps": steps, "score": score} for steps, score in scores.items()]
     write_json(folder / "bots" / "bots.json", {"bots": bots, "history": listed})
+
+
+def _has_a_game(settings: RunSettings) -> bool:
+    return not isinstance(settings.env, UnitySettings) or settings.env.path is not None
+
+
+def _from_mlagents(settings: RunSettings) -> list[Checkpoint]:
+    """The checkpoints of the run that this one continues, if that has one behaviour."""
+    files = sorted(Path(settings.continue_from).glob("*/*-*.pt")) if settings.continue_from else []
+    return list(map(mlagents_runs.read, files)) if len({file.parent for file in files}) == 1 else []
 
 
 def _scores(
     settings: RunSettings, folder: Path, history: dict[int, Checkpoint], episodes: int
 ) -> dict[int, float]:
     """By step. The Editor would need a press of Play for each, so there training's scores stand."""
-    if not isinstance(settings.env, UnitySettings) or settings.env.path:
+    if _has_a_game(settings):
         log.info("Scoring %d policies, over %d episodes each.", len(history), episodes)
         scores = {
             n: evaluation_of(settings, each, folder, episodes).score for n, each in history.items()

@@ -10,7 +10,6 @@ from pipeline import shell
 from pipeline.demos.reading import behavior_of
 from pipeline.envs.offline import NoEnvironment
 from pipeline.envs.protocol import EnvContext, Environment
-from pipeline.envs.unity.settings import UnitySettings
 from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
@@ -124,9 +123,7 @@ def _lessons_reached(settings: RunSettings) -> dict[str, int]:
 def _environment(settings: RunSettings, folder: Path, steps: int) -> Environment:
     if settings.env is None or (settings.demos and not settings.env.separate_evaluation):
         assert settings.demos is not None
-        order = (
-            settings.env.float_image_order if isinstance(settings.env, UnitySettings) else "auto"
-        )
+        order = settings.env.image_order if settings.env else "auto"
         return NoEnvironment(dict([behavior_of(settings.demos, order)]))
     # A resumed environment that starts its episodes again must not replay the first ones.
     seed = derived_seed(settings.seed, steps) if steps else settings.seed

@@ -10,7 +10,7 @@ from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
 from pipeline.errors import PipelineError
 from pipeline.evaluation.environments import EvalEnvFactory
-from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory
+from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory, random_players
 from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.files import safe_name, write_json
 from pipeline.nets.policy import Policy
@@ -39,10 +39,15 @@ def players_in(checkpoint: Checkpoint, seed: int, deterministic: bool) -> Player
 
 
 def evaluation_of(
-    settings: RunSettings, checkpoint: Checkpoint, folder: Path, episodes: int
+    settings: RunSettings,
+    checkpoint: Checkpoint,
+    folder: Path,
+    episodes: int,
+    at_random: bool = False,
 ) -> Evaluation:
     seed = derived_seed(settings.seed, "final evaluation")
     ours = players_in(checkpoint, seed, settings.evaluation.deterministic)
+    ours = random_players(seed + 1) if at_random else ours
     competitive = any(settings.algo_for(b).self_play_settings for b in checkpoint["policies"])
     envs = eval_envs_of(settings, folder)
     if checkpoint.get("endless_groups"):

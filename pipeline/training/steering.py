@@ -104,6 +104,13 @@ class Steering:
             write_json(self._folder / _RECORD, record)
 
         said = [f"{'.'.join(place)} is {_shown(value)}" for place, value in changes]
+        for key in (place[-1] for place, _ in changes if place[0] == "algo"):
+            left = [
+                n
+                for n in settings.behaviors
+                if ["behaviors", n, key] not in (p for p, _ in changes)
+            ]
+            said += [f"{name} keeps its own, which is behaviors.{name}.{key}" for name in left]
         if any(place[-1] == "learning_rate" for place, _ in changes):
             rates = {f"{each.learner.learning_rate:.3g}" for each in trainer.behaviors.values()}
             said.append(f"by its schedule the learning rate is now {' and '.join(sorted(rates))}")

@@ -24,7 +24,7 @@ from pipeline.nets.policy import Policy
 from pipeline.nets.teams import player_for, policies_of
 from pipeline.persistence import mlagents_runs
 from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.persistence.sources import load_player
+from pipeline.persistence.sources import is_from_mlagents, load_player
 from pipeline.seeds import derived_seed
 from pipeline.self_play.league import League
 from pipeline.self_play.opponents import OpponentPool
@@ -210,6 +210,8 @@ class Trainer(Stateful):
                 raise PipelineError(f"{algo.target} must use context.new_policy to train a team.")
             source = settings.continue_from or algos[member].init_from or settings.init_from
             if fresh and source and member not in self.team_of:  # Or `_take_over` has it.
+                if settings.env and is_from_mlagents(source):
+                    mlagents_runs.check_images(policy.spec, settings.env.image_order)
                 warm_start(learner, name, member, source, folder, bool(settings.continue_from))
             to_onnx(policy)  # Better to fail now than after a night of training.
         if len(algos) > 1:

@@ -13,8 +13,9 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import members_of, spec_from_plain
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.nets.teams import policies_of
+from pipeline.persistence.game_changes import assumptions
 from pipeline.persistence.sources import matching, read_source
-from pipeline.persistence.transfer import Transfer
+from pipeline.persistence.transfer import load_weights
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +45,14 @@ def warm_start(
     if old["squash"] != policy.squash:  # The same action has a third of the raw size.
         scale = CLIP if policy.squash == "clip" else 1 / CLIP
         weights |= {key: scale * value for key, value in weights.items() if key.startswith("mean.")}
-    transfer = Transfer(BehaviorSpec.from_plain(old["spec"]), policy.spec)
-    layers = {"policy": transfer.load(policy, weights)}
-    old_spec = spec_from_plain(checkpoint["specs"][trained_as]) if saved else transfer.old
-    alike = members_of(behavior, old_spec).keys() == policies.keys()
+    its_spec = BehaviorSpec.from_plain(old["spec"])
+    layers = {"policy": load_weights(policy, weights, its_spec, policy.spec)}
+    old_spec = spec_from_plain(checkpoint["specs"][trained_as]) if saved else its_spec
+    alike = members_of(behavior, old_spec).keys() == policies.keys()  # Or their critic is no use.
     for part, network in learner.networks().items() if behavior == next(iter(policies)) else ():
         if part != "policy":
             offered = saved.get(part, {}) if alike else {}
-            layers[part] = Transfer(old_spec, learner.table.spec).load(network, offered)
+            layers[part] = load_weights(network, offered, old_spec, learner.table.spec)
 
     loaded, fresh = (_listed(layers, wanted) for wanted in (True, False))
     if going_on:
@@ -62,8 +63,14 @@ def warm_start(
         else:
             fresh.append("the optimiser")
     lines = [f"loaded: {', '.join(loaded) or 'nothing'}", f"fresh: {', '.join(fresh) or 'nothing'}"]
-    lines += [f"assumed: {each}" for each in transfer.assumptions()]
-    lines += [f"not exact: {each}" for each in saved.get("inexact", ())]
+    lines += [f"assumed: {each}" for each in assumptions(its_spec, policy.spec)]
+    inexact = [*saved.get("inexact", ())]
+    for sensor in policy.spec.sensors if "inexact" in saved else ():
+        if sensor.name.endswith("-OneHot") and (sensor.dtype, sensor.shape[0]) == ("uint8", 1):
+            inexact.append(f"{sensor} has three times the value that ML-Agents trained it on")
+    lines += [
+        f"not exact: {each}. If that costs it, clone it (docs/switching.md)" for each in inexact
+    ]
     log.info("%s from %s\n  %s", behavior, source, "\n  ".join(lines))
     _warn_about_other_settings(policy, old["network"], f"{behavior}: network setting", source)
 

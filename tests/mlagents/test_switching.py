@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from helpers import ROOT, build, learner_of, stage, trainer, values
+from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.errors import PipelineError
 from pipeline.files import read_json, write_json
 from pipeline.mlagents.main import run
@@ -201,3 +202,32 @@ def test_an_edited_lesson_is_honoured_once(said):
     )
     with pytest.raises(PipelineError, match="there is no lesson 'tihgt'. Did you mean 'tight'"):
         learn("reach", "--resume", "--lesson=goal_radius=tihgt", max_steps=500)
+
+
+def test_another_run_is_never_taken_for_the_continuation():
+    (copied("reach") / "config.yaml").write_text("behaviors: {}")  # A copy of the user's own file.
+    before = contents(other := Path(shutil.copytree(RUNS / "sac", "results/reach-continued")))
+    with pytest.raises(PipelineError, match="reach-continued, which holds another. Rename that"):
+        learn("reach", "--run-id=reach", "--resume")
+    assert contents(other) == before
+
+
+def test_an_image_that_ml_agents_scrambled_is_not_silently_unscrambled():
+    spec = BehaviorSpec((Sensor("grid", (3, 5, 5), "image", channels_last=True),), ActionSpec(1))
+    with pytest.raises(PipelineError, match="'grid' with its channels scrambled.*order: chw"):
+        mlagents_runs.check_images(spec, "auto")
+    mlagents_runs.check_images(spec, "hwc")
+
+
+def test_the_command_that_resumes_does_not_repeat_the_lesson(said):
+    with pytest.raises(PipelineError, match="NaN"):
+        learn("reach", "--lesson", "goal_radius=1", "--env-args", "--nan-after", "100")
+    command = said.text.rpartition("To go on")[2]
+    assert "--resume" in command and "goal_radius" not in command and "--lesson" not in command
+
+
+def test_bots_of_a_continued_run_are_not_passed_off_as_easy(said):
+    copied("reach")
+    learn("reach", "--run-id=reach", "--resume", "--lesson=goal_radius=1", max_steps=24100)
+    stage("stage=bots run=results/reach-continued episodes=30")
+    assert "No policy in the history is near level 0.4" in said.text

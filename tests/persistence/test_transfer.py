@@ -11,7 +11,8 @@ from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.nets.critics import CounterfactualCritic
 from pipeline.nets.policy import Policy
 from pipeline.nets.q_critics import QCritics
-from pipeline.persistence.transfer import Transfer
+from pipeline.persistence.game_changes import assumptions, match_sensors, old_places
+from pipeline.persistence.transfer import load_weights
 
 BODY, EYE = Sensor("VectorSensor_size3", (3,)), Sensor("eye", (1, 5, 5), "image")
 GOAL, OTHERS = Sensor("goal", (2,), goal=True), Sensor("others", (4, 3), "entities")
@@ -66,7 +67,7 @@ def test_new_inputs_change_nothing(old, new, line):
         trained(Policy, before, network(line), "clip"),
         Policy(after, network(line), "clip"),
     )
-    Transfer(before, after).load(policy, source.state_dict())
+    load_weights(policy, source.state_dict(), before, after)
     obs, memory = observations(new), torch.rand(16, 4)
     wanted = source.step(as_before(old, new, obs), memory)[0]
     torch.testing.assert_close(policy.step(obs, memory)[0], wanted, atol=1e-4, rtol=1e-4)
@@ -75,7 +76,7 @@ def test_new_inputs_change_nothing(old, new, line):
 def test_critics_are_fitted_too():
     before, after = (BehaviorSpec(each, ACTIONS) for each in ((BODY,), (RAYS, WIDER)))
     source, critics = trained(QCritics, before, network(), 1), QCritics(after, network(), 1)
-    Transfer(before, after).load(critics, source.state_dict())
+    load_weights(critics, source.state_dict(), before, after)
     obs, action = observations(after.sensors), torch.rand(16, 2)
     wanted = source(source.state(source.inputs([obs[1][:, :3]]), None, None), action)
     torch.testing.assert_close(
@@ -85,7 +86,7 @@ def test_critics_are_fitted_too():
         trained(CounterfactualCritic, before, network(), 1),
         CounterfactualCritic(after, network(), 1),
     )
-    loaded = Transfer(before, after).load(critic, source.state_dict())
+    loaded = load_weights(critic, source.state_dict(), before, after)
     assert [layer for layer, fits in loaded.items() if not fits] == ["inputs.parts.0"]
     old, new = (each.obs_action_embed.layers[0].weight for each in (source, critic))
     assert new.equal(torch.cat([torch.zeros(8, 4), old[:, :3], torch.zeros(8, 2), old[:, 3:]], 1))
@@ -95,7 +96,7 @@ def test_a_stacked_vector_grows_in_each_frame_and_keeps_its_newest_frames():
     before = BehaviorSpec((Sensor("StackingSensor_size2_VectorSensor_size3", (6,)),), ACTIONS)
     after = BehaviorSpec((Sensor("StackingSensor_size3_VectorSensor_size4", (12,)),), ACTIONS)
     source, policy = trained(Policy, before, network(), "clip"), Policy(after, network(), "clip")
-    Transfer(before, after).load(policy, source.state_dict())
+    load_weights(policy, source.state_dict(), before, after)
     frames = torch.rand(16, 3, 4)
     wanted = source.step([frames[:, 1:, :3].flatten(1)], None)[0]
     torch.testing.assert_close(policy.step([frames.flatten(1)], None)[0], wanted)
@@ -106,7 +107,7 @@ def test_new_actions_start_unlikely(squash):
     before, after = BehaviorSpec((BODY,), ACTIONS), BehaviorSpec((BODY,), ActionSpec(3, (4, 2, 3)))
     source, policy = trained(Policy, before, network(), squash), Policy(after, network(), squash)
     source.logits.bias.data -= 30
-    assert all(Transfer(before, after).load(policy, source.state_dict()).values())
+    assert all(load_weights(policy, source.state_dict(), before, after).values())
     obs = observations([BODY])
     old, new = source.step(obs, None)[0], policy.step(obs, None)[0]
     torch.testing.assert_close(new[:, [0, 1, 3, 4, 6, 7, 8, 10, 11]], old)
@@ -117,7 +118,7 @@ def test_new_actions_start_unlikely(squash):
 def test_what_was_assumed_is_said():
     before = BehaviorSpec((BODY, RAYS, EYE), ACTIONS)
     after = BehaviorSpec((replace(RAYS, name="lidar"), Sensor("map", (9,)), WIDER), ActionSpec(3))
-    said = list(Transfer(before, after).assumptions())
+    said = list(assumptions(before, after))
     endings = [
         "under another name",
         "starts with zero weight",
@@ -126,3 +127,10 @@ def test_what_was_assumed_is_said():
         "its first choice",
     ]
     assert all(line.endswith(ending) for line, ending in zip(said, endings, strict=True))
+
+
+def test_sensors_with_no_names_keep_their_order_and_a_stack_its_newest_frame():
+    old = [Sensor("obs_0", (8,)), Sensor("obs_1", (10,))]
+    assert match_sensors(old, [Sensor("a", (10,)), Sensor("b", (10,))]) == {0: 0, 1: 1}
+    stacked = Sensor("StackingSensor_size2_VectorSensor_size8", (16,))
+    assert old_places(old[0], stacked).tolist() == [-1] * 8 + list(range(8))

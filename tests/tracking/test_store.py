@@ -114,9 +114,10 @@ def test_a_database_that_moves_alone_keeps_its_artifacts(original):
 
 
 def test_another_programs_artifacts_keep_their_address_while_their_drive_is_away(folder):
-    theirs = client_of().create_experiment("theirs", "file:///mnt/away/mlartifacts/7")
+    away = Path("/mnt/away/mlartifacts/7").absolute().as_uri()
+    theirs = client_of().create_experiment("theirs", away)
     client_of().create_run(theirs)
-    assert client_of().get_experiment(theirs).artifact_location == "file:///mnt/away/mlartifacts/7"
+    assert client_of().get_experiment(theirs).artifact_location == away
 
 
 def test_the_ui_takes_in_a_run_that_was_copied_from_another_store(folder, said):

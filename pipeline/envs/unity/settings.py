@@ -36,6 +36,10 @@ class UnitySettings(EnvSettings):
     side_channels: tuple[str, ...]
 
     @property
+    def image_order(self) -> Literal["auto", "chw", "hwc"]:
+        return self.float_image_order
+
+    @property
     def critic_sensor_names(self) -> tuple[str, ...]:
         return self.critic_sensors
 
