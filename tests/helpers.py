@@ -1,6 +1,7 @@
 """Ways to run the product that many tests share."""
 
 import io
+import os
 import subprocess
 import sys
 import time
@@ -24,6 +25,7 @@ from pipeline.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 PLAYER = ROOT / "tests" / "unity_player" / "Player.x86_64"
+WINE = "WINEPREFIX" in os.environ
 QUIET = "tracking.mode=offline evaluation.gif=false evaluation.final_episodes=16 device=cpu "
 SMALL = " algo.buffer_size=256 algo.batch_size=64 algo.network.hidden_units=16 "
 

@@ -23,7 +23,7 @@ install() {
     local pip=("$repo/.venv/bin/python" -m pip install -q --no-compile --no-deps --target site)
     "${pip[@]}" --platform win_amd64 --python-version 3.11 --only-binary=:all: \
         -r requirements.txt colorama pywin32 tzdata waitress
-    "${pip[@]}" -c "$repo/constraints.txt" antlr4-python3-runtime
+    "${pip[@]}" -c "$repo/constraints.txt" antlr4-python3-runtime setuptools
 
     # Wine 8 drops an empty message on a pipe, so joblib would wait for ever.
     sed -i 's/send_bytes(b"")/send_bytes(b"x")/' site/joblib/externals/loky/process_executor.py

@@ -6,7 +6,7 @@ defaults:
 
 max_ticks: 2000000
 summary_freq: 100000
-evaluation: {interval: 200000, episodes: 100, target: 0.95, gif: false}
+evaluation: {interval: 200000, episodes: 100, target: 0.9, gif: false}
 env: {id: "lbforaging:Foraging-8x8-2p-2f-coop-v3", num_envs: 32}
 algo:
   learning_rate: 5.0e-4

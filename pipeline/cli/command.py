@@ -68,7 +68,7 @@ class StageSettings(Settings):
     def _nothing_is_ignored(self) -> Self:
         for key, stages in _READ_BY.items():
             if getattr(self, key) and self.stage not in stages:
-                raise invalid(key, f"only stage={' or '.join(stages)} reads this.")
+                raise invalid(key, f"only these stages read this: {', '.join(stages)}.")
         if self.stage in _NEEDING_A_RUN and not self.run:
             raise invalid(
                 "run", f"stage={self.stage} needs run=RUN: a run's folder or its MLflow id."

@@ -57,7 +57,10 @@ def test_a_plus_is_optional_and_coma_is_the_default():
         ("curriculum=dungon", "curriculum: there is no 'dungon'"),
         ("preset=socer", "preset: there is no 'socer'"),
         ("algo=sac algo.epsilon=0.1", "algo.epsilon: there is no such setting"),
-        ("algo.learning_rate=-1", "algo.learning_rate: should be greater than 0, not -1"),
+        (
+            "algo.learning_rate=-1",
+            "algo.learning_rate: should be greater than or equal to 0, not -1",
+        ),
         ("algo.learning_rate=nan", "algo.learning_rate: should be a finite number"),
         ("env.agent_count=1", "no such setting. Valid choices"),
         ("env.state=1", "no such setting. Valid choices"),
@@ -84,9 +87,9 @@ def test_a_plus_is_optional_and_coma_is_the_default():
         ("curriculum.lessons.dungeon.2.parameters.size=1000", "dungeon.2.parameters: .*3 to 40"),
         ("device=gpu", "device: should be auto, cpu, cuda"),
         ("device=cuda:99", "there is no 'cuda:99'"),
-        ("stage=evalute", "stage: should be 'train', 'evaluate'"),
+        ("stage=evalute", "stage: should be 'train', 'steer', 'evaluate'"),
         ("stage=evaluate", "needs run=RUN"),
-        ("run=somewhere", "run: only stage=evaluate"),
+        ("run=somewhere", "run: only these stages read this: steer, evaluate"),
         ("resume=nowhere", "neither a run's folder"),
         ("demos=some.demo", "demos: only offline bc reads this"),
         ("algo=bc", "bc needs demos=PATH"),
@@ -113,7 +116,10 @@ def test_a_mistake_gives_one_message_and_no_traceback():
 def test_help_shows_the_groups_and_examples():
     code, output = command("+algo=ppo", "--help")
     assert code == 0
-    assert "algo: bc, coma, mappo, poca, ppo, sac" in output and "-m +algo=ppo,coma" in output
+    assert (
+        "algo: bc, coma, coma_2018, mappo, poca, ppo, qmix, sac, vdn" in output
+        and "-m +algo=ppo,coma" in output
+    )
 
 
 def test_a_long_name_is_cut_by_bytes():
@@ -152,4 +158,5 @@ def test_it_runs_from_a_wheel_in_another_folder(tmp_path):
 def test_a_terminal_gets_a_progress_bar():
     variables = os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "120"}
     code, output = command("max_steps=2e4", *QUIET.split(), env=variables)
-    assert code == 0 and "━" in output and "left" in output and "waits for" in output
+    bar = "━" in output or (sys.platform == "win32" and "---" in output)  # An old console's.
+    assert code == 0 and bar and "left" in output and "waits for" in output

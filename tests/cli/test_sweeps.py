@@ -57,7 +57,9 @@ def test_a_multirun_is_one_parent_with_named_children_and_a_report():
 
     client.delete_run(children[0].info.run_id)
     stage(f"stage=report run={sweep_folder()} report.x=ticks")
-    page = Path(client.download_artifacts(parent.info.run_id, "report/report.html")).read_text()
+    page = Path(client.download_artifacts(parent.info.run_id, "report/report.html")).read_text(
+        "utf-8"
+    )
     assert "algo=ppo seed=0: FINISHED, and not in MLflow" in page
     assert all(f"runs/{each.info.run_id}" in page for each in children[1:])
     assert client.download_artifacts(parent.info.run_id, "report/ticks.pdf")
@@ -150,7 +152,8 @@ def test_under_ray_in_a_namespace_with_only_loopback():
         assert weights(folder / str(seed)).equal(weights(train(f"{line} seed={seed}").folder))
 
 
-def test_slurm_is_refused_where_there_is_none(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
+@pytest.mark.skipif(bool(shutil.which("srun")), reason="there is one")
+def test_slurm_is_refused_where_there_is_none():
+    pytest.importorskip("submitit")
     code, output = command("-m", "launcher=slurm", "seed=0,1")
     assert code == 1 and "srun is not on the PATH" in output and "Traceback" not in output

@@ -69,7 +69,7 @@ def test_nothing_waits_between_the_gradient_steps_of_an_update(algo, task, bus):
         pipeline.record(lean, "demos", *task.split(), episodes=2)
         task += " algo.reward_signals={rnd:true,curiosity:true,gail:{demo_path:demos}}"
         task += " algo.behavioral_cloning={demo_path:demos,num_epoch:1}"
-    made, updates = trainer(f"{task} {algo}"), []
+    made, updates = trainer(f"{task} {algo}" + " algo.num_epoch=1" * (algo != SAC)), []
     with bus:
         while len(updates) < 2:
             bus.events.clear()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,21 +31,10 @@ LIVE = " tracking.mode=live "
 
 
 def test_a_run_is_recorded_whole(monkeypatch):
-    subprocess.run(["git", "init", "-q"], check=True)
-    subprocess.run(
-        [
-            "git",
-            "-c",
-            "user.name=a",
-            "-c",
-            "user.email=a@example.org",
-            "commit",
-            "-qm",
-            "a",
-            "--allow-empty",
-        ],
-        check=True,
-    )
+    if git := shutil.which("git"):
+        subprocess.run([git, "init", "-q"], check=True)
+        author = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+        subprocess.run([git, *author, "commit", "-qm", "a", "--allow-empty"], check=True)
     result = train(
         f"{LIVE} {SMALL} max_steps=4000 summary_freq=1000 evaluation.interval=2000 evaluation.gif=true"
     )
@@ -53,7 +43,8 @@ def test_a_run_is_recorded_whole(monkeypatch):
     assert (run.info.run_id, run.info.status) == (result.run_id, "FINISHED")
     assert run.data.params["algo.learning_rate"] == "0.001"
     assert run.data.params["curriculum.lessons.dungeon.0.completion_criteria.threshold"] == "0.8"
-    assert {"command", "mlflow.source.git.commit", "version.torch"} <= run.data.tags.keys()
+    assert {"command", "version.torch"} <= run.data.tags.keys()
+    assert ("mlflow.source.git.commit" in run.data.tags) == bool(git)
     rewards = [
         f"Environment/{kind}Cumulative Reward{part}"
         for kind in ("", "Group ")

@@ -17,6 +17,7 @@ from helpers import (
     PLAYER,
     QUIET,
     SMALL,
+    WINE,
     advance,
     build,
     environment,
@@ -32,7 +33,6 @@ from pipeline.files import read_json
 from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
 
-WINE = "WINEPREFIX" in os.environ
 sends_megabytes = pytest.mark.skipif(WINE, reason="Wine sends them in parts, which aborts grpcio")
 ODD_PLAYER = PLAYER.with_name("odd_player.py")
 

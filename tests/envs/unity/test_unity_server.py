@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 import pytest
 
+from helpers import WINE
 from pipeline.envs.unity.http2 import Connection
 from pipeline.envs.unity.messages import UnityMessage
 from pipeline.envs.unity.server import METHOD, RequestQueue, Server
@@ -55,7 +56,8 @@ def exchange(served, channel, request, reply):
 def test_messages_of_any_size_arrive_whole_in_both_directions(served, options):
     rng = np.random.default_rng(0)
     with dial(served[0], *options) as channel:
-        for size in (0, 1, 16_379, 16_380, 65_530, 65_531, 200_000, 5_000_000, 7):
+        # Wine sends megabytes in parts, which aborts grpcio.
+        for size in (0, 1, 16_379, 16_380, 65_530, 65_531, 200_000, 5_000_000 * (not WINE), 7):
             request, reply = rng.bytes(size), rng.bytes(size)
             assert exchange(served, channel, request, reply) == (request, reply)
 
