@@ -87,12 +87,12 @@ class Reporter(Stateful):
 
     def report_run(self, step: int) -> None:
         trainer, (steps, seconds) = self.trainer, self._reported
-        self._reported = (trainer.steps, self.train_seconds)
+        self._reported = (played := trainer.steps - trainer.inherited_steps, self.train_seconds)
         values = trainer.metrics.report() | trainer.curriculum.metrics()
         values |= {f"Time/{phase} Seconds": spent for phase, spent in trainer.seconds.items()}
         values |= {"Time/Train Seconds": self.train_seconds, "Environment/Ticks": trainer.ticks}
-        if trainer.steps > steps and (elapsed := self.train_seconds - seconds) > 0:
-            values["Time/Steps per Second"] = (trainer.steps - steps) / elapsed
+        if played > steps and (elapsed := self.train_seconds - seconds) > 0:
+            values["Time/Steps per Second"] = (played - steps) / elapsed
         self.log(None, values, step)
         if not self._checked_names:
             self._checked_names = True
@@ -100,7 +100,8 @@ class Reporter(Stateful):
 
     def status(self) -> TrainingStatus:
         trainer, (steps, seconds) = self.trainer, self._opened
-        rate = (trainer.steps - steps) / max(self.train_seconds - seconds, 1e-9)
+        played = trainer.steps - trainer.inherited_steps - steps
+        rate = played / max(self.train_seconds - seconds, 1e-9)
         figures = "  ".join(self.shown.values())
         return TrainingStatus(trainer.steps, trainer.budget, rate, figures, trainer.lessons())
 

@@ -54,6 +54,7 @@ class Trainer(Stateful):
         self.league = League(self.behaviors)
         self.metrics = MetricAccumulator()  # what belongs to no one behaviour
         self.ticks = 0
+        self.inherited_steps = 0  # those that `continue_from` has added since this process began
         self.seconds = dict.fromkeys(("Environment", "Inference", "Update"), 0.0)
         self.seen: set[str] = set()  # the behaviours that the environment has declared
         self._restored: set[str] = set()
@@ -212,7 +213,9 @@ class Trainer(Stateful):
             if fresh and source and member not in self.team_of:  # Or `_take_over` has it.
                 if settings.env and is_from_mlagents(source):
                     mlagents_runs.check_images(policy.spec, settings.env.image_order)
+                before = learner.steps
                 warm_start(learner, name, member, source, folder, bool(settings.continue_from))
+                self.inherited_steps += learner.steps - before
             to_onnx(policy)  # Better to fail now than after a night of training.
         if len(algos) > 1:
             log.info("%s are one team, with one critic and one score.", " and ".join(algos))
