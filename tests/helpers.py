@@ -125,7 +125,7 @@ def start(*arguments, module="pipeline", **options):
 def command(*arguments, **options):
     """The exit code and the output of `python -m pipeline`."""
     process = start(*arguments, **options)
-    output = process.communicate(timeout=300)[0]
+    output = process.communicate(timeout=1200 if WINE else 300)[0]
     return process.returncode, output
 
 
