@@ -6,7 +6,7 @@ defaults:
 
 max_ticks: 4000000
 summary_freq: 200000
-evaluation: {interval: 1000000, episodes: 100, target: 0.9, gif: false}
+evaluation: {interval: 1000000, episodes: 100, gif: false}
 env: {id: "lbforaging:Foraging-15x15-4p-3f-v3", num_envs: 32}
 algo:
   buffer_size: 8192
