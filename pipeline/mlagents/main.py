@@ -119,7 +119,9 @@ def _run(
         settings = settings.model_copy(update={"init_from": str(aside)})
     lessons = {}
     if resuming:
-        settings, lessons = with_steered(settings, folder), edited_lessons(folder)
+        settings, edited = with_steered(settings, folder), edited_lessons(folder)
+        # The status keeps the lessons of parameters that the user's file no longer has.
+        lessons = {name: edited[name] for name in edited.keys() & settings.curriculum.lessons}
     lessons |= dict(options.lesson)
     typed = shell.command(*arguments, program="pipeline-learn")
     # In front, since all that follows --env-args goes to the build.

@@ -231,3 +231,11 @@ def test_bots_of_a_continued_run_are_not_passed_off_as_easy(said):
     learn("reach", "--run-id=reach", "--resume", "--lesson=goal_radius=1", max_steps=24100)
     stage("stage=bots run=results/reach-continued episodes=30")
     assert "No policy in the history is near level 0.4" in said.text
+
+
+def test_a_released_status_with_a_parameter_that_is_gone_still_resumes():
+    learn("reach", max_steps=100)
+    status = Path("results/reach") / mlagents_runs.STATUS
+    write_json(status, read_json(status) | {"gone": {"lesson_num": 1}})
+    learn("reach", "--resume", max_steps=200)
+    assert read_json(Path("results/reach/summary.json"))["steps"] >= 200
