@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipeline.algos.base import Learner, LearnerContext
 from pipeline.algos.cloning import Cloning
-from pipeline.algos.settings import ReinforcementSettings
+from pipeline.algos.settings import AlgoSettings, ReinforcementSettings
 from pipeline.data.arrays import Array
 from pipeline.data.table import Table
 from pipeline.nets.batch import tensor
@@ -53,6 +53,11 @@ class ReinforcementLearner(Learner):
         if settings.behavioral_cloning:
             self.cloning = Cloning(settings, policy, context.new_seed())
         self.recent_lives = np.zeros(2)  # decaying totals: their decisions, and their number
+
+    def reconfigure(self, settings: AlgoSettings) -> None:
+        super().reconfigure(settings)
+        if self.cloning:
+            self.cloning.rate = settings.learning_rate * self.cloning.settings.strength
 
     def receive(self, rows: slice) -> int:
         if ended := np.count_nonzero(self.table["status"][rows]):

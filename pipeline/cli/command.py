@@ -39,6 +39,8 @@ Stage = Literal[
     "inspect", "report", "sync", "ui",
 ]  # fmt: skip
 _NEEDING_A_RUN = ("steer", "evaluate", "export", "bots", "record", "import")
+#: Those of a run's settings that an import takes from the command, and not from the old run.
+IMPORT_KEYS = ("output_dir", "experiment", "tracking", "device")
 #: The keys that only some stages read.
 _READ_BY = {
     "resume": ("train",),
@@ -102,7 +104,14 @@ class Command:
             if not demos:
                 raise PipelineError("demos: stage=inspect needs demos=PATH, a file or a folder.")
             values["demos"] = None
-        if (source := stage.resume or stage.run) and stage.stage != "import":
+        if stage.stage == "import":
+            for key in typed_by_user(config, overrides):
+                if not within(key, ("stage", "run", "run_name", *IMPORT_KEYS)):
+                    raise PipelineError(
+                        f"{key}: stage=import keeps the old run's settings. Import it first, and "
+                        "then give this to resume=RUN."
+                    )
+        elif source := stage.resume or stage.run:
             output_dir = Path(str(values["output_dir"])).expanduser().absolute()
             folder = _folder_of(source, output_dir, whole_run=bool(stage.resume))
             typed = typed_by_user(config, overrides)
@@ -138,7 +147,8 @@ class Command:
             case "import":
                 from pipeline.mlagents.importing import import_run
 
-                return import_run(Path(str(stage.run)), settings, identity.command)
+                kept = settings.model_dump(mode="json", include={"run_name", *IMPORT_KEYS})
+                return import_run(Path(str(stage.run)), kept, identity.command)
             case "inspect":
                 inspection.inspect(str(self.demos))
             case "ui":

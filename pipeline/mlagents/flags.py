@@ -22,7 +22,7 @@ _HELP = {
     "host": "the address to listen on; by default loopback",
     "float_image_order": "auto, chw or hwc",
     "side_channels": "your own classes, as package.module.Class",
-    "resume": "go on with this run id, even if ML-Agents began it",
+    "resume": "go on with this run id, even if ML-Agents began it; --resume=FILE.pt names its file",
     "force": "start this run id again; the old folder is kept under another name",
     "inference": "act without learning, until Ctrl-C",
     "initialize_from": "the run id or the .pt file to take weights from",
@@ -78,7 +78,11 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]
             flag = "--" + _RENAMED.get(key, key).replace("_", "-")
             text = _HELP.get(key, f"default: {default}")
             group.add_argument(flag, dest=f"{block}.{key}", default=None, help=text, **options)
-    options_given = parser.parse_args(arguments)
+    # Only with an equals sign, since in `--resume config.yaml` the file is not the flag's.
+    end = arguments.index("--env-args") if "--env-args" in arguments else len(arguments)
+    named = [word for word in arguments[:end] if word.startswith("--resume=")]
+    options_given = parser.parse_args(["--resume" if w in named else w for w in arguments])
+    options_given.resume_from = Path(named[-1].partition("=")[2]) if named else None
     given: dict[str, Any] = {}
     for name, value in vars(options_given).items():
         block, dotted, key = name.partition(".")

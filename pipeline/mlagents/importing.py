@@ -4,6 +4,7 @@ import importlib.util
 import logging
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from pipeline import shell
 from pipeline.documents import read_document
@@ -24,8 +25,8 @@ Points = dict[int, dict[str, float]]  # by step
 _REWARDS = ("Environment/Group Cumulative Reward", "Environment/Cumulative Reward")
 
 
-def import_run(source: Path, ours: RunSettings, command: str) -> dict[str, str]:
-    """`ours` says where the run goes. Nothing in `source` is changed."""
+def import_run(source: Path, ours: dict[str, Any], command: str) -> dict[str, str]:
+    """`ours` are the settings that say where the run goes. Nothing in `source` is changed."""
     source = source.expanduser().absolute()
     if not is_from_mlagents(source):
         raise PipelineError(
@@ -67,7 +68,7 @@ def import_run(source: Path, ours: RunSettings, command: str) -> dict[str, str]:
     return {"folder": str(folder)}
 
 
-def _settings(results: Path, source: Path, ours: RunSettings) -> RunSettings:
+def _settings(results: Path, source: Path, ours: dict[str, Any]) -> RunSettings:
     path = results / "configuration.yaml"
     if path.is_file():
         resolved = resolve(modernised(path, read_document(path)))
@@ -77,8 +78,7 @@ def _settings(results: Path, source: Path, ours: RunSettings) -> RunSettings:
     for trainer in filter(None, [resolved["default_settings"], *resolved["behaviors"].values()]):
         trainer["init_path"] = None
     where = Checkpointing.parse(resolved["checkpoint_settings"] | {"run_id": results.name})
-    kept = ours.model_dump(mode="json", include={"output_dir", "experiment", "tracking", "device"})
-    changes = kept | {"continue_from": str(source), "run_name": ours.run_name or results.name}
+    changes = ours | {"continue_from": str(source), "run_name": ours["run_name"] or results.name}
     changes["env"] = {"float_image_order": "chw"}  # As ML-Agents reads them.
     return convert(resolved, where, max(resolved["env_settings"]["seed"], 0), changes)
 

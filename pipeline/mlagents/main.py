@@ -13,6 +13,7 @@ import yaml
 
 from pipeline import shell
 from pipeline.documents import block_at, read_document
+from pipeline.errors import PipelineError
 from pipeline.mlagents import flags
 from pipeline.mlagents.legacy import modernised
 from pipeline.mlagents.resolving import resolve
@@ -79,9 +80,13 @@ def _run(
     if where.initialize_from:
         changes["init_from"] = _initial_run(where.results_dir, where.initialize_from, resolved)
     source = folder
-    if resuming and is_from_mlagents(folder):
-        changes["continue_from"], folder = str(folder), continuation(folder)
-        require_continuation(folder)
+    if options.resume_from or (resuming and is_from_mlagents(folder)):
+        source = (options.resume_from or folder).expanduser().absolute()
+        if not is_from_mlagents(source):
+            raise PipelineError(f"--resume: {source} is not a .pt file or a run of ML-Agents.")
+        changes["continue_from"] = str(source)
+        folder = continuation(folder) if is_from_mlagents(folder) else folder
+        require_continuation(folder, source)
         log.info("ML-Agents wrote %s. It is left as it is, and goes on in %s.", source, folder)
         if checkpoints.listed(folder):
             log.info("That has checkpoints of its own, so no later change to %s counts.", source)

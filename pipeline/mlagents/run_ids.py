@@ -42,16 +42,18 @@ def continuation(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}-continued")
 
 
-def require_continuation(folder: Path) -> None:
+def require_continuation(folder: Path, source: Path) -> None:
     """Refuse a folder of that name which holds some other run."""
     own = (folder / JOURNAL).exists() and saved_config(folder).get("continue_from")
+    own = own and Path(own).name == source.name  # The results may have been moved.
     if (
         not own
         and folder.exists()
         and any(p.name not in ("run.lock", "run_logs") for p in folder.iterdir())
     ):
         raise PipelineError(
-            f"--resume: the run would go on in {folder}, which holds another. Rename that."
+            f"--resume: the run would go on in {folder}, which holds another. Rename that, "
+            "or give another --run-id."
         )
 
 

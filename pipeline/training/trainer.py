@@ -213,6 +213,8 @@ class Trainer(Stateful):
             if fresh and source and member not in self.team_of:  # Or `_take_over` has it.
                 if settings.env and is_from_mlagents(source):
                     mlagents_runs.check_images(policy.spec, settings.env.image_order)
+                if settings.continue_from and (unused := algos[member].init_from):
+                    log.warning("%s goes on from its own weights, not from %s.", member, unused)
                 before = learner.steps
                 warm_start(learner, name, member, source, folder, bool(settings.continue_from))
                 self.inherited_steps += learner.steps - before

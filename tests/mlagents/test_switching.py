@@ -155,6 +155,17 @@ def test_a_lone_pt_file_and_a_changed_game(said):
     shutil.copy(RUNS / "reach" / "Reach" / "checkpoint.pt", "Reach-24012.pt")
     fixed = ["--lesson=goal_radius=narrow"]
     learn("reach", "--run-id=a", "--initialize-from=Reach-24012.pt", *fixed, max_steps=1000)
+    learn(
+        "reach",
+        "--run-id=c",
+        "--resume=Reach-24012.pt",
+        *fixed,
+        max_steps=24600,
+        init_path="Reach-24012.pt",
+    )
+    assert "at step 24,012" in said.text and "goes on from its own weights" in said.text
+    with pytest.raises(PipelineError, match="which holds another"):
+        learn("reach", "--run-id=a", "--resume=Reach-24012.pt")
     copied("reach")
     learn(
         "reach",
@@ -175,6 +186,8 @@ def test_import_brings_curves_settings_and_the_model_into_mlflow_and_can_be_resu
     before = contents(old := copied("reach"))
     with pytest.raises(PipelineError, match="First import it: .*stage=import"):
         stage(f"stage=evaluate run={old}")
+    with pytest.raises(PipelineError, match="max_steps: stage=import keeps the old run's"):
+        stage(f"stage=import run={old} max_steps=5")
     folder = Path(stage(f"stage=import run={old}")["folder"])
     client = connect(store_uri(Path("outputs").absolute()), Path("outputs").absolute())
     logged = client.get_run(read_json(folder / "summary.json")["run_id"])
