@@ -18,7 +18,7 @@ install() {
 
     # The tested versions, without those that have no Windows wheel or that these tests do not use.
     local unused='ray|hydra-(ray|submitit)|submitit|gunicorn|boto|mypy|ruff|types-|py-spy|opencensus'
-    unused+='|import-linter|grimp|librt|ast.serialize|vmas|gym==|antlr4|lbforaging|rware'
+    unused+='|import-linter|grimp|librt|ast.serialize|vmas|gym==|antlr4|lbforaging|rware|ale.py|minigrid'
     grep -viE "^(#|$unused)" "$repo/constraints.txt" > requirements.txt
     local pip=("$repo/.venv/bin/python" -m pip install -q --no-compile --no-deps --target site)
     "${pip[@]}" --platform win_amd64 --python-version 3.11 --only-binary=:all: \

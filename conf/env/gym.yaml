@@ -1,4 +1,4 @@
-# env.id is a Gymnasium id, such as CartPole-v1, or module:Id for one from another package.
+# env.id is a Gymnasium id, such as CartPole-v1, module:Id, or a class or function.
 defaults:
   - shared/base@_here_
   - shared/third_party@_here_

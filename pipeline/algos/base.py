@@ -108,6 +108,10 @@ class Learner(Stateful):
         """Update if it is time to, and return the metrics of that."""
         raise NotImplementedError
 
+    def gradient_steps_in(self, steps: int) -> int | None:
+        """How many it takes in a run of this length, if that is known."""
+        return None
+
     def results(self) -> dict[str, float]:
         """Figures for the run's summary."""
         return {}

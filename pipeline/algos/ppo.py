@@ -141,6 +141,10 @@ class PPO(ReinforcementLearner):
         self.collected += completed
         return completed
 
+    def gradient_steps_in(self, steps: int) -> int:
+        size = self.settings.buffer_size
+        return steps // size * self.settings.num_epoch * (size // self.settings.batch_size)
+
     def learn(self) -> dict[str, float]:
         if self.collected < self.settings.buffer_size:
             return {}
@@ -201,6 +205,9 @@ class PPO(ReinforcementLearner):
         if settings.normalize_values:
             head.rescale(tensor(returns[rows], device))
 
+        if variance := returns[rows, 0].var():
+            error = (returns - value)[rows, 0].var()
+            metrics.add({"Policy/Explained Variance": 1 - error / variance})
         metrics.add(self.reward_metrics(torch.from_numpy((own + shared)[rows])))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):
             metrics.add(self.by_stream(f"{name} Estimate", mean.tolist()))

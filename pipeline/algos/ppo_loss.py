@@ -76,17 +76,19 @@ class PPOLoss(Stateful):
                 f"ratios of shape {list(ratio.shape)}. Look for an unintended broadcast."
             )
         entropy, kl = distribution.entropy(), (ratio - 1 - log_ratio).detach()
+        clipped = ((ratio.detach() - 1).abs() > epsilon).float()
         if isinstance(self.policy, TeamPolicy):  # Padding must not dilute a member's own parts.
             parts_weight, gaussians_weight = self.policy.weights_of_parts(inputs)
             entropy = distribution.entropy(gaussians_weight)
             if not self.joint_ratio:
-                objective, kl = objective * parts_weight, kl * parts_weight
+                objective, kl, clipped = (x * parts_weight for x in (objective, kl, clipped))
         surrogate = objective.mean()
         with torch.no_grad():
             metrics: Metrics = {
                 "Losses/Policy Loss": surrogate.abs(),
                 "Policy/Entropy": entropy.detach(),
                 "Policy/KL": kl.mean(),
+                "Policy/Clip Fraction": clipped.mean(),
             }
         return -surrogate - beta * entropy, metrics
 

@@ -136,6 +136,9 @@ class SAC(ReinforcementLearner):
             self.pending_updates = self.pending_updates + stored * self._rates
         return super().receive(rows)
 
+    def gradient_steps_in(self, steps: int) -> int:
+        return int(max(steps - self.settings.buffer_init_steps, 0) / self.settings.steps_per_update)
+
     def learn(self) -> dict[str, float]:
         if self.unnormalized_rows >= _NORMALISE_EVERY:
             self.update_normalizers(self.table.latest(self.unnormalized_rows), self.critics.inputs)

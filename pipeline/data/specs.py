@@ -1,6 +1,6 @@
 """What the agents of one behaviour sense and do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -55,6 +55,7 @@ class ActionSpec:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     first: tuple[int, ...] = ()
+    assumed_bounds: bool = field(default=False, compare=False)  # where the game gave none
 
     @cached_property
     def middle(self) -> Array:
@@ -89,6 +90,8 @@ class BehaviorSpec:
 
     sensors: tuple[Sensor, ...]
     actions: ActionSpec
+    #: Sentences for the run's opening lines: what was assumed in reading the game, or left out.
+    notes: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
     @cached_property
     def for_policy(self) -> "BehaviorSpec":

@@ -33,6 +33,8 @@ class Step:
     team: Array  # [N] which side it is on there
     outcome: Array | None  # [N] of an ended game: 1 won, 0.5 drawn, 0 lost, NaN not stated
     ended: int  # how many of the N have ended
+    #: [N, 2] what to learn from in place of `reward` and `group_reward`, which are still scored.
+    shaped: Array | None = None
 
     @classmethod
     def of(
@@ -48,6 +50,7 @@ class Step:
         arena: ArrayLike | None = None,
         team: ArrayLike = 0,
         outcome: ArrayLike | None = None,
+        shaped: Array | None = None,
     ) -> "Step":
         """Reports in any order. By default each agent is a group, and each group has an arena."""
         slots = np.asarray(slot, np.int64)
@@ -70,6 +73,7 @@ class Step:
             column(team, np.int64),
             None if outcome is None else column(outcome, np.float32),
             int(np.count_nonzero(statuses)),
+            shaped,
         )
         return step._ends_first()
 
@@ -99,6 +103,7 @@ class Step:
             obs=tuple(map(np.concatenate, zip(*[step.obs for step in steps], strict=True))),
             mask=column("mask", True),
             outcome=column("outcome", np.nan),
+            shaped=column("shaped", 0.0),
             ended=sum(step.ended for step in steps),
             **{name: np.concatenate([getattr(step, name) for step in steps]) for name in names},
         )
@@ -121,6 +126,7 @@ class Step:
             self.team[index],
             None if self.outcome is None else self.outcome[index],
             int(np.count_nonzero(status)),
+            None if self.shaped is None else self.shaped[index],
         )
 
     @property
@@ -145,7 +151,12 @@ class Step:
                     f"{who}: sensor '{sensor.name}' sent a NaN or an infinity. Look for a "
                     "division by zero or runaway physics in the environment."
                 )
-        if not every(np.isfinite(self.reward + self.group_reward)):
+        if self.reward.shape != self.slot.shape:
+            raise PipelineError(
+                f"{who}: {len(self)} agents came with rewards of shape {list(self.reward.shape)}."
+            )
+        shaped = 0.0 if self.shaped is None else self.shaped.sum(1)
+        if not every(np.isfinite(self.reward + self.group_reward + shaped)):
             raise NotFiniteError(
                 f"{who}: a reward is a NaN or an infinity. Check how the environment computes it."
             )

@@ -87,8 +87,8 @@ class Table:
         if step.ended and step.mask is not None:
             self._allow_something(slice(place.start, place.start + step.ended))
         columns["previous"][place] = previous
-        columns["reward"][place] = step.reward
-        columns["group_reward"][place] = step.group_reward
+        rewards = (step.reward, step.group_reward) if step.shaped is None else step.shaped.T
+        columns["reward"][place], columns["group_reward"][place] = rewards
         columns["status"][place] = step.status
         columns["age"][place] = info.age
         columns["episode"][place] = info.episode

@@ -3,8 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +17,14 @@ from pipeline.envs.global_state import GlobalState
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvContext, Statistic, Tick, agent_id_sensor
 from pipeline.envs.slots import Slots
-from pipeline.envs.spaces import Spaces, check_sensor_names, mask_in
+from pipeline.envs.spaces import Spaces, check_names
 from pipeline.envs.third_party import ArenaSettings, Game, Report, kind_of
+from pipeline.envs.wrappers import notes_on
 from pipeline.errors import PipelineError, choices
 
 log = logging.getLogger(__name__)
 _EPISODES_BEFORE_A_WARNING = 100
+_NOTHING = np.zeros(2)
 
 
 class _Membership(NamedTuple):
@@ -36,27 +39,35 @@ class _Row(NamedTuple):
     slot: int
     group: int
     team: int
-    group_reward: float
+    group_reward: Array  # the game's own, and as the wrappers give it
     state: Any
 
 
 class Arenas:
     """Steps each copy of a Gymnasium or PettingZoo game in turn. One copy is one arena."""
 
-    def __init__(self, games: Sequence[Game], settings: ArenaSettings, context: EnvContext) -> None:
+    def __init__(
+        self,
+        games: Sequence[Game],
+        settings: ArenaSettings,
+        context: EnvContext,
+        notes: Sequence[str] = (),
+    ) -> None:
         self._games, self._settings = games, settings
+        self._notes = (*notes, *notes_on(games[0].env))
         self._rng = np.random.default_rng(context.seed)
         self._parameters: Parameters = {}
         self._spaces: dict[str, Spaces] = {}
         self._teams: dict[Hashable, int] = {}
         self._slots: dict[str, Slots] = defaultdict(Slots)
         self._groups = Slots()
-        # For each arena, its living agents, and the group reward that each has not yet been told.
+        # For each arena, its living agents, and the group reward that each has not yet been told:
+        # the game's own, and as the wrappers give it.
         self._memberships: list[dict[Hashable, _Membership]] = [{} for _ in games]
-        self._pending_rewards: list[dict[Hashable, float]] = [{} for _ in games]
+        self._pending_rewards: list[dict[Hashable, Array]] = [{} for _ in games]
         self._asking: dict[str, list[tuple[int, Hashable]]] = {}
         self._keys: set[str] = set()  # of the infos that the first episodes ended with
-        self._episodes = 0
+        self._episodes, self._started = 0, False
         self._behaviors = games[0].behaviors()
         self._state = GlobalState(games[0]) if settings.global_state else None
         self._states: list[Any] = [None] * len(games)  # the latest of each arena
@@ -78,6 +89,7 @@ class Arenas:
 
     def reset(self) -> Tick:
         rows: dict[str, list[_Row]] = defaultdict(list)
+        self._started = True
         for arena, memberships in enumerate(self._memberships):
             for agent in list(memberships):
                 self._leave(arena, agent)
@@ -93,8 +105,14 @@ class Arenas:
         rows: dict[str, list[_Row]] = defaultdict(list)
         for arena, game in enumerate(self._games):
             reports = game.step(moves[arena])
+            if over := all(report.status != ACTIVE for report in reports):
+                # A game may write its next episode into the arrays that it has just returned.
+                reports = [
+                    r._replace(observation=deepcopy(r.observation), mask=deepcopy(r.mask))
+                    for r in reports
+                ]
             self._add_rows(arena, reports, rows)
-            if all(report.status != ACTIVE for report in reports):
+            if over:
                 self._look_for_statistics(reports)
                 self._add_rows(arena, self._begin(arena), rows)
         return self._tick(rows, len(self._games))
@@ -127,11 +145,12 @@ class Arenas:
         if not settings.share_policy and [*self._behaviors.values()].count(kind) > 1:
             behavior = agent if isinstance(agent, str) else f"{kind}_{agent}"
         if behavior not in self._spaces:
-            self._spaces[behavior] = Spaces(*game.spaces(agent), settings.entities, settings.goals)
+            example = partial(_first_observation, game, agent) if not self._started else None
+            self._spaces[behavior] = Spaces(*game.spaces(agent), settings.reading, example)
             spec = self._spaces[behavior].spec
             more = (agent_id_sensor(len(self._ids[agent])),) if self._ids else ()
             sensors = (*spec.sensors, *more, *(self._state.sensors if self._state else ()))
-            self.specs[behavior] = replace(spec, sensors=sensors)
+            self.specs[behavior] = replace(spec, sensors=sensors, notes=(*self._notes, *spec.notes))
         group: Hashable = ("alone", agent)
         if settings.groups == "kind" or (settings.groups == "auto" and not game.takes_turns):
             group = kind
@@ -143,8 +162,9 @@ class Arenas:
 
     def _add_rows(self, arena: int, reports: list[Report], rows: dict[str, list[_Row]]) -> None:
         memberships, pending = self._memberships[arena], self._pending_rewards[arena]
-        if self._settings.shared_reward != "none":
-            reports = self._share(arena, reports)
+        sharing = "mean" if self._games[arena].one_reward else self._settings.shared_reward
+        if sharing != "none":
+            reports = self._share(arena, reports, mean=sharing == "mean")
         if self._state:
             state = self._state.read(self._games[arena], reports)
             if state is None and any(report.status == ACTIVE for report in reports):
@@ -159,7 +179,7 @@ class Arenas:
             behavior, group, team = memberships[agent]
             slot = self._slots[behavior].take((arena, agent))
             number = self._groups.take((arena, group), member=agent)
-            shared, state = pending.pop(agent, 0.0), self._states[arena]
+            shared, state = pending.pop(agent, _NOTHING), self._states[arena]
             rows[behavior].append(_Row(report, arena, slot, number, team, shared, state))
         for report in reports:
             if report.status != ACTIVE and report.agent in memberships:
@@ -171,27 +191,37 @@ class Arenas:
         self._slots[behavior].release((arena, agent))
         self._groups.release((arena, group), member=agent)
 
-    def _share(self, arena: int, reports: list[Report]) -> list[Report]:
+    def _share(self, arena: int, reports: list[Report], mean: bool) -> list[Report]:
         """Turn each group's own rewards into one reward for the group."""
         memberships, pending = self._memberships[arena], self._pending_rewards[arena]
-        members, earned = defaultdict(list), defaultdict[Hashable, float](float)
+        members, earned = defaultdict(list), defaultdict[Hashable, Array](_NOTHING.copy)
         for agent, membership in memberships.items():
             members[membership.group].append(agent)
         for report in reports:
             if report.agent in memberships:
-                earned[memberships[report.agent].group] += report.reward
+                own = report.reward if report.own_reward is None else report.own_reward
+                earned[memberships[report.agent].group] += (own, report.reward)
         for group, total in earned.items():
-            share = total / (len(members[group]) if self._settings.shared_reward == "mean" else 1)
+            share = total / (len(members[group]) if mean else 1)
             for agent in members[group]:
                 pending[agent] = pending.get(agent, 0.0) + share
-        return [report._replace(reward=0.0) for report in reports]
+        game = self._games[arena]
+        if game.takes_turns and any(own != shaped for own, shaped in earned.values()):
+            raise PipelineError(
+                "env.shared_reward: in a turn-based game, it cannot go with a wrapper that changes "
+                "rewards. Share them in a wrapper too."
+            )
+        return [report._replace(reward=0.0, own_reward=None) for report in reports]
 
     def _tick(self, rows: dict[str, list[_Row]], ticks: int) -> Tick:
         tick, self._asking = Tick({}, ticks), {}
         for name, added in rows.items():
             spaces = self._spaces[name]
             reports, arena, slot, group, team, group_reward, states = zip(*added, strict=True)
-            agents, observations, infos, rewards, status = zip(*reports, strict=True)
+            agents, observations, infos, rewards, status, masks, own = zip(*reports, strict=True)
+            shared, shaped = np.array(group_reward), None
+            if self._games[0].own_rewards:
+                shaped, rewards = np.stack([rewards, shared[:, 1]], 1), tuple(r or 0 for r in own)
             obs = spaces.stack(observations)
             obs += [np.array([self._ids[agent] for agent in agents])] if self._ids else []
             obs += self._state.spaces.stack(states) if self._state else []
@@ -202,9 +232,10 @@ class Arenas:
                 obs,
                 rewards,
                 status,
-                mask=spaces.masks(list(map(mask_in, observations, infos))),
+                mask=spaces.masks(masks),
                 group=group,
-                group_reward=group_reward,
+                group_reward=shared[:, 0],
+                shaped=shaped,
                 arena=arena,
                 team=team,
                 outcome=[(i or {}).get("outcome", np.nan) for i in infos] if stated else None,
@@ -231,12 +262,18 @@ class Arenas:
 
     def _check_names(self, context: EnvContext) -> None:
         settings, agents = self._settings, list(map(str, self._behaviors))
-        check_sensor_names(settings.entities + settings.goals, list(self._spaces.values()))
+        check_names(settings.reading, list(self._spaces.values()))
         for name in context.parameters:
             _attribute(self._games[0], name)
         for group in settings.groups if isinstance(settings.groups, tuple) else ():
             for name in set(group) - set(agents):
                 raise PipelineError(f"env.groups: no agent is '{name}'. {choices(name, agents)}")
+
+
+def _first_observation(game: Game, agent: Hashable) -> Any:
+    """The agent's, or in a turn-based game the first player's."""
+    reports = game.reset(0)
+    return next((r for r in reports if r.agent == agent), reports[0]).observation
 
 
 def _attribute(game: Game, name: str) -> tuple[Any, str]:

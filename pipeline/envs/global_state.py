@@ -14,7 +14,7 @@ from pipeline.errors import PipelineError
 
 
 class GlobalState:
-    """Reads the game's `state()`, or else the `state` in its infos."""
+    """Reads the game's `state()` or `get_state()`, or else the `state` in its infos."""
 
     def __init__(self, game: Game) -> None:
         reports = game.reset(0)
@@ -47,10 +47,10 @@ class GlobalState:
 
 def _state_function(game: Game) -> Any:
     """Gymnasium's wrappers do not pass it on, and its classic games have an array of that name."""
-    found = getattr(game.env, "state", getattr(game.env.unwrapped, "state", None))
-    if not callable(found):
-        raise NotImplementedError
-    return found
+    for name in ("state", "get_state"):  # SMAC has the second.
+        if callable(found := getattr(game.env, name, getattr(game.env.unwrapped, name, None))):
+            return found
+    raise NotImplementedError
 
 
 def _space_of(state: Any) -> spaces.Space[Any]:

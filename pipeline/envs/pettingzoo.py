@@ -1,14 +1,18 @@
 """PettingZoo environments, parallel or turn-based."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+import gymnasium
 import pettingzoo
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
 from pipeline.envs.arenas import Arenas
+from pipeline.envs.masks import mask_in, mask_method
 from pipeline.envs.protocol import EnvContext, Environment
 from pipeline.envs.third_party import (
     ArenaSettings,
@@ -16,28 +20,41 @@ from pipeline.envs.third_party import (
     Report,
     explaining_kwargs,
     kind_of,
+    number,
     status_of,
 )
+from pipeline.envs.wrappers import OwnRewards, wrapped
 from pipeline.errors import PipelineError
 from pipeline.settings import locate
 
 
 def make(settings: ArenaSettings, context: EnvContext) -> Environment:
     create = _creator(settings.id)
-    with explaining_kwargs(settings.kwargs):
-        envs = [create(**settings.kwargs) for _ in range(settings.num_envs)]
-    if context.render and "rgb_array" in envs[0].metadata.get("render_modes", ()):
-        envs[0].close()
-        envs[0] = create(**settings.kwargs | {"render_mode": "rgb_array"})
-    kind = TurnBased if isinstance(envs[0], pettingzoo.AECEnv) else Parallel
-    games: list[Game] = [kind(env) for env in envs]
+
+    def new(**more: Any) -> Game:
+        with explaining_kwargs(settings.kwargs):
+            env, own = create(**settings.kwargs | more), None
+        if isinstance(env, gymnasium.Env) and not hasattr(env, "possible_agents"):
+            raise PipelineError(f"env.id: '{settings.id}' is for Gymnasium. Set env=gym.")
+        if settings.wrappers:
+            inner = _TurnRewards if isinstance(env, pettingzoo.AECEnv) else _ParallelRewards
+            env = wrapped(inner(env, own := OwnRewards()), settings.wrappers)
+        return (TurnBased if isinstance(env, pettingzoo.AECEnv) else Parallel)(env, own)
+
+    games = [new() for _ in range(settings.num_envs)]
+    if context.render and "rgb_array" in games[0].env.metadata.get("render_modes", ()):
+        games[0].env.close()
+        games[0] = new(render_mode="rgb_array")
     return Arenas(games, settings, context)
 
 
 def _creator(name: str) -> Callable[..., Any]:
     """`name` is a module, a class or function in one, or an id in PettingZoo's registry."""
     try:
-        if "/" in name:
+        if re.search(r"/|-v\d+$", name):
+            module, _, name = name.rpartition(":")
+            if module:
+                locate(module)  # Which registers its environments.
             turn_based = name.startswith("classic/") or name not in pettingzoo.parallel_registry
             pettingzoo.spec("aec" if turn_based else "parallel", name)
             return partial(pettingzoo.make, "aec" if turn_based else "parallel", name)
@@ -54,9 +71,44 @@ def _creator(name: str) -> Callable[..., Any]:
     return creator  # type: ignore[no-any-return]
 
 
+class _ParallelRewards(BaseParallelWrapper):  # type: ignore[misc]
+    def __init__(self, env: Any, own: OwnRewards) -> None:
+        super().__init__(env)
+        self._own = own
+
+    def step(self, actions: Any) -> Any:
+        self._own.add((result := super().step(actions))[1])
+        return result
+
+
+class _TurnRewards(BaseWrapper):  # type: ignore[misc]
+    def __init__(self, env: Any, own: OwnRewards) -> None:
+        super().__init__(env)
+        self._own = own
+
+    def step(self, action: Any) -> None:
+        super().step(action)
+        if action is not None:  # None only takes an ended agent out.
+            self._own.add(self.env.rewards)
+
+
 class _Agents:
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    one_reward = False
+
+    def __init__(self, env: Any, own: OwnRewards | None) -> None:
+        self.env, self.own_rewards, self._mask_method = env, own, mask_method(env)
+
+    def _reset(self, seed: int) -> Any:
+        if self.own_rewards:
+            self.own_rewards.earned.clear()
+        return self.env.reset(seed=seed)
+
+    def _report(self, agent: Hashable, seen: Any, info: Any, reward: Any, status: int) -> Report:
+        if (mask := mask_in(seen, info)) is None and self._mask_method and not status:
+            mask = self._mask_method()  # By agent, or for the one whose turn it is.
+            mask = mask[agent] if isinstance(mask, dict) and agent in mask else mask
+        own = self.own_rewards.earned.pop(agent, 0.0) if self.own_rewards else None
+        return Report(agent, seen, info, number(reward), status, mask, own)
 
     def spaces(self, agent: Hashable) -> tuple[Any, Any]:
         return self.env.observation_space(agent), self.env.action_space(agent)
@@ -77,9 +129,9 @@ class Parallel(_Agents):
     takes_turns = False
 
     def reset(self, seed: int) -> list[Report]:
-        observations, infos = self.env.reset(seed=seed)
+        observations, infos = self._reset(seed)
         self._seen = {agent: observations[agent] for agent in self.env.agents}
-        return [Report(agent, seen, infos.get(agent)) for agent, seen in self._seen.items()]
+        return [self._report(a, seen, infos.get(a), 0.0, 0) for a, seen in self._seen.items()]
 
     def step(self, actions: dict[Hashable, Any]) -> list[Report]:
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
@@ -89,8 +141,8 @@ class Parallel(_Agents):
             # Some environments just drop a dead agent, with no flag and no final observation.
             terminated = terminations.get(agent, False) or not (truncated or agent in present)
             seen = observations[agent] if agent in observations else self._seen[agent]
-            reward, status = float(rewards.get(agent, 0.0)), status_of(terminated, truncated)
-            reports.append(Report(agent, seen, infos.get(agent), reward, status))
+            reward, status = rewards.get(agent, 0.0), status_of(terminated, truncated)
+            reports.append(self._report(agent, seen, infos.get(agent), reward, status))
         self._seen = {report.agent: report.observation for report in reports if not report.status}
         return reports
 
@@ -99,7 +151,7 @@ class TurnBased(_Agents):
     takes_turns = True
 
     def reset(self, seed: int) -> list[Report]:
-        self.env.reset(seed=seed)
+        self._reset(seed)
         self._earned: dict[Hashable, float] = defaultdict(float)
         return self._until_a_decision()
 
@@ -108,7 +160,7 @@ class TurnBased(_Agents):
         self.env.step(action)
         # Not the total from last(): many games forget to clear it when a player moves.
         for agent, reward in self.env.rewards.items():
-            self._earned[agent] += float(reward)
+            self._earned[agent] += number(reward)
         return self._until_a_decision()
 
     def _until_a_decision(self) -> list[Report]:
@@ -117,7 +169,8 @@ class TurnBased(_Agents):
             agent = env.agent_selection
             observation, _, terminated, truncated, info = env.last()
             status = status_of(terminated, truncated)
-            reports.append(Report(agent, observation, info, self._earned.pop(agent, 0.0), status))
+            reward = self._earned.pop(agent, 0.0)
+            reports.append(self._report(agent, observation, info, reward, status))
             if not status:
                 break
             env.step(None)

@@ -106,6 +106,7 @@ class EnvContext:
     parameters: tuple[str, ...] = ()  # the names that the curriculum will set
     log_dir: Path | None = None
     render: bool = False
+    scoring: bool = False  # for an evaluation or a recording, and not for training
 
 
 class Restarts(Settings):

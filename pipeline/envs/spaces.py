@@ -1,60 +1,63 @@
-"""Gymnasium's spaces as sensors and actions."""
+"""Between one kind of agent's Gymnasium spaces and the trainer's arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from pipeline.data.arrays import Array
-from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.step import Actions
+from pipeline.envs.masks import MASK, flat_mask
+from pipeline.envs.observations import Reading, Space, leaves, ranges_of, read_part
 from pipeline.errors import PipelineError, choices
 
-Path = tuple[str | int, ...]
-MASK = "action_mask"
-_MOST_CHANNELS = 4
-_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+#: A bound as large as this stands for none, as float32's largest number often does.
+_OPEN = 1e9
+_ACTIONS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Spaces:
-    """Converts between one kind of agent's spaces and the trainer's arrays.
-
-    `entities` and `goals` name the parts of the observation to treat as such.
-    """
+    """`example` gives a first observation, should the spaces leave doubt."""
 
     def __init__(
         self,
-        observation: spaces.Space[Any],
-        action: spaces.Space[Any],
-        entities: Sequence[str] = (),
-        goals: Sequence[str] = (),
+        observation: Space,
+        action: Space,
+        how: Reading | None = None,
+        example: Callable[[], Any] | None = None,
     ) -> None:
-        self._action_space = action
-        self._parts = [(path, leaf) for path, leaf in _leaves(observation) if path != (MASK,)]
-        sensors = tuple(_sensor(path, leaf, entities, goals) for path, leaf in self._parts)
-        self.spec = BehaviorSpec(sensors, _action_spec(action))
+        self._action_space, how = action, how or Reading()
+        found = [(path, leaf) for path, leaf in leaves(observation) if path != (MASK,)]
+        parts = [read_part(path, leaf, how, example) for path, leaf in found]
+        self.names = [part.name for part in parts]
+        self._parts = [part for part in parts if part.sensor]
+        actions, notes = _action_spec(action, how.action_limit)
+        notes = [f"{part.name} {part.note}." for part in parts if part.note] + notes
+        if not self._parts:
+            raise PipelineError(" ".join(["Nothing is left to observe.", *notes]))
+        sensors = tuple(part.sensor for part in parts if part.sensor)
+        self.spec = BehaviorSpec(sensors, actions, notes=tuple(notes))
 
     def observe(self, batched: Any) -> list[Array]:
         """A vector environment's observation, whose arrays have the copies first."""
-        return self._as_sensors([_at(batched, path) for path, _ in self._parts])
+        return self._as_sensors(lambda part: part.of(batched))
 
     def stack(self, observations: Sequence[Any]) -> list[Array]:
         """The same for a list of single observations."""
-        return self._as_sensors([[_at(o, path) for o in observations] for path, _ in self._parts])
+        return self._as_sensors(lambda part: [part.of(each) for each in observations])
 
-    def _as_sensors(self, parts: list[Any]) -> list[Array]:
+    def _as_sensors(self, values_of: Callable[[Any], Any]) -> list[Array]:
         arrays = []
-        for sensor, (_, leaf), part in zip(self.spec.sensors, self._parts, parts, strict=True):
+        for sensor, part in zip(self.spec.sensors, self._parts, strict=True):
             try:
-                values = np.array(part, sensor.dtype)
-                if sensor.kind == "image" and _channels_last(leaf):
-                    values = np.ascontiguousarray(values.transpose(0, 3, 1, 2))
+                values = np.array(part.convert(values_of(part)), sensor.dtype, order="C")
                 arrays.append(values.reshape(len(values), *sensor.shape))
-            except ValueError:
+            except (ValueError, TypeError, LookupError) as error:
                 raise PipelineError(
-                    f"Observation '{sensor.name}' does not have the shape of its space, {leaf}. "
-                    "An observation must keep its shape."
+                    f"Observation '{sensor.name}' does not have the shape of its space, "
+                    f"{part.space} ({error!r}). An observation must keep its shape."
                 ) from None
         return arrays
 
@@ -97,106 +100,69 @@ class Spaces:
         return split(self.act(actions))
 
     def masks(self, given: Sequence[Any]) -> Array | None:
-        """[N, choices] from each agent's mask, which is None, an array, or one for each branch."""
+        """[N, choices] from each agent's mask, which may be None."""
         width = self.spec.actions.choices
         if not width or all(mask is None for mask in given):
             return None
-        masks = np.ones((len(given), width), bool)
-        for index, mask in enumerate(given):
-            if mask is not None:
-                flat = np.concatenate(mask, axis=None) if isinstance(mask, tuple) else mask
-                if np.size(flat) != width:
-                    raise PipelineError(
-                        f"An action mask has {np.size(flat)} entries, but there are {width} "
-                        "discrete choices. Give one for each, with 1 where it is allowed."
-                    )
-                masks[index] = np.ravel(flat)
-        return masks
+        usual = all(isinstance(mask, np.ndarray) and mask.shape == (width,) for mask in given)
+        if usual and (masks := np.array(given)).dtype != object and masks.min() >= 0:
+            return np.asarray(masks != 0)
+        return np.array([flat_mask(mask, self._action_space) for mask in given])
 
 
-def mask_in(observation: Any, info: Any) -> Any:
-    """The action mask, from either of the two places where environments put it."""
-    if isinstance(observation, dict) and MASK in observation:
-        return observation[MASK]
-    return info.get(MASK) if isinstance(info, dict) else None
+def allowed_action(space: Space, mask: Any) -> Any:
+    """The middle of each range, and each branch's first choice that the mask allows."""
+    converter, allowed = Spaces(spaces.Discrete(1), space), flat_mask(mask, space)
+    spec = converter.spec.actions
+    discrete = np.array([[allowed[span].argmax() for span in spec.spans]], np.int64)
+    return converter.unstack(Actions(spec.middle[None], discrete))[0]
 
 
-def check_sensor_names(names: Sequence[str], kinds: Sequence[Spaces]) -> None:
-    found = {sensor.name for kind in kinds for sensor in kind.spec.sensors}
-    for name in set(names) - found:
-        raise PipelineError(
-            f"env.entities or env.goals: there is no observation '{name}'. {choices(name, found)}"
-        )
+def check_names(how: Reading, kinds: Sequence[Spaces]) -> None:
+    found = {name for kind in kinds for name in kind.names}
+    for key in ("entities", "goals", "images", "vectors", "ignore"):
+        for name in set(getattr(how, key)) - found:
+            hint = choices(name, found)
+            raise PipelineError(f"env.{key}: there is no observation '{name}'. {hint}")
 
 
-def _leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, spaces.Space[Any]]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves(part, (*path, key))
-    elif isinstance(space, _LEAVES):
-        yield path, space
-    else:
-        raise PipelineError(
-            f"The space {type(space).__name__} is not supported. Wrap the environment so that it "
-            "uses only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple."
-        )
-
-
-def _at(value: Any, path: Path) -> Any:
-    for key in path:
-        value = value[key]
-    return value
-
-
-def _channels_last(leaf: spaces.Space[Any]) -> bool:
-    shape = leaf.shape or ()
-    return len(shape) == 3 and (shape[2] <= _MOST_CHANNELS or shape[2] < shape[0])
-
-
-def _ranges(leaf: spaces.Space[Any]) -> list[tuple[int, int]]:
-    """(first, number of choices) for each entry of a discrete space."""
-    if isinstance(leaf, spaces.Discrete):
-        return [(int(leaf.start), int(leaf.n))]
-    if isinstance(leaf, spaces.MultiDiscrete):
-        return list(zip(leaf.start.ravel().tolist(), leaf.nvec.ravel().tolist(), strict=True))
-    return [(0, 2)] * int(np.prod(leaf.shape or ()))
-
-
-def _sensor(
-    path: Path, leaf: spaces.Space[Any], entities: Sequence[str], goals: Sequence[str]
-) -> Sensor:
-    name, shape = ".".join(map(str, path)) or "observation", tuple(map(int, leaf.shape or ()))
-    goal = name in goals
-    if name in entities:
-        if len(shape) != 2:
-            raise PipelineError(
-                f"env.entities: '{name}' has shape {list(shape)}, not [most entities, features]."
-            )
-        return Sensor(name, shape, "entities", goal=goal)
-    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-        ranges = tuple((first, first + count) for first, count in _ranges(leaf))
-        return Sensor(name, (len(ranges),), "categories", goal=goal, choices=ranges)
-    if isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8 and leaf.high.max() == 255:
-        if _channels_last(leaf):
-            shape = (shape[2], *shape[:2])
-        if len(shape) in (2, 3):
-            return Sensor(name, (1, *shape)[-3:], "image", "uint8", goal)
-    return Sensor(name, (int(np.prod(shape)),), goal=goal)
-
-
-def _action_spec(space: spaces.Space[Any]) -> ActionSpec:
+def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[str]]:
+    """Also returns what was assumed."""
     low: list[float] = []
     high: list[float] = []
     ranges: list[tuple[int, int]] = []
-    for _, leaf in _leaves(space):
-        if isinstance(leaf, spaces.Box):
-            # The policy needs a range. Where a side is open, it gets one of width 2.
-            top = np.where(np.isfinite(leaf.low), leaf.low + 2, 1)
-            top = np.where(np.isfinite(leaf.high), leaf.high, top)
-            low += np.where(np.isfinite(leaf.low), leaf.low, top - 2).ravel().tolist()
-            high += top.ravel().tolist()
+    notes, assumed = [], False
+    for path, leaf in leaves(space):
+        name = ".".join(["action", *map(str, path)])
+        if not isinstance(leaf, _ACTIONS):
+            raise PipelineError(
+                f"{name} is a {type(leaf).__name__}. With env.wrappers, make the actions of only "
+                "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple."
+            )
+        if not isinstance(leaf, spaces.Box):
+            ranges += ranges_of(leaf)
+            continue
+        bottom, top = _closed(leaf, limit)
+        low, high = low + bottom.ravel().tolist(), high + top.ravel().tolist()
+        span = f"from {bottom.min():.4g} to {top.max():.4g}"
+        if (bottom != leaf.low).any() or (top != leaf.high).any():
+            assumed = True
+            notes.append(f"{name} lacks a bound, so it is kept {span}. env.action_limit sets that.")
+        elif np.issubdtype(leaf.dtype, np.integer):
+            notes.append(f"{name} is continuous {span}, and then rounded.")
         else:
-            ranges += _ranges(leaf)
+            notes.append(f"{name} is continuous {span}.")
     first = tuple(first for first, _ in ranges)
     branches = tuple(count for _, count in ranges)
-    return ActionSpec(len(low), branches, tuple(low), tuple(high), first if any(first) else ())
+    first = first if any(first) else ()
+    return ActionSpec(len(low), branches, tuple(low), tuple(high), first, assumed), notes
+
+
+def _closed(box: spaces.Box, limit: float | None) -> tuple[Array, Array]:
+    """The policy needs a range. With no `limit`, an open side gets one of width 2."""
+    low, high = box.low.astype(float), box.high.astype(float)
+    if limit is None:
+        top = np.where(np.isfinite(high), high, np.where(np.isfinite(low), low + 2, 1))
+        return np.where(np.isfinite(low), low, top - 2), top
+    bottom = np.where(low > -_OPEN, low, high.clip(max=0) - limit)
+    return bottom, np.where(high < _OPEN, high, low.clip(min=0) + limit)

@@ -3,14 +3,18 @@
 import contextlib
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import fields
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import field_validator
+import numpy as np
+from pydantic import field_validator, model_validator
 
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
+from pipeline.envs.observations import Reading
 from pipeline.envs.protocol import EnvSettings
+from pipeline.envs.wrappers import OwnRewards, Wrapper
 from pipeline.errors import PipelineError
-from pipeline.settings import invalid
+from pipeline.settings import Count, Positive, invalid
 
 
 class ArenaSettings(EnvSettings):
@@ -24,6 +28,18 @@ class ArenaSettings(EnvSettings):
     entities: tuple[str, ...]
     goals: tuple[str, ...]
     statistics: tuple[str, ...]
+    # With these defaults, a run that was stored without the keys reads its game as it did.
+    wrappers: tuple[Wrapper, ...] | None = None
+    images: tuple[str, ...] = ()
+    vectors: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    most_entities: Count = Reading.most_entities
+    action_limit: Positive | None = None
+    detect: bool = False
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{field.name: getattr(self, field.name) for field in fields(Reading)})
 
     @property
     def label(self) -> str:
@@ -35,6 +51,23 @@ class ArenaSettings(EnvSettings):
         if not name:
             raise invalid("", "name the environment, as in env.id=CartPole-v1.")
         return name
+
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _named(cls, given: Any) -> Any:
+        given = [given] if isinstance(given, str | Mapping) else given
+        for each in given if isinstance(given, list | tuple) else ():
+            if not isinstance(each.get("_target_") if isinstance(each, Mapping) else each, str):
+                raise invalid("", "each should be pkg.Wrapper, or {_target_: pkg.Wrapper, key: 1}.")
+        return given
+
+    @model_validator(mode="after")
+    def _read_one_way(self) -> Self:
+        names = [*{*self.entities}, *{*self.images}, *{*self.vectors}, *{*self.ignore}]
+        if twice := [name for name in names if names.count(name) > 1]:
+            keys = "entities, images, vectors and ignore"
+            raise invalid("", f"'{twice[0]}' can be in only one of {keys}.")
+        return self
 
     @field_validator("groups", mode="wrap")
     @classmethod
@@ -66,6 +99,18 @@ class Report(NamedTuple):
     info: Any = None
     reward: float = 0.0
     status: int = ACTIVE
+    mask: Any = None
+    own_reward: float | None = None  # the game's, where wrappers may have changed `reward`
+
+
+def number(reward: Any) -> float:
+    try:
+        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise PipelineError(
+            f"The environment gave the reward {reward!r:.80}. Return one number on every step, 0 "
+            "if nothing was earned. Several objectives need a wrapper that weighs them."
+        ) from None
 
 
 def status_of(terminated: Any, truncated: Any) -> int:
@@ -82,6 +127,8 @@ class Game(Protocol):
 
     env: Any
     takes_turns: bool
+    one_reward: bool  # whether each agent's reward is a copy of its team's
+    own_rewards: OwnRewards | None  # if it has wrappers
 
     def spaces(self, agent: Hashable) -> tuple[Any, Any]:
         """The agent's observation space and action space."""

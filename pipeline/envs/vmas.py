@@ -50,7 +50,7 @@ class Vmas:
                 settings.num_envs,
                 seed=context.seed,
                 terminated_truncated=True,
-                **settings.kwargs,
+                **settings.kwargs | {"dict_spaces": False},  # It changes only the containers.
             )
         kinds: dict[str, list[int]] = defaultdict(list)
         for index, agent in enumerate(self._env.agents):
@@ -85,14 +85,16 @@ class Vmas:
     def step(self, actions: Mapping[str, Actions]) -> Tick:
         moves: dict[int, Array] = {}
         for name, members in self._members.items():
-            given = self._spaces[name].act(actions[name])
+            given = self._spaces[name].act(actions[name])  # VMAS moves them to its device.
             moves |= zip(members, np.split(given, len(members)), strict=True)
         with self._own_random_state():
             seen, rewards, terminated, truncated, _ = self._env.step(
                 [m for _, m in sorted(moves.items())]
             )
-            status = np.where(terminated.numpy(), TERMINATED, TRUNCATED * truncated.numpy())
-            reward, over = np.stack(rewards), np.flatnonzero(status)
+            status = np.where(_arrays(terminated), TERMINATED, TRUNCATED * _arrays(truncated))
+            # Some scenarios give [copies, 1].
+            reward = np.stack([_arrays(each).reshape(len(status)) for each in rewards])
+            over = np.flatnonzero(status)
             if not len(over):
                 return Tick(self._steps(self._copies, seen, reward), len(self._copies))
             ends = self._steps(over, seen, reward, status)
@@ -162,4 +164,6 @@ def _converted(space: Any) -> spaces.Space[Any]:
 
 
 def _arrays(seen: Any) -> Any:
-    return {k: _arrays(v) for k, v in seen.items()} if isinstance(seen, dict) else seen.numpy()
+    return (
+        {k: _arrays(v) for k, v in seen.items()} if isinstance(seen, dict) else seen.cpu().numpy()
+    )

@@ -28,7 +28,7 @@ class EvalEnvFactory:
         apart = self.settings.num_workers or self.settings.copies_are_processes
         copies = min(episodes, self.settings.num_envs if apart else max(self.settings.num_envs, 32))
         changes = {"num_envs": 1, "num_workers": 0} if render else {"num_envs": copies}
-        context = EnvContext(seed, tuple(self.parameters), self.log_dir, render)
+        context = EnvContext(seed, tuple(self.parameters), self.log_dir, render, scoring=True)
         with closing(make_environment(self.settings.model_copy(update=changes), context)) as env:
             env.set_parameters(self.parameters)
             yield env

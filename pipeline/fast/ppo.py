@@ -138,6 +138,7 @@ class FastPPO:
             "Losses/Policy Loss": abs(float(np.minimum(unclipped, clipped).mean())),
             "Policy/Entropy": entropy,
             "Policy/KL": float((ratio - 1 - log_ratio).mean()),
+            "Policy/Clip Fraction": np.count_nonzero(abs(ratio - 1) > epsilon) / ratio.size,
         }
 
 

@@ -24,6 +24,11 @@ _CONVOLUTIONS = {
 _ENTITY_WIDTH = 128
 
 
+def encoder_that_fits(sensor: Sensor, chosen: str) -> str:
+    kinds = (chosen, "simple", "fully_connected")
+    return next(kind for kind in kinds if _CONVOLUTIONS[kind][0] <= min(sensor.shape[1:]))
+
+
 def _as_floats(x: Tensor) -> Tensor:
     return x / 255.0 if x.dtype == torch.uint8 else x
 
@@ -45,15 +50,8 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, sensor: Sensor, kind: str, width: int) -> None:
         super().__init__()
-        smallest, convolutions = _CONVOLUTIONS[kind]
-        if min(sensor.shape[1:]) < smallest:
-            fitting = [
-                name for name, (side, _) in _CONVOLUTIONS.items() if side <= min(sensor.shape[1:])
-            ]
-            raise PipelineError(
-                f"vis_encode_type: '{kind}' needs images of at least {smallest} pixels a side, but "
-                f"the sensor is {sensor}. Use {' or '.join(fitting)}."
-            )
+        kind = encoder_that_fits(sensor, kind)
+        convolutions = _CONVOLUTIONS[kind][1]
         layers: list[nn.Module] = []
         channels = sensor.shape[0]
         for outputs, kernel, stride in convolutions:

@@ -42,6 +42,11 @@ def result(summary: dict[str, Any]) -> str:
     return text if best in (None, score) else f"{text} The best model scored {best:.4g}."
 
 
+def findings(found: Sequence[dict[str, str]]) -> str:
+    items = [f"- `{each['kind']}` {markdown_text(each['message'])}" for each in found]
+    return "\n".join(["**Findings**\n", *items]) if found else ""
+
+
 def lessons(folder: Path, config: dict[str, Any]) -> Iterator[str]:
     """For each curriculum, its lessons by name and the step at which each began."""
     curricula = config.get("curriculum", {}).get("lessons", {})

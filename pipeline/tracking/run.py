@@ -91,6 +91,10 @@ class Run:
             log.warning("%s was deleted. The run goes on in a new folder there.", self.folder)
         return self._open_journal
 
+    @property
+    def findings(self) -> list[dict[str, str]]:
+        return list(self._summary.get("findings", ()))
+
     def metrics(self, values: Mapping[str, float], step: int) -> None:
         self.journal.metrics(values, step)
 
@@ -100,7 +104,8 @@ class Run:
     def describe(self, markdown: str | None = None) -> None:
         """Write the description on the run's page in MLflow. `markdown` follows the result."""
         self._report = markdown or self._report
-        parts = [description.result(self._summary), self._report]
+        parts = [description.result(self._summary), description.findings(self.findings)]
+        parts += [self._report]
         parts += description.lessons(self.folder, self._config)
         parts += description.commands(self.journal.starts)
         self.tags({description.TAG: "\n\n".join(filter(None, parts))})

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 
 from pipeline.algos.base import Learner
-from pipeline.algos.recording import RecordingActor
+from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.curriculum.curriculum import UNCOUNTED
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import Episodes
@@ -14,6 +14,7 @@ from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.fast.acting import make_actor
+from pipeline.findings.evidence import Evidence
 from pipeline.nets.teams import policies_of
 from pipeline.self_play.opponents import LEARNER, OpponentPool
 from pipeline.state import Stateful
@@ -50,13 +51,16 @@ class Behavior(Stateful):
         self.recent: deque[float] = deque(maxlen=kept)  # the latest episodes' scores
         self.recent_phases: deque[int] = deque(maxlen=kept)  # and their curriculum tags
         self.grouped, self.endless = False, bool(settings.env and settings.env.endless_groups)
+        self.evidence = Evidence(spec, learner, settings.algo_for(next(iter(self.members))))
         self.updated = False  # since the run started or resumed
         self._cancelled = 0  # episodes in a row whose members' rewards added up to nothing
 
     def recording_actor(self) -> RecordingActor:
         policy = self.learner.policy
         actor = make_actor(policy, self._seed, policy.settings.deterministic)
-        return self.learner.recording_actor(actor)
+        recording = self.learner.recording_actor(actor)
+        self.evidence.credits_groups = isinstance(recording, GroupRecordingActor)
+        return recording
 
     def receive(self, report: Report) -> Episodes | None:
         """Tell the learner of its new rows. Returns the episodes of its agents that ended."""
@@ -73,12 +77,14 @@ class Behavior(Stateful):
         self.endless = report.endless
         if report.rows is not None:
             self.learner.receive(report.rows)
+        self.evidence.see(report.step, report.info, report.rows)
         return self._score(report) if report.step.ended else None
 
     def learn(self) -> None:
         if metrics := self.learner.learn():
             self.learner.version += 1
             self.updated = True
+            self.evidence.note_update(metrics)
             for name, value in metrics.items():
                 self.metrics.add(name, value)
 

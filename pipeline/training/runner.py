@@ -13,6 +13,7 @@ from pipeline.persistence.checkpoints import Checkpoint
 from pipeline.tracking.lookup import LATEST
 from pipeline.tracking.progress import progress
 from pipeline.tracking.run import Run
+from pipeline.training import findings
 from pipeline.training.evaluator import Evaluator
 from pipeline.training.history import History
 from pipeline.training.reporter import Listener, Reporter
@@ -37,6 +38,7 @@ class Runner:
         self.trainer = rollout.trainer
         self.reporter = Reporter(self.trainer, run, listeners)
         self.evaluator = Evaluator(self.reporter)
+        self._findings = findings.Findings(self.trainer, run)
         self._history, self._steering = (
             History(self.trainer, run.folder),
             Steering(rollout, run.folder),
@@ -77,6 +79,8 @@ class Runner:
                     self.reporter.report_run(trainer.steps)
                     self.save()
         except BaseException as error:
+            if isinstance(error, NotFiniteError):  # The updates before it may show why.
+                self._findings.check()
             # In mid-tick, a NaN may be in the weights, and a forced stop may have broken anything.
             sound = self.rollout.consistent or not isinstance(error, NotFiniteError | StoppedError)
             if sound and trainer.steps > first:
@@ -106,6 +110,8 @@ class Runner:
         if steps > before:
             reporter.report_behaviors(final=False)
             self._history.note()
+            if due(findings.PERIOD) or trainer.finished:
+                self._findings.check()
             if due(settings.summary_freq):
                 reporter.report_run(steps - steps % settings.summary_freq)
             final = trainer.finished and settings.evaluation.final_episodes  # That one is longer.

@@ -18,6 +18,7 @@ from pipeline.data.teams import TeamSpec, members_of
 from pipeline.errors import PipelineError, choices
 from pipeline.fast.learners import accelerate
 from pipeline.fast.threads import choose_threads
+from pipeline.nets.encoders import encoder_that_fits
 from pipeline.nets.export import to_onnx
 from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
@@ -121,6 +122,7 @@ class Trainer(Stateful):
         for name, report in experience.reports.items():
             if (episodes := self.behaviors[name].receive(report)) is not None:
                 curriculum.record_episodes(name, episodes)
+                self.behaviors[name].evidence.score(episodes, report.step, report.info, phase)
             for member, rows in self.behaviors[name].ended_members(report).items():
                 curriculum.record_member(member, rows, report.step, report.info)
             curriculum.begin(report.step, report.info, report.tag)
@@ -165,7 +167,7 @@ class Trainer(Stateful):
                 )
         for name, spec in specs.items():
             if name not in self.seen:
-                log.info("%s (%s): %s", name, settings.algo_for(name).name, spec)
+                log.info("%s", _opening_lines(name, spec, settings.algo_for(name)))
             if name in known and (difference := known[name].difference(spec)):
                 raise PipelineError(
                     f"'{name}' has changed since its checkpoint ({difference}). Use init_from to "
@@ -226,6 +228,12 @@ class Trainer(Stateful):
 
         behavior = self.behaviors[name] = Behavior(name, spec, learner, settings, actor_seed)
         behavior.reported = learner.steps
+        trained = (
+            settings.continue_from,
+            settings.init_from,
+            *(a.init_from for a in algos.values()),
+        )
+        behavior.evidence.fresh = fresh and not any(trained)
         self.team_of |= dict.fromkeys(algos, name)
         self._restored |= set() if fresh else {name}
         if self_play := algo.self_play_settings:
@@ -268,3 +276,14 @@ class Trainer(Stateful):
                 policies[member].load_state_dict(policy.state_dict())
             self.league.forget(name)
             self._restored.discard(name)
+
+
+def _opening_lines(name: str, spec: BehaviorSpec, algo: AlgoSettings) -> str:
+    lines, chosen = [f"{name} ({algo.name}): {spec}", *spec.notes], algo.network.vis_encode_type
+    for sensor in spec.sensors:
+        built_in = sensor.kind == "image" and sensor.name not in algo.network.encoders
+        if built_in and (fitting := encoder_that_fits(sensor, chosen)) != chosen:
+            lines.append(
+                f"{sensor.name} is too small for the encoder {chosen}, and gets {fitting}."
+            )
+    return "\n  ".join(lines)

@@ -14,7 +14,7 @@ from helpers import SMALL, advance, environment, learner_of, recent_score, toy, 
 from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import TERMINATED, TRUNCATED, Actions
 from pipeline.data.table import Table
-from pipeline.envs.gym import GymVector
+from pipeline.envs.gym_vector import GymVector
 from pipeline.envs.spaces import Spaces
 from pipeline.errors import PipelineError
 from pipeline.nets.players import RandomPlayer

@@ -1,0 +1,51 @@
+"""Atari's usual preprocessing (Mnih et al. 2015), for any game of `ale_py`."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+from PIL import Image
+
+Env = gymnasium.Env[Any, Any]
+ENTRY_POINT = "ale_py.env:AtariEnv"
+#: The keys of `env.kwargs` that are for `preprocess`. They are named as in ALE's vector form.
+OPTIONS = ("episodic_life", "reward_clipping", "frameskip")
+_SIDE = 84
+
+
+def preprocess(
+    env: Env, episodic_life: bool = False, reward_clipping: bool = True, frameskip: int = 4
+) -> Env:
+    """Four grey frames of 84 by 84, each the brighter of the last two of those skipped.
+
+    The game must have been made with `frameskip=1` and `obs_type="grayscale"`. Its sticky actions
+    take the place of random no-ops at the start (Machado et al. 2018). Gymnasium's
+    `AtariPreprocessing` would do, but it needs OpenCV.
+    """
+
+    def shrunk(frame: Any) -> Any:
+        return np.asarray(Image.fromarray(frame).resize((_SIDE, _SIDE), Image.Resampling.BOX))
+
+    env = wrappers.MaxAndSkipObservation(env, frameskip) if frameskip > 1 else env
+    space = gymnasium.spaces.Box(0, 255, (_SIDE, _SIDE), np.uint8)
+    env = wrappers.FrameStackObservation(wrappers.TransformObservation(env, shrunk, space), 4)
+    env = wrappers.ClipReward(env, -1, 1) if reward_clipping else env
+    return EpisodicLife(env) if episodic_life else env
+
+
+class EpisodicLife(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A lost life ends the episode, and the next one goes on with the same game."""
+
+    _lives, _paused = 0, None
+
+    def reset(self, **options: Any) -> Any:
+        first, self._paused = self._paused or self.env.reset(**options), None
+        self._lives = first[1]["lives"]
+        return first
+
+    def step(self, action: Any) -> Any:
+        seen, reward, terminated, truncated, info = self.env.step(action)
+        lost, self._lives = info["lives"] < self._lives, info["lives"]
+        self._paused = (seen, info) if lost and not (terminated or truncated) else None
+        return seen, reward, terminated or lost, truncated, info

@@ -1,0 +1,1 @@
+"""Watching a run, to say why it is not learning."""

@@ -1,0 +1,123 @@
+"""Findings about the game. Each rule is named as its kind, and gives a message once it is sure."""
+
+import numpy as np
+
+from pipeline.algos.settings import ReinforcementSettings
+from pipeline.data.teams import TeamSpec
+from pipeline.findings.evidence import Evidence
+
+_LONG_EPISODE = 1500  # decisions; the usual time limits are at most 1,000
+
+
+def constant_observation(e: Evidence) -> str | None:
+    """One dead sensor among live ones may wake in a later lesson, or when the agent gets there."""
+    seen = [each for each in e.sensors[isinstance(e.spec, TeamSpec) :] if each.first is not None]
+    seen = [each for each in seen if np.size(each.first) and each.sensor.name != "agent_id"]
+    dead = [each for each in seen if not each.varied]
+    blind = len(dead) == len(seen) and e.steps >= 5_000 and e.ticks >= 100
+    if not dead or not (blind or (e.stalled and not e.has_lessons)):
+        return None
+    zero = not any(np.any(each.first) for each in dead)
+    return (
+        f"{', '.join(each.sensor.name for each in dead)} never changed in {e.steps:,} steps"
+        f"{', and is all zeros' * zero}, so the policy can learn nothing from it. Check that the "
+        "game fills it in on every step."
+    )
+
+
+def observation_scale(e: Evidence) -> str | None:
+    for seen in e.sensors if e.steps >= 5_000 else ():
+        sensor, size = seen.sensor, max(abs(seen.low), abs(seen.high))
+        can_be = sensor.kind == "vector" and not sensor.goal
+        if sensor.kind == "categories" or (can_be and e.algo.network.normalize) or seen.low > size:
+            continue
+        if size > 1000 or (e.stalled and seen.varied and size < 1e-3):
+            remedy = "Set network.normalize to true, or scale" if can_be else "Scale"
+            return (
+                f"{sensor.name} has values from {seen.low:.3g} to {seen.high:.3g}, and a network "
+                f"learns well only from inputs of about 1. {remedy} them in the game."
+            )
+    return None
+
+
+def no_reward(e: Evidence) -> str | None:
+    if e.rewarded or e.steps < e.patience or not _only_the_reward(e):
+        return None
+    return (
+        f"No reward has come in {e.steps:,} steps, so there is nothing to learn from. Check that "
+        "the game gives one. If it is only hard to find, begin with an easier lesson, or add "
+        "reward_signals.curiosity or demonstrations."
+    )
+
+
+def constant_reward(e: Evidence) -> str | None:
+    """A policy that was trained before may simply be perfect."""
+    same = e.best - e.worst <= 1e-6 * abs(e.best) and e.episodes >= 100
+    if not (same and e.rewarded and e.fresh and e.steps >= e.patience and _only_the_reward(e)):
+        return None
+    return (
+        f"All {e.episodes:,} episodes scored {e.best:.4g}, whatever the agent did, so no action "
+        "looks better than another. Check that actions reach the game and change the reward. If "
+        "success is only rare, begin with an easier lesson, or add reward_signals.curiosity."
+    )
+
+
+def no_episode_end(e: Evidence) -> str | None:
+    waited = e.steps >= e.patience and e.oldest >= _LONG_EPISODE
+    if e.lives or not (waited or (e.learner.finished and e.fresh and e.oldest >= 300)):
+        return None
+    return (
+        f"No episode has ended, though agents have made over {e.oldest:,} decisions, so there is "
+        "no score and no lesson can pass. Unless episodes are meant to be longer, give the game a "
+        "time limit: Max Step in Unity, or gymnasium.wrappers.TimeLimit in env.wrappers."
+    )
+
+
+def ignored_group_reward(e: Evidence) -> str | None:
+    missed = e.paid_without_a_member
+    if missed < 20 or 2 * missed < e.paid_groups:
+        return None
+    return (
+        f"In {missed:,} of {e.paid_groups:,} rewarded episodes, a member had ended before the "
+        f"group's reward came. {e.algo.name} does not credit it with that reward, so it cannot "
+        "learn to help. Use coma, which is poca in a trainer file."
+    )
+
+
+def actions_at_bounds(e: Evidence) -> str | None:
+    """Pushing as hard as possible is often right, so a bound alone is no fault."""
+    if len(e.actions) < 8 or e.steps < e.patience:
+        return None
+    actions = np.concatenate(list(e.actions)[-16:])
+    if len(actions) < 100:
+        actions = np.concatenate(e.actions)
+    if len(actions) < 60:
+        return None
+    high, low = (actions > 0.99).mean(0), (actions < -0.99).mean(0)
+    if e.spec.actions.assumed_bounds and (share := (high + low).max()) > 0.2:
+        return (
+            f"{share:.0%} of the latest actions are at a limit that the game did not set. Give "
+            "its action space true bounds, or raise env.action_limit."
+        )
+    if np.maximum(high, low).min() > 0.95 and not e.spec.actions.branches:
+        return (
+            "Every continuous action stays at one end of its range, whatever the agent sees. "
+            "Widen the range if the best action lies beyond it. Otherwise lower learning_rate, "
+            "and check what the reward pays for."
+        )
+    return None
+
+
+def _only_the_reward(e: Evidence) -> bool:
+    algo = e.algo
+    return (
+        isinstance(algo, ReinforcementSettings)
+        and set(algo.reward_signals) == {"extrinsic"}
+        and not algo.behavioral_cloning
+    )
+
+
+RULES = (
+    *(constant_observation, observation_scale, no_reward, constant_reward, no_episode_end),
+    *(ignored_group_reward, actions_at_bounds),
+)

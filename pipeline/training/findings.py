@@ -1,0 +1,48 @@
+"""Applying the rules as a run trains, and saying each finding once."""
+
+import logging
+
+from pipeline.curriculum.schedules import LessonSchedule
+from pipeline.findings import game, learning
+from pipeline.findings.lessons import LessonWatch
+from pipeline.tracking.run import Run
+from pipeline.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+#: The rules are applied every so many steps.
+PERIOD = 2048
+
+
+class Findings:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
+        self._trainer, self._run = trainer, run
+        schedules = trainer.curriculum.schedules.values()
+        self._lessons = [LessonWatch(s) for s in schedules if isinstance(s, LessonSchedule)]
+        # A larger budget is a reason to resume, and it answers these two.
+        answered = ("too_few_updates", "lesson_out_of_reach")
+        self._said = [each for each in run.findings if each["kind"] not in answered]
+        run.summarise(findings=self._said)
+
+    def check(self) -> None:
+        trainer = self._trainer
+        for name, behavior in trainer.behaviors.items():
+            evidence = behavior.evidence
+            evidence.algo = trainer.settings.algo_for(next(iter(behavior.members)))
+            evidence.has_lessons = bool(trainer.curriculum.schedules)
+            # Automatic difficulty holds the score level, as a rival does.
+            rivals = behavior.opponents or len(trainer.behaviors) > 1
+            evidence.has_rivals = bool(rivals or trainer.settings.curriculum.auto)
+            evidence.summarise()
+            for rule in (*game.RULES, *learning.RULES) if evidence.steps else ():
+                if message := rule(evidence):
+                    self._say(rule.__name__, f"{name}: ", message)
+        for watch in self._lessons:
+            if message := watch.lesson_out_of_reach(trainer.progress(None)):
+                self._say("lesson_out_of_reach", "", message)
+
+    def _say(self, kind: str, prefix: str, message: str) -> None:
+        if not any(e["kind"] == kind and e["message"].startswith(prefix) for e in self._said):
+            log.warning("Step %s, %s. %s%s", f"{self._trainer.steps:,}", kind, prefix, message)
+            self._said.append({"kind": kind, "message": prefix + message})
+            self._run.summarise(findings=self._said)
+            self._run.describe()

@@ -1,0 +1,96 @@
+"""Each finding has a broken task, which must raise it within a fifth of the run, and once."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import pipeline
+from helpers import SMALL, stage, train, values
+from pipeline.files import read_json
+from pipeline.tracking.store import connect, store_uri
+from pipeline.training.reporter import Reporter
+
+MATCH = "algo=ppo env=gym env.id=ordinary.Match "
+LESSONS = "curriculum.lessons.l=[{name:a,parameters:{level:1},completion_criteria:{%s}},{name:b,parameters:{level:2}}] "
+#: With the default budget and sizes, these are also run by benchmarks/findings.py.
+BROKEN = {
+    "constant_observation": MATCH + "env.kwargs.show=zeros",
+    "observation_scale": MATCH + "env.kwargs.show=huge algo.network.normalize=false",
+    "no_reward": MATCH + "env.kwargs.pay=nothing",
+    "constant_reward": MATCH + "env.kwargs.pay=always",
+    "no_episode_end": MATCH + "env.kwargs.length=-1 env.num_envs=4",
+    "ignored_group_reward": "algo=ppo env=dungeon curriculum=none env.kwargs={size:4,dragon_speed:0}",
+    "actions_at_bounds": MATCH + "env.kwargs={act:far,length:1} algo.learning_rate=0.01",
+    "unstable_updates": MATCH + "env.kwargs.act=open algo.learning_rate=1",
+    "entropy_collapse": MATCH + "env.kwargs.pay=noise algo.beta=0 algo.learning_rate=0.3",
+    "uninformative_critic": MATCH + "env.kwargs={pay:noise,length:1}",
+    "collapse": MATCH + "env.kwargs.pay=fading algo.learning_rate=0.01",
+    "too_few_updates": MATCH + "algo.buffer_size=40000 algo.batch_size=40000",
+    "discriminator_won": MATCH
+    + "env.kwargs={show:zeros,pay:nothing} algo.reward_signals.gail={demo_path:demos,learning_rate:0.01}",
+    "bonus_drowns_reward": MATCH
+    + "env.kwargs={show:noisy,pay:crumbs} algo.reward_signals.curiosity.strength=1",
+    "lesson_out_of_reach": MATCH
+    + "algo.learning_rate=0.01 "
+    + LESSONS % "threshold:50,min_lesson_length:100",
+}
+
+
+def record_other_game():
+    pipeline.record(
+        lambda obs, _: obs[0].argmax(1),
+        "demos",
+        *(MATCH + "env.kwargs.show=huge").split(),
+        episodes=30,
+    )
+
+
+class EnoughError(Exception):
+    pass
+
+
+@pytest.mark.parametrize("kind", BROKEN)
+def test_a_broken_task_raises_its_finding_early(kind, said, monkeypatch):
+    def stop(reporter, final):
+        if f", {kind}. " in said.text or reporter.trainer.steps > 20_000:
+            raise EnoughError
+
+    if kind == "discriminator_won":
+        record_other_game()
+    shorter = "env.kwargs.fade=600" * (kind == "collapse")
+    monkeypatch.setattr(Reporter, "report_behaviors", stop)
+    with pytest.raises(EnoughError):
+        train(
+            f"max_steps=1e5 algo.buffer_size=1024 algo.batch_size=256 algo.network.hidden_units=16 evaluation.interval=0 {BROKEN[kind]} {shorter}"
+        )
+    (summary,) = Path("outputs").glob("*/summary.json")
+    assert kind in [each["kind"] for each in read_json(summary)["findings"]]
+
+
+def test_a_finding_is_said_once_in_all_three_places_even_after_a_resume(said):
+    result = train(f"{BROKEN['constant_observation']} {SMALL} max_steps=9000 tracking.mode=live")
+    stage(f"resume={result.folder} max_steps=16000 tracking.mode=offline")
+    found, *others = read_json(result.folder / "summary.json")["findings"]
+    assert found["kind"] not in [each["kind"] for each in others]
+    assert re.match(
+        "Match: observation never changed in .* steps, and is all zeros", found["message"]
+    )
+    assert said.text.count(found["message"][:32]) == 1
+    home = Path("outputs").absolute()
+    tags = connect(store_uri(home), home).get_run(result.run_id).data.tags
+    assert "`constant_observation` Match: observation never" in tags["mlflow.note.content"]
+
+
+def test_a_sound_run_has_none_and_logs_its_diagnostics():
+    result = train(f"{MATCH} {SMALL} algo.learning_rate=0.01 max_steps=12000 summary_freq=1000")
+    assert read_json(result.folder / "summary.json")["findings"] == []
+    assert 0 < values(result, "Policy/Clip Fraction")[0] < 1
+
+
+def test_explained_variance_is_one_where_the_return_can_be_known_and_zero_where_it_is_noise():
+    line = f"{SMALL} algo.learning_rate=0.01 max_steps=5000 summary_freq=1000 "
+    known = train(MATCH + line + "env.id=ordinary.Reusing env.num_envs=1 env.kwargs.pay=always")
+    noise = train(MATCH + line + "env.kwargs={pay:noise,length:1}")
+    found = [values(run, "Policy/Explained Variance")[-1] for run in (known, noise)]
+    assert found == pytest.approx([1, 0], abs=0.05)
