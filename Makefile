@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: train test test-wine lint setup docs fingerprint proto
+.PHONY: train test test-ray test-wine lint setup docs fingerprint proto
 
 train: $(READY)
 	$(BIN)/python -m pipeline +algo=coma
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+# Ray asks cloud metadata addresses about itself, so it gets a network with nothing but loopback.
+test-ray: $(READY)
+	unshare --net --map-root-user $(BIN)/python -m pytest tests/training/test_cluster.py
 
 test-wine: $(READY)
 	tests/wine.sh

@@ -54,8 +54,7 @@ def sound(name: str, seed: int, folder: Path) -> None:
         run = json.loads((folder / "race" / "summary.json").read_text())
         score = float(re.findall(r'"final_score": ([^,]*)', text)[0])
     else:
-        scoring = "evaluation.interval=0 evaluation.final_episodes=32"
-        run = trained(f"{(GAMES | PRESETS)[name]} {OFFLINE} {scoring} seed={seed}", folder)
+        run = trained(f"{(GAMES | PRESETS)[name]} {OFFLINE} seed={seed}", folder)
         score = run["eval_return"]
     print(f"{name}, seed {seed}: score {score:.4g}, findings {run['findings']}", flush=True)
 

@@ -37,10 +37,17 @@ tracking:
   mode: live # offline only writes the run's journal, for stage=sync to send later
   patience: 120 # seconds to wait for MLflow once training has ended
 
-device: auto # cpu, cuda or cuda:N; auto takes a GPU if there is one
+device: auto # cpu, cuda or cuda:N; auto takes a GPU only where it is the faster
 threads: null # torch's threads; by default one or two, or one a core for a large network
 fast_paths: true # false runs only the readable torch code, which is slower
-rollout: lockstep # how playing and learning take turns; lockstep is the only choice
+# lockstep takes turns at playing and learning, overlap plays on during an update, and ray plays
+# on the machines of a Ray cluster.
+rollout: lockstep
+max_lag: 0.5 # with overlap or ray, how far play may run ahead of an on-policy learner, in buffers
+ray:
+  address: null # the cluster's head; by default RAY_ADDRESS, or else a cluster on this machine
+  collectors: null # how many, each with env.num_envs copies; by default they fill the cluster
+  cpus: 1.0 # the cores that Ray reserves for each collector
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:

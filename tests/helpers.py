@@ -20,6 +20,7 @@ from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
 from pipeline.persistence import checkpoints
 from pipeline.tracking.journal import curves
+from pipeline.training.overlap import Overlap
 from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
 
@@ -67,9 +68,11 @@ class Training(Trainer):
     def __init__(self, chosen):
         super().__init__(chosen)
         self.env = make_environment(chosen.env, EnvContext(chosen.seed, chosen.curriculum.names))
-        rollout = Lockstep(self, self.env)
+        self.rollout = rollout = (Overlap if chosen.rollout == "overlap" else Lockstep)(
+            self, self.env
+        )
         self.tick, self.checkpoint, self.restore = rollout.tick, rollout.checkpoint, rollout.restore
-        self.collector = rollout.collector
+        self.collector = getattr(rollout, "collector", None)
         rollout.add_new_behaviors()
 
 
@@ -91,6 +94,7 @@ def learner_of(made):
 def recent_score(line):
     """Train with no run around it, and give the mean of the last episodes."""
     made = advance(trainer("evaluation.final_episodes=200 " + line))
+    made.rollout.close()
     made.env.close()
     return np.mean([np.mean(behavior.recent) for behavior in made.behaviors.values()])
 
@@ -129,7 +133,7 @@ def command(*arguments, **options):
     return process.returncode, output
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=600 if WINE else 120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"

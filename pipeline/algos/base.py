@@ -98,6 +98,15 @@ class Learner(Stateful):
         """What a collector acts and writes rows with, given an actor that plays the policy."""
         return RecordingActor(actor, self.table)
 
+    def published(self) -> dict[str, float]:
+        """The attributes of its recording actor that it keeps up to date, besides the weights."""
+        return {"version": self.version}
+
+    @property
+    def rollout_size(self) -> int | None:
+        """The steps between two updates of an on-policy learner, for which old rows are no use."""
+        return None
+
     def receive(self, rows: slice) -> int:
         """Take note of the table's new rows. Returns how many transitions they complete."""
         completed = int(np.count_nonzero(self.table["age"][rows]))

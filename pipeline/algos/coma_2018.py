@@ -124,6 +124,10 @@ class COMA(Learner):
     def recording_actor(self, actor: Actor) -> RecordingActor:
         return GroupRecordingActor(actor, self.table)
 
+    @property
+    def rollout_size(self) -> int:
+        return self.settings.buffer_size
+
     def receive(self, rows: slice) -> int:
         completed = super().receive(rows)
         self.collected += completed

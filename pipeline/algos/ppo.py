@@ -136,6 +136,10 @@ class PPO(ReinforcementLearner):
         grouped = issubclass(self.critic.credit, GroupCredit)
         return (GroupRecordingActor if grouped else RecordingActor)(actor, self.table)
 
+    @property
+    def rollout_size(self) -> int:
+        return self.settings.buffer_size
+
     def receive(self, rows: slice) -> int:
         completed = super().receive(rows)
         self.collected += completed

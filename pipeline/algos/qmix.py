@@ -1,7 +1,7 @@
 """Value decomposition for teams: QMIX and VDN."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -92,14 +92,12 @@ class MonotonicMixer(SumMixer):
 class EpsilonGreedyActor(GroupRecordingActor):
     """In each branch, with probability epsilon, takes any allowed choice in place of the best."""
 
-    def __init__(self, actor: Actor, table: Table, epsilon: Callable[[], float]) -> None:
-        super().__init__(actor, table)
-        self._epsilon = epsilon
+    epsilon = 1.0
 
     def act(self, step: Step, age: Array) -> Actions:
         decision, rng, spec = self.actor.decide(step, age), self.actor.rng, self.table.spec.actions
         actions, anything = decision.actions, rng.random((len(step), spec.choices))
-        explores = rng.random(actions.discrete.shape) < self._epsilon()
+        explores = rng.random(actions.discrete.shape) < self.epsilon
         actions.discrete[explores] = best_allowed(anything, step.mask, spec)[explores]
         self.table.decide(step.slot, actions, self.version, memory=decision.memory)
         return actions
@@ -154,7 +152,10 @@ class QMIX(Learner):
         return {"policy": self.policy} | ({"mixer": self.mixer} if self.mixer.state_dict() else {})
 
     def recording_actor(self, actor: Actor) -> RecordingActor:
-        return EpsilonGreedyActor(actor, self.table, self.exploration_rate)
+        return EpsilonGreedyActor(actor, self.table)
+
+    def published(self) -> dict[str, float]:
+        return super().published() | {"epsilon": self.exploration_rate()}
 
     def exploration_rate(self) -> float:
         settings = self.settings

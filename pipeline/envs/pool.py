@@ -113,8 +113,8 @@ class Pool:
     def close(self) -> None:
         for state in self._states:
             if state.worker is not None:
-                state.worker.close(at_once=False)
-                state.worker = None
+                worker, state.worker, state.asked_at = state.worker, None, None
+                worker.close(at_once=False)
 
     def _launch(self, state: _WorkerState) -> None:
         start = state.starts = state.starts + 1

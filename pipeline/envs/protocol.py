@@ -154,6 +154,11 @@ class EnvSettings(Component):
         """Those that the user has named."""
         return ()
 
+    @property
+    def obstacle_to_copies(self) -> str | None:
+        """Why several of this environment cannot run at once."""
+        return None
+
     def build(self, *arguments: Any) -> Environment:
         """Refuses a setting that the environment has not acted on."""
         env: Environment = super().build(*arguments)

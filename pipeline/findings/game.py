@@ -12,7 +12,7 @@ _LONG_EPISODE = 1500  # decisions; the usual time limits are at most 1,000
 def constant_observation(e: Evidence) -> str | None:
     """One dead sensor among live ones may wake in a later lesson, or when the agent gets there."""
     seen = [each for each in e.sensors[isinstance(e.spec, TeamSpec) :] if each.first is not None]
-    seen = [each for each in seen if np.size(each.first) and each.sensor.name != "agent_id"]
+    seen = [each for each in seen if all(each.sensor.shape) and each.sensor.name != "agent_id"]
     dead = [each for each in seen if not each.varied]
     blind = len(dead) == len(seen) and e.steps >= 5_000 and e.ticks >= 100
     if not dead or not (blind or (e.stalled and not e.has_lessons)):

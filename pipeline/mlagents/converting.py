@@ -57,8 +57,6 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
         _Intervals.parse({name: block[name] for name in _Intervals.model_fields}, key)
         for key, block in trainers.items()
     ]
-    if any(each.threaded for each in intervals):
-        log.warning("threaded has no effect: updates run between ticks, so every run is on-policy.")
     if any(block["trainer_type"] == "sac" for block in trainers.values()):
         log.info("time_horizon does not apply to sac, which bootstraps at every step.")
 
@@ -71,6 +69,7 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
         "summary_freq": min(each.summary_freq for each in intervals),
         "checkpoint_interval": min(each.interval for each in intervals),
         "keep_checkpoints": max(kept) if min(kept) > 0 else 0,
+        "rollout": "overlap" if any(each.threaded for each in intervals) else "lockstep",
         "run_name": where.run_id,
         "output_dir": where.results_dir,
         "device": _device(resolved["torch_settings"]["device"]),

@@ -85,7 +85,6 @@ class EntityEncoder(nn.Module):
 
     def __init__(self, sensors: Sequence[Sensor], context: int) -> None:
         super().__init__()
-        self.count = sum(sensor.shape[0] for sensor in sensors)
         self.context = MLP(context, self.width, 1) if context else None
         # A linear layer on [context, entity] is the sum of two, and the first is the same for all.
         self.from_context = linear(self.width, self.width, 0.25) if context else None
@@ -95,7 +94,9 @@ class EntityEncoder(nn.Module):
         )
 
     def forward(self, lists: Sequence[Tensor], context: Tensor | None) -> Tensor:
-        width, count = self.width, self.count
+        if lists[0].is_cpu and not torch.jit.is_tracing():  # Asking a GPU would mean a wait.
+            lists = [_without_padding(x) for x in lists]
+        width, count = self.width, sum(int(x.shape[1]) for x in lists)
         tokens = torch.cat([embed(x) for embed, x in zip(self.embeddings, lists, strict=True)], 1)
         absent = torch.cat([((x * x).sum(2) < 0.01).float() for x in lists], 1)  # [N, count]
         if self.context is not None and self.from_context is not None:
@@ -113,6 +114,12 @@ class EntityEncoder(nn.Module):
         present = (1 - absent).reshape(-1, count, 1)
         total = (layer_norm(self.out(mixed) + tokens, width) * present).sum(1)
         return total / (present.sum(1) + 1e-7)
+
+
+def _without_padding(entities: Tensor) -> Tensor:
+    """Cut off the last places of [N, most, features], where no agent has an entity."""
+    used = entities.any(2).any(0).nonzero()
+    return entities[:, : int(used[-1]) + 1 if len(used) else 1]
 
 
 class _Vector(nn.Module):

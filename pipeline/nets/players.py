@@ -154,15 +154,16 @@ class OnnxPlayer(_PlayerWithMemory):
     It takes the deterministic outputs: the noise inside a model cannot be seeded or saved.
     """
 
-    def __init__(self, path: Path, spec: BehaviorSpec) -> None:
+    def __init__(self, path: Path, spec: BehaviorSpec, model: bytes | None = None) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         try:
-            self._session = onnxruntime.InferenceSession(str(path), options)
+            self._session = onnxruntime.InferenceSession(model or str(path), options)
         except Exception as error:  # Its errors share no other base class.
             raise PipelineError(f"{path} cannot be read as an ONNX model: {error}") from None
+        self._arguments = (path, spec, model or path.read_bytes())
         shapes = {entry.name: entry.shape[1:] for entry in self._session.get_inputs()}
         super().__init__(spec, 0, shapes.get("recurrent_in", [0])[-1])
         wanted = {f"obs_{i}": list(sensor.shape) for i, sensor in enumerate(spec.sensors)}
@@ -176,6 +177,10 @@ class OnnxPlayer(_PlayerWithMemory):
                 f"{path} does not fit this behaviour: expected the inputs {wanted} and "
                 f"deterministic outputs for {spec.actions}, found {shapes} and {self._outputs}."
             )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session cannot be copied, and a collector's machine may lack the file."""
+        return type(self), self._arguments
 
     def act(self, step: Step, age: Array) -> Actions:
         spec, memory = self.spec.actions, self.memory_of(step, age)

@@ -56,6 +56,8 @@ class Policy(nn.Module):
                 self.log_std_head = linear(self.width, actions.continuous, 0.2)
             else:
                 self.log_std = nn.Parameter(torch.zeros(1, actions.continuous))
+                if actions.assumed_bounds:  # Those are generous, so explore by 1 in its units.
+                    self.log_std.data -= torch.tensor(actions.reach / CLIP).clamp(min=1).log()
         if actions.branches:
             self.logits = linear(self.width, actions.choices, 0.1)
 

@@ -39,7 +39,7 @@ class Matchmaker(Stateful):
         games = self._finish(changes.results)
         for side in (*changes.emptied, *changes.results):
             self.assigned.pop(side, None)
-        self._league.refresh(self._opponents_in_play)
+        self._league.refresh(self.opponents_in_play)
         if changes.joined:
             self._join(changes.joined)
             for name, (step, _) in reports.items():
@@ -53,7 +53,7 @@ class Matchmaker(Stateful):
     def _in_play(self, arena: int) -> bool:
         return any(arena * TEAMS + team in self.assigned for team in self._league.members)
 
-    def _opponents_in_play(self, name: str) -> set[int]:
+    def opponents_in_play(self, name: str) -> set[int]:
         if name not in self.players:
             return set()
         on_sides = {assigned[name] for assigned in self.assigned.values() if name in assigned}

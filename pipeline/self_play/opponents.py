@@ -3,7 +3,7 @@
 import copy
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from pipeline.state import Stateful
 
 #: In an array of players: the policy that is learning.
 LEARNER = 0
+_ABSENT: Any = None
 
 
 @dataclass
@@ -55,7 +56,7 @@ class OpponentPool(Stateful):
         return number
 
     def _frozen(self) -> Actor:
-        return make_actor(copy.deepcopy(self._policy), int(self.rng.integers(2**63)))
+        return make_actor(copy.deepcopy(self._policy).cpu(), int(self.rng.integers(2**63)))
 
     def refresh(self, steps: int, playing: Callable[[], set[int]]) -> None:
         """Take the copies that have fallen due. `playing` gives the opponents in mid-game."""
@@ -68,8 +69,19 @@ class OpponentPool(Stateful):
         if swapping:
             self.latest = self._add(None)
         if saving or swapping:
-            kept = {self.latest, *self.snapshots, *self.fixed, *self.anchors, *playing()}
+            kept = self.drawable | playing()
             self.opponents = {n: opponent for n, opponent in self.opponents.items() if n in kept}
+
+    @property
+    def drawable(self) -> set[int]:
+        return {self.latest, *self.snapshots, *self.fixed, *self.anchors}
+
+    def outline(self) -> "OpponentPool":
+        """All that `draw` needs, with no network in it."""
+        pool = copy.copy(self)
+        del pool._policy, pool._load
+        pool.opponents = {n: replace(self.opponents[n], player=_ABSENT) for n in self.drawable}
+        return pool
 
     def draw(self) -> int:
         """The opponent for a new game."""

@@ -20,8 +20,9 @@ from pipeline.seeds import derived_seed
 from pipeline.stages.results import publish, publish_models
 from pipeline.tracking.folder import SUMMARY, locked, new_folder
 from pipeline.tracking.run import Identity, open_run
+from pipeline.training.overlap import Overlap
 from pipeline.training.reporter import Listener
-from pipeline.training.rollout import ROLLOUTS
+from pipeline.training.rollout import Lockstep, Rollout
 from pipeline.training.runner import Runner
 from pipeline.training.settings import RunSettings
 from pipeline.training.steering import Lessons
@@ -56,7 +57,8 @@ def train(
         try:
             env = _environment(settings, folder, checkpoint["steps"] if checkpoint else 0)
             stack.callback(env.close)
-            rollout = ROLLOUTS[settings.rollout](Trainer(settings), env)
+            rollout = _rollout(Trainer(settings), env, folder)
+            stack.callback(rollout.close)
             rollout.add_new_behaviors(checkpoint)
             if checkpoint:
                 earlier, now = checkpoint["settings"]["env"] or {}, config["env"] or {}
@@ -96,6 +98,14 @@ def train(
                     log.info("To go on from the last checkpoint: %s", how)
                 raise
     return read_json(folder / SUMMARY) | {"folder": str(folder)}
+
+
+def _rollout(trainer: Trainer, env: Environment, folder: Path) -> Rollout:
+    if trainer.settings.rollout == "ray":
+        from pipeline.training.cluster import Cluster  # Ray is optional, and slow to import.
+
+        return Cluster(trainer, env, folder / "run_logs")
+    return (Overlap if trainer.settings.rollout == "overlap" else Lockstep)(trainer, env)
 
 
 def _lessons_reached(settings: RunSettings) -> dict[str, int]:

@@ -70,7 +70,7 @@ class Run:
         self.folder, self._config, self._stack = folder, config, stack
         self._lock_folder()
         self._open_journal = stack.enter_context(contextlib.closing(Journal(folder)))
-        blank = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
+        blank: dict[str, Any] = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
         self._summary = blank | read_json(folder / SUMMARY)
         self._report = ""
         self._unscored_models: list[Event] = []

@@ -15,6 +15,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.fast.acting import make_actor
 from pipeline.findings.evidence import Evidence
+from pipeline.nets.policy import Policy
 from pipeline.nets.teams import policies_of
 from pipeline.self_play.opponents import LEARNER, OpponentPool
 from pipeline.state import Stateful
@@ -55,8 +56,8 @@ class Behavior(Stateful):
         self.updated = False  # since the run started or resumed
         self._cancelled = 0  # episodes in a row whose members' rewards added up to nothing
 
-    def recording_actor(self) -> RecordingActor:
-        policy = self.learner.policy
+    def recording_actor(self, policy: Policy) -> RecordingActor:
+        """One that plays the learner's policy, or a copy of it."""
         actor = make_actor(policy, self._seed, policy.settings.deterministic)
         recording = self.learner.recording_actor(actor)
         self.evidence.credits_groups = isinstance(recording, GroupRecordingActor)

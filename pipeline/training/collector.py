@@ -47,7 +47,7 @@ class Experience:
 class Collector(Stateful):
     """Owns an environment, and knows no critic and no optimiser.
 
-    A tick is `reset` or `step`, then `observe`, then `act`. A team counts as one behaviour.
+    A tick is `advance`, `check`, `observe` and then `act`. A team counts as one behaviour.
     """
 
     saved = ("trackers", "actors", "matchmaker")
@@ -79,6 +79,10 @@ class Collector(Stateful):
         self.env.set_parameters(parameters)
         self.teams.form(tick := self.env.reset(), reset=True)
         return self.teams.join(tick)
+
+    def advance(self, parameters: Callable[[], Parameters]) -> Tick:
+        """Step, or else reset under these parameters."""
+        return (None if self.actions is None else self.step()) or self.reset(parameters())
 
     def step(self) -> Tick | None:
         """None if a team has formed, whose episodes must begin with a reset."""

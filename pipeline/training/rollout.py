@@ -1,7 +1,9 @@
 """How playing and learning take turns."""
 
+import copy
 import time
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
@@ -9,21 +11,20 @@ from pipeline.data.teams import TeamSpec, spec_from_plain
 from pipeline.envs.protocol import ChecksParameters, Environment
 from pipeline.errors import PipelineError
 from pipeline.persistence.checkpoints import Checkpoint
+from pipeline.training.behavior import Behavior
 from pipeline.training.collector import Collector
 from pipeline.training.trainer import Trainer
 
+#: With up to this many copies of a game, a trip to the GPU costs more than acting on the CPU.
+_FEW_COPIES = 256
 
-class Lockstep:
-    """One collector and the trainer take turns on one thread.
 
-    They share each table and each policy, so nothing is copied, and a seed repeats. Between two
-    calls of `tick`, a checkpoint holds all that decides what happens next.
-    """
+class Rollout:
+    """Joins collectors to the trainer. Between two calls of `tick`, the run can be saved."""
 
     def __init__(self, trainer: Trainer, env: Environment) -> None:
         self.trainer, self.env = trainer, env
-        self.collector = Collector(env, trainer.settings.env, trainer.league, trainer.may_team)
-        #: False from the first report of a tick until its actions, when the state is half made.
+        #: False while the trainer takes in a tick and learns from it, when the state is half made.
         self.consistent = True
         if isinstance(env, ChecksParameters):
             for key, parameters in trainer.curriculum.lesson_parameters():
@@ -33,10 +34,70 @@ class Lockstep:
                     raise PipelineError(f"{key}: {error}") from None
 
     def tick(self) -> None:
+        """Give the trainer one tick of one collector, and let the learners update."""
+        raise NotImplementedError
+
+    def add_new_behaviors(self, checkpoint: Checkpoint | None = None) -> None:
+        """Those of the checkpoint, and those that the environment has declared by now."""
+        raise NotImplementedError
+
+    def go_to(self, levels: dict[str, int]) -> None:
+        """Move to these lessons, if any, and give the environment the parameters in force."""
+        self.trainer.curriculum.go_to(levels)
+
+    def wait(self) -> None:
+        """Returns once no game is stepping in this process."""
+
+    def close(self) -> None:
+        """Stop the collectors. The environment is its maker's to close."""
+
+    def checkpoint(self) -> Checkpoint:
+        trainer, random = self.trainer, {"cpu": torch.get_rng_state()}
+        if trainer.gpu:
+            random["cuda"] = torch.cuda.get_rng_state(trainer.gpu)
+        specs = {name: asdict(b.spec) for name, b in trainer.behaviors.items()}
+        states = {"trainer": trainer.state_dict(), "collector": self._collector_state()}
+        return trainer.policies() | states | {"specs": specs, "random": random}
+
+    def restore(self, checkpoint: Checkpoint, same_game: bool) -> None:
+        """After `add_new_behaviors(checkpoint)`. Without `same_game`, episodes begin again."""
+        trainer = self.trainer
+        trainer.load_state_dict(checkpoint["trainer"])
+        self._restore_collector(checkpoint["collector"], same_game)
+        torch.set_rng_state(checkpoint["random"]["cpu"])
+        if trainer.gpu and "cuda" in checkpoint["random"]:
+            torch.cuda.set_rng_state(checkpoint["random"]["cuda"], trainer.gpu)
+
+    def _collector_state(self) -> dict[str, Any] | None:
+        """None where collectors have played on beyond the checkpoint, and so start afresh."""
+        return None
+
+    def _restore_collector(self, state: dict[str, Any] | None, same_game: bool) -> None:
+        for behavior in self.trainer.behaviors.values():
+            behavior.learner.table.abandon()
+
+    def _first_free_episode(self) -> int:
+        """Rows with one episode number are taken for one group's."""
+        tables = [behavior.learner.table for behavior in self.trainer.behaviors.values()]
+        return max((int(table["episode"].max()) + 1 for table in tables if len(table)), default=0)
+
+
+class Lockstep(Rollout):
+    """One collector and the trainer take turns on one thread.
+
+    They share each table and each policy, so nothing is copied, and a seed repeats. A checkpoint
+    holds all that decides what happens next.
+    """
+
+    def __init__(self, trainer: Trainer, env: Environment) -> None:
+        super().__init__(trainer, env)
+        self.collector = Collector(env, trainer.settings.env, trainer.league, trainer.may_team)
+        self._on_the_cpu: dict[str, int] = {}  # policies that act as a copy, with its version
+
+    def tick(self) -> None:
         trainer, collector, curriculum = self.trainer, self.collector, self.trainer.curriculum
         began = time.perf_counter()
-        tick = None if collector.actions is None else collector.step()
-        tick = tick or collector.reset(curriculum.parameters())
+        tick = collector.advance(curriculum.parameters)
         if (
             not trainer.seen.issuperset(self.env.specs)
             or collector.teams.specs.keys() - trainer.behaviors
@@ -56,7 +117,11 @@ class Lockstep:
 
         for name, behavior in learning.items():
             behavior.learn()
-            collector.actors[name].version = behavior.learner.version
+            vars(collector.actors[name]).update(behavior.learner.published())
+        for name, version in self._on_the_cpu.items():
+            if version != (learner := trainer.behaviors[name].learner).version:
+                collector.actors[name].actor.policy.load_state_dict(learner.policy.state_dict())
+                self._on_the_cpu[name] = learner.version
         learnt = time.perf_counter()
 
         if not must_reset:
@@ -67,7 +132,6 @@ class Lockstep:
         trainer.seconds["Update"] += learnt - observed
 
     def add_new_behaviors(self, checkpoint: Checkpoint | None = None) -> None:
-        """Those of the checkpoint, and those that the environment has declared by now."""
         teams = self.collector.teams
         for name, plain in checkpoint["specs"].items() if checkpoint else ():
             self.trainer.add(name, spec := spec_from_plain(plain), fresh=False)
@@ -78,33 +142,32 @@ class Lockstep:
             self.trainer.add_all(self.env.specs, teams.specs)
         for name in self.collector.actors.keys() - self.trainer.behaviors.keys():
             self.collector.remove(name)
+            self._on_the_cpu.pop(name, None)
         for name, behavior in self.trainer.behaviors.items():
             if name not in self.collector.actors:
-                self.collector.add(name, behavior.recording_actor())
+                policy = behavior.learner.policy
+                if self._acts_on_the_cpu(behavior):
+                    policy, self._on_the_cpu[name] = copy.deepcopy(policy).cpu(), -1
+                self.collector.add(name, behavior.recording_actor(policy))
+
+    def _acts_on_the_cpu(self, behavior: Behavior) -> bool:
+        """As a copy of a policy that learns on a GPU."""
+        env, policy = self.trainer.settings.env, behavior.learner.policy
+        light = all(sensor.kind != "image" for sensor in policy.spec.sensors)
+        return policy.device.type == "cuda" and light and bool(env and env.num_envs <= _FEW_COPIES)
 
     def go_to(self, levels: dict[str, int]) -> None:
-        """Move to these lessons, if any, and give the environment the parameters in force."""
-        self.trainer.curriculum.go_to(levels)
+        super().go_to(levels)
         self.env.set_parameters(self.trainer.curriculum.parameters())
 
-    def checkpoint(self) -> Checkpoint:
-        trainer, random = self.trainer, {"cpu": torch.get_rng_state()}
-        if trainer.device.type == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state(trainer.device)
-        specs = {name: asdict(b.spec) for name, b in trainer.behaviors.items()}
-        states = {"trainer": trainer.state_dict(), "collector": self.collector.state_dict()}
-        return trainer.policies() | states | {"specs": specs, "random": random}
+    def _collector_state(self) -> dict[str, Any]:
+        return self.collector.state_dict()
 
-    def restore(self, checkpoint: Checkpoint, same_game: bool) -> None:
-        """After `add_new_behaviors(checkpoint)`. Without `same_game`, episodes begin again."""
-        trainer, collector = self.trainer, checkpoint["collector"]
-        trainer.load_state_dict(checkpoint["trainer"])
-        if game := collector["game"] if same_game else None:
-            self.env.set_parameters(trainer.curriculum.parameters())
-        self.collector.load_state_dict(collector | {"game": game})
-        torch.set_rng_state(checkpoint["random"]["cpu"])
-        if trainer.device.type == "cuda" and "cuda" in checkpoint["random"]:
-            torch.cuda.set_rng_state(checkpoint["random"]["cuda"], trainer.device)
-
-
-ROLLOUTS = {"lockstep": Lockstep}
+    def _restore_collector(self, state: dict[str, Any] | None, same_game: bool) -> None:
+        if state is None:  # Another rollout wrote it. The first tick is a reset.
+            for tracker in self.collector.trackers.values():
+                tracker.begun = self._first_free_episode()
+            return
+        if game := state["game"] if same_game else None:
+            self.env.set_parameters(self.trainer.curriculum.parameters())
+        self.collector.load_state_dict(state | {"game": game})

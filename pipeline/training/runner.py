@@ -17,7 +17,7 @@ from pipeline.training import findings
 from pipeline.training.evaluator import Evaluator
 from pipeline.training.history import History
 from pipeline.training.reporter import Listener, Reporter
-from pipeline.training.rollout import Lockstep
+from pipeline.training.rollout import Rollout
 from pipeline.training.settings import RunSettings
 from pipeline.training.steering import Steering
 
@@ -29,7 +29,7 @@ class Runner:
 
     def __init__(
         self,
-        rollout: Lockstep,
+        rollout: Rollout,
         run: Run,
         interrupts: Interrupts,
         listeners: Sequence[Listener] = (),
@@ -143,6 +143,7 @@ class Runner:
 
     def _evaluate(self, step: int) -> None:
         began, settings = time.perf_counter(), self.settings.evaluation
+        self.rollout.wait()  # Copies of some games share their random numbers.
         evaluation = self.evaluator.evaluate(settings.episodes, "evaluation")
         self.evaluator.record(evaluation, step)
         if self.finished and not self.trainer.finished:

@@ -1,7 +1,9 @@
 """The settings of a whole run. `conf/config.yaml` explains each."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,6 +15,8 @@ from pipeline.envs.protocol import AnyEnvSettings
 from pipeline.errors import PipelineError
 from pipeline.settings import Count, Natural, Positive, Settings, invalid, merged
 from pipeline.tracking.run import TrackingSettings
+
+log = logging.getLogger(__name__)
 
 
 class EvaluationSettings(Settings):
@@ -31,11 +35,18 @@ class EvaluationSettings(Settings):
         return self
 
 
+class RaySettings(Settings):
+    address: str | None = None
+    collectors: Count | None = None
+    cpus: Positive = 1.0
+
+
 class RunSettings(Settings):
     #: Keys that change neither what is learnt nor its score. A report pools runs that differ there.
     incidental: ClassVar = (
         *("run_name", "experiment", "output_dir", "tracking", "device", "threads", "summary_freq"),
         *("checkpoint_interval", "checkpoint_minutes", "keep_checkpoints", "evaluation.gif"),
+        *("ray.address", "ray.cpus"),
     )
     #: Keys that say which task is scored. A report does not compare raw scores across tasks.
     task_keys: ClassVar = (
@@ -58,9 +69,11 @@ class RunSettings(Settings):
     output_dir: Path
     device: str
     threads: Count | None
-    # These two have defaults, since the first release's runs do not name them.
+    # These have defaults, since the first release's runs do not name them.
     fast_paths: bool = True
-    rollout: Literal["lockstep"] = "lockstep"
+    rollout: Literal["lockstep", "overlap", "ray"] = "lockstep"
+    max_lag: Positive = 0.5
+    ray: RaySettings = RaySettings()
     evaluation: EvaluationSettings
     tracking: TrackingSettings
     algo: AnyAlgoSettings | None
@@ -113,6 +126,12 @@ class RunSettings(Settings):
             raise invalid("max_ticks", "offline bc plays no ticks. Use max_steps.")
         if self.continue_from and self.init_from:
             raise invalid("init_from", "continue_from gives the weights already. Keep one.")
+        if self.demos and self.rollout != "lockstep":
+            raise invalid("rollout", "offline bc plays no game. Use lockstep.")
+        if self.rollout == "ray" and self.env and (obstacle := self.env.obstacle_to_copies):
+            raise invalid("rollout", f"each of Ray's collectors starts its own game, {obstacle}.")
+        if self.rollout != "ray" and self.ray != RaySettings():
+            raise invalid("ray", "only rollout=ray reads these.")
         if self.env is None and not self.demos:
             raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
         return self
@@ -151,3 +170,24 @@ class RunSettings(Settings):
                 "Correct the name, or add default_settings."
             )
         return algo
+
+
+@dataclass(frozen=True)
+class TeamRule:
+    """Whether one learner can train some behaviours that share a group. A collector asks it."""
+
+    settings: RunSettings
+    restored: Mapping[str, str]  # by behaviour, the learner that a checkpoint gave it
+
+    def __call__(self, names: list[str]) -> bool:
+        if len({self.restored[name] for name in names if name in self.restored}) > 1:
+            obstacle: str | None = "the run that is resumed trained them apart"
+        else:
+            obstacle = self.settings.obstacle_to_team(names)
+        if obstacle:
+            log.warning(
+                "%s share a group, but %s. So each learns from its own rewards and the group's, "
+                "and is not credited with the others'.",
+                *(" and ".join(map(repr, names)), obstacle),
+            )
+        return not obstacle

@@ -20,7 +20,7 @@ from pipeline.envs.protocol import ChecksParameters
 from pipeline.errors import PipelineError, choices
 from pipeline.files import read_json, remove, write_json
 from pipeline.tracking.folder import if_idle
-from pipeline.training.rollout import Lockstep
+from pipeline.training.rollout import Rollout
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def ask(folder: Path, changes: list[Change], lessons: Lessons, command: str) -> 
 class Steering:
     """The run's side: it finds requests, and applies each one whole or not at all."""
 
-    def __init__(self, rollout: Lockstep, folder: Path) -> None:
+    def __init__(self, rollout: Rollout, folder: Path) -> None:
         self._rollout, self._folder, self._due = rollout, folder, 0.0
 
     def requests(self) -> Iterator[tuple[Path, Block]]:

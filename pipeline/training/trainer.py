@@ -34,7 +34,7 @@ from pipeline.state import Stateful
 from pipeline.training import machine
 from pipeline.training.behavior import Behavior
 from pipeline.training.collector import Experience
-from pipeline.training.settings import RunSettings
+from pipeline.training.settings import RunSettings, TeamRule
 from pipeline.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Trainer(Stateful):
     saved = ("behaviors", "curriculum", "league", "metrics", "ticks", "seconds")
 
     def __init__(self, settings: RunSettings) -> None:
-        self.settings, self.device = settings, machine.choose_device(settings.device)
+        self.settings = settings
         machine.configure(settings)
         self.behaviors: dict[str, Behavior] = {}  # A team of several is one entry.
         self.curriculum = Curriculum(settings.curriculum, derived_seed(settings.seed, "curriculum"))
@@ -58,7 +58,7 @@ class Trainer(Stateful):
         self.inherited_steps = 0  # those that `continue_from` has added since this process began
         self.seconds = dict.fromkeys(("Environment", "Inference", "Update"), 0.0)
         self.seen: set[str] = set()  # the behaviours that the environment has declared
-        self._restored: set[str] = set()
+        self._restored: dict[str, str] = {}  # the part of `team_of` that a checkpoint gave
         self._helper_has_work = True
 
     @property
@@ -132,19 +132,14 @@ class Trainer(Stateful):
             log.info("Step %s: %s.", f"{self.steps:,}", "; ".join(self.lessons()))
         return changes
 
-    def may_team(self, names: list[str]) -> bool:
-        """Whether one learner can train these behaviours, which share a group."""
-        if len(self._restored.intersection(map(self.team_of.get, names))) > 1:
-            obstacle: str | None = "the run that is resumed trained them apart"
-        else:
-            obstacle = self.settings.obstacle_to_team(names)
-        if obstacle:
-            log.warning(
-                "%s share a group, but %s. So each learns from its own rewards and the group's, "
-                "and is not credited with the others'.",
-                *(" and ".join(map(repr, names)), obstacle),
-            )
-        return not obstacle
+    @property
+    def may_team(self) -> TeamRule:
+        return TeamRule(self.settings, self._restored)
+
+    @property
+    def gpu(self) -> torch.device | None:
+        devices = (behavior.learner.device for behavior in self.behaviors.values())
+        return next((device for device in devices if device.type == "cuda"), None)
 
     def add_all(self, specs: Mapping[str, BehaviorSpec], teams: Mapping[str, BehaviorSpec]) -> None:
         """Check the environment's behaviours, and make a learner for each new one of `teams`.
@@ -192,12 +187,14 @@ class Trainer(Stateful):
 
             return player_for(name, spec, make)
 
+        first = next(iter(algos))
+        device = machine.choose_device(settings.device, members_of(name, spec)[first], algos[first])
         torch.manual_seed(seed)
         budget = sys.maxsize if settings.max_ticks else settings.max_steps
         context = LearnerContext(
             spec,
             seed,
-            self.device,
+            device,
             sum(each.max_steps or budget for each in algos.values()),
             settings.demos,
             partial(load, deterministic=True),
@@ -235,7 +232,7 @@ class Trainer(Stateful):
         )
         behavior.evidence.fresh = fresh and not any(trained)
         self.team_of |= dict.fromkeys(algos, name)
-        self._restored |= set() if fresh else {name}
+        self._restored |= {} if fresh else dict.fromkeys(algos, name)
         if self_play := algo.self_play_settings:
             pool_seed = derived_seed(seed, "roster")  # Another word would change every seed's run.
             if fresh and settings.continue_from:
@@ -275,7 +272,8 @@ class Trainer(Stateful):
             for member, policy in earlier.policies.items():
                 policies[member].load_state_dict(policy.state_dict())
             self.league.forget(name)
-            self._restored.discard(name)
+            for member in earlier.members:
+                self._restored.pop(member, None)
 
 
 def _opening_lines(name: str, spec: BehaviorSpec, algo: AlgoSettings) -> str:

@@ -150,7 +150,6 @@ def test_flags_beat_the_file(dry):
             "network_settings.hiden_units: .*Did you mean 'hidden_units'",
         ),
         ("    self_play: {windows: 3}", "self_play.windows"),
-        ("    threaded: true", "threaded has no effect"),
         ("    framework: pytorch", "framework"),
         (
             "    reward_signals: {curiosity: {network_settings: {memory: {}}}}",

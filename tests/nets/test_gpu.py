@@ -50,7 +50,7 @@ class Bus(TorchDispatchMode):
 
 @pytest.fixture
 def bus(monkeypatch):
-    monkeypatch.setattr(machine, "choose_device", lambda name: GPU)
+    monkeypatch.setattr(machine, "choose_device", lambda *_: GPU)
     monkeypatch.setattr("pipeline.training.trainer.to_onnx", lambda policy: None)
     made, step = Bus(), Adam.step
     monkeypatch.setattr(Adam, "step", lambda *given: (step(*given), made.events.append("step")))

@@ -43,6 +43,10 @@ class UnitySettings(EnvSettings):
     def critic_sensor_names(self) -> tuple[str, ...]:
         return self.critic_sensors
 
+    @property
+    def obstacle_to_copies(self) -> str | None:
+        return None if self.path and not self.base_port else "so give env.path and no base_port"
+
     @model_validator(mode="after")
     def _possible(self) -> Self:
         if self.path is None and self.num_envs > 1:
