@@ -21,7 +21,7 @@ WORK = {
     "lstm-gradients": ["recall-lstm"],
     "sac-gradients": [PENDULUM],
     "helper-thread": [DUNGEON, "sensors-ppo"],
-    "small-attention": [DUNGEON],
+    "group-critic": [DUNGEON],
     "numpy-acting": [CARTPOLE],
     "numpy-lstm": ["recall-lstm"],
     "flat-adam": [CARTPOLE, PENDULUM],

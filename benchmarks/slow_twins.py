@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from pipeline.envs.unity import server, worker
-from pipeline.fast import acting, attention, learners, ppo, switch
+from pipeline.fast import acting, group_critic, learners, ppo, switch
 from pipeline.nets.adam import Adam
 from pipeline.training import trainer
 
@@ -71,7 +71,7 @@ WITHOUT = {
     "lstm-gradients": (ppo, "is_plain", with_no_lstm),
     "sac-gradients": (learners, "is_plain", lambda *_: False),
     "helper-thread": (trainer, "choose_threads", no_helper),
-    "small-attention": (attention, "_SMALL", 0),
+    "group-critic": (group_critic, "LARGEST_GROUP", 0),
     "numpy-acting": (acting, "FEW", 0),
     "numpy-lstm": (acting, "is_plain", with_no_lstm),
     "flat-adam": (Adam, "step", step_with_torch_optim),

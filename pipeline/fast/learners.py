@@ -1,15 +1,12 @@
 """Putting fast paths in place of a learner's methods."""
 
-from functools import partial
-
 from pipeline.algos.base import Learner
 from pipeline.algos.ppo import PPO
 from pipeline.algos.sac import SAC
-from pipeline.fast import attention, switch
+from pipeline.fast import switch
 from pipeline.fast.networks import is_plain
 from pipeline.fast.ppo import FastPPO
 from pipeline.fast.sac import FastSAC
-from pipeline.nets.critics import GroupCritic
 
 
 def accelerate(learner: Learner) -> bool:
@@ -29,10 +26,10 @@ def accelerate(learner: Learner) -> bool:
                 critic_gradients=sac.critic_gradients, policy_gradients=sac.policy_gradients
             )
         return False
-    if isinstance(critic := learner.critic, GroupCritic):
-        vars(critic).update(attend=partial(attention.attend, critic.attend))
     if learner.settings.shared_critic:
         return False
     ppo = FastPPO(learner)
     vars(learner).update(compute_gradients=ppo.compute_gradients, map_chunks=ppo.map_chunks)
+    if ppo.group_critic is not None:
+        vars(learner.critic).update(features=ppo.group_critic.features)
     return True

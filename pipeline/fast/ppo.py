@@ -12,9 +12,10 @@ from pipeline.algos.ppo_loss import RolloutBatch
 from pipeline.algos.reinforcement import in_chunks
 from pipeline.data.arrays import NONE, Array
 from pipeline.fast import threads
+from pipeline.fast.group_critic import FusedGroupCritic
 from pipeline.fast.networks import FusedNetwork, is_plain
 from pipeline.nets.adam import gradients_of
-from pipeline.nets.critics import AgentCritic
+from pipeline.nets.critics import AgentCritic, GroupCritic
 from pipeline.nets.distributions import LOG_ROOT_TWO_PI
 from pipeline.nets.layers import MASKED
 from pipeline.nets.lstm import Sequences
@@ -32,13 +33,15 @@ class FastPPO:
         self._policy, self._critic = policy, critic = learner.policy, learner.critic
         self._of_policy, self._of_critic = list(policy.parameters()), list(critic.parameters())
         self._weights = sum(parameter.numel() for parameter in self._of_policy)
-        self.fused_policy = self.fused_critic = None
+        self.fused_policy = self.fused_critic = self.group_critic = None
         if is_plain(policy, learner.table.spec.sensors):
             heads = [policy.mean, policy.logits]
             self.fused_policy = FusedNetwork.of(policy.body, policy.memory, heads, self._adam)
             if isinstance(critic, AgentCritic):
                 heads = [critic.head.layer]
                 self.fused_critic = FusedNetwork.of(critic.body, critic.memory, heads, self._adam)
+            elif isinstance(critic, GroupCritic) and critic.memory is None:
+                self.group_critic = FusedGroupCritic(critic, self._adam)
 
     def map_chunks(self, function: Callable[[Array], Tensor], rows: Array) -> list[Tensor]:
         jobs = [partial(function, chunk) for chunk in in_chunks(rows)]
@@ -52,6 +55,10 @@ class FastPPO:
         if self.fused_critic is not None:
             critic = partial(self._value_gradients, self.fused_critic, batch, minibatch)
             more, metrics = threads.run([critic, policy], sharing)
+            return metrics | more
+        if self.group_critic is not None and self.group_critic.suits(batch.credit):
+            critic = partial(self.group_critic.value_gradients, batch, minibatch.rows)
+            metrics, more = threads.run([policy, critic], sharing)
             return metrics | more
 
         # A critic with baselines is many times the policy's work, so it is cut in two. That holds

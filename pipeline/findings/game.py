@@ -29,7 +29,8 @@ def observation_scale(e: Evidence) -> str | None:
     for seen in e.sensors if e.steps >= 5_000 else ():
         sensor, size = seen.sensor, max(abs(seen.low), abs(seen.high))
         can_be = sensor.kind == "vector" and not sensor.goal
-        if sensor.kind == "categories" or (can_be and e.algo.network.normalize) or seen.low > size:
+        unsampled = seen.low > seen.high  # As bytes always are.
+        if unsampled or sensor.kind == "categories" or (can_be and e.algo.network.normalize):
             continue
         if size > 1000 or (e.stalled and seen.varied and size < 1e-3):
             remedy = "Set network.normalize to true, or scale" if can_be else "Scale"

@@ -45,6 +45,11 @@ def test_the_fast_paths_were_checked_against_this_source():
     [
         *(toy("Hybrid") + f"algo=ppo algo.joint_ratio={joint}" for joint in (False, True)),
         *(toy("Aim") + "algo=ppo", CARTPOLE, "algo=coma env.num_envs=4"),
+        *(
+            "algo=mappo env.num_envs=4",
+            "algo=coma env=baton env.num_envs=4",
+            toy("Hybrid") + "algo=coma",
+        ),
     ],
 )
 def test_ppos_gradients_match_autograd(task, network):
@@ -57,12 +62,21 @@ def test_ppos_gradients_match_autograd(task, network):
     arguments = batch, next(learner.minibatches(batch.credit)), 0.2, 0.05
     assert learner.compute_gradients.__self__.fused_policy is not None
     fast_metrics, fast = learner.compute_gradients(*arguments), gradients(learner.adam)
-    vars(learner.critic).pop("attend", None)
     slow_metrics = PPO.compute_gradients(learner, *arguments)
     assert_close(fast, gradients(learner.adam))
     assert slow_metrics["Policy/KL"] > 0.005 and slow_metrics.keys() == fast_metrics.keys()
     for name, value in slow_metrics.items():
         assert float(fast_metrics[name]) == pytest.approx(float(value), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("line", ["algo=coma", "algo=mappo", "algo=coma env=baton"])
+def test_the_group_critics_features_match_torch_for_the_dead_too(line):
+    learner = learner_of(advance(trainer(f"{line} env.num_envs=4 algo.buffer_size=1e4"), 700))
+    batch, rows = learner.compute_advantages(MinibatchMetrics()), np.arange(len(learner.table))
+    arguments = batch.critic_inputs, batch.actions, batch.credit, rows
+    with torch.no_grad():
+        fast = vars(learner.critic).pop("features")(*arguments)
+        assert_close(fast, learner.critic.features(*arguments))
 
 
 def test_sacs_gradients_match_autograd():

@@ -13,7 +13,6 @@ from pipeline.data.arrays import NONE
 from pipeline.data.credit import GroupCredit
 from pipeline.data.sequences import chunks
 from pipeline.data.specs import ActionSpec
-from pipeline.fast import attention
 from pipeline.nets.adam import Adam
 from pipeline.nets.critics import CounterfactualCritic, ValueHead
 from pipeline.nets.distributions import Distribution
@@ -104,7 +103,6 @@ def test_attention_matches_a_loop(seats):
     visible = (torch.rand(seats, seats, 5) < 0.6).float()
     general = CounterfactualCritic(SPEC, settings().algo.network, 1).attend
     fast = general(queries, tokens, visible)
-    assert_close(attention.attend(general, queries, tokens, visible), fast)
     for query, moment, head in np.ndindex(seats, 5, 4):
         part = slice(2 * head, 2 * head + 2)
         seen = tokens[visible[:, query, moment].bool(), moment, part]

@@ -83,7 +83,9 @@ def test_a_finding_is_said_once_in_all_three_places_even_after_a_resume(said):
 
 
 def test_a_sound_run_has_none_and_logs_its_diagnostics():
-    result = train(f"{MATCH} {SMALL} algo.learning_rate=0.01 max_steps=12000 summary_freq=1000")
+    result = train(
+        f"{MATCH} {SMALL} env.kwargs.show=tiny algo.learning_rate=0.01 max_steps=12000 summary_freq=1000"
+    )
     assert read_json(result.folder / "summary.json")["findings"] == []
     assert 0 < values(result, "Policy/Clip Fraction")[0] < 1
 
