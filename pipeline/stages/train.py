@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,9 @@ def train(
 
 def _rollout(trainer: Trainer, env: Environment, folder: Path) -> Rollout:
     if trainer.settings.rollout == "ray":
+        if not (trainer.settings.ray.address or os.environ.get("RAY_ADDRESS")):
+            # Ray reads this as it is imported. It keeps a cluster of one machine on loopback.
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         from pipeline.training.cluster import Cluster  # Ray is optional, and slow to import.
 
         return Cluster(trainer, env, folder / "run_logs")

@@ -88,7 +88,8 @@ def test_it_learns(node, line, key, least):
     ]
 
 
-def test_a_collectors_error_ends_the_run_with_its_cause(node):
+def test_with_no_cluster_it_starts_one_and_a_collectors_error_ends_the_run(node, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS")
     line = f"{RAY} {toy('Faulty')} env.kwargs={{tick:9,fault:observation}} ray.collectors=1"
     code, output = command(*line.split(), stdin=subprocess.DEVNULL)
     assert code == 1 and "Collector 0: Behaviour 'Toy': sensor 'vector' sent a NaN" in output
