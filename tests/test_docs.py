@@ -28,6 +28,7 @@ def keys(block, prefix=""):
         "env=unity algo.network.memory=true algo.self_play=true algo.behavioral_cloning.demo_path=x",
         "env=gym env.id=x algo=sac algo.reward_signals.gail.demo_path=x",
         "env=vmas algo=qmix",
+        "env=vmas algo=masac",
         "env=vmas algo=coma_2018",
         "env=vmas algo=bc algo.teacher=x",
     ],

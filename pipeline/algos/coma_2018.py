@@ -12,7 +12,7 @@ from torch.nn import functional
 from pipeline.algos.base import Learner, LearnerContext, MinibatchMetrics, check_fits_in_memory
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import in_chunks
-from pipeline.algos.settings import DiscreteTeamSettings, Schedule, scheduled
+from pipeline.algos.settings import Schedule, TeamSettings, scheduled
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import GroupCredit
 from pipeline.data.returns import lambda_returns
@@ -32,7 +32,7 @@ from pipeline.nets.settings import NetworkSettings
 from pipeline.settings import Count, NonNegative, Share
 
 
-class COMASettings(DiscreteTeamSettings):
+class COMASettings(TeamSettings):
     num_epoch: Count
     lambd: Share
     target_update_interval: Count

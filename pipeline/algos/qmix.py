@@ -4,45 +4,37 @@ import copy
 from collections.abc import Sequence
 from typing import Literal, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.algos.base import Learner, LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.base import LearnerContext, check_fits_in_memory
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
-from pipeline.algos.settings import DiscreteTeamSettings, scheduled
+from pipeline.algos.settings import scheduled
+from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
-from pipeline.data.sequences import chains
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.data.table import Table
 from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
-from pipeline.nets.batch import Batch, read, select_rows, tensor
+from pipeline.nets.batch import Batch, select_rows, tensor
 from pipeline.nets.encoders import Encoder
 from pipeline.nets.layers import MASKED, MLP, linear
-from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor, best_allowed
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import preprocessor_for
 from pipeline.nets.settings import NetworkSettings
 from pipeline.rewards.signal import Metrics
-from pipeline.settings import Count, Fixed, Natural, Positive, Share
+from pipeline.settings import Count, Fixed, Positive, Share
 
-#: New rows are indexed and normalised this many at a time, which spreads the cost of a call.
-_INDEX_EVERY = 256
 _MIXING_UNITS = 32  # As in the paper.
 
 
-class QMIXSettings(DiscreteTeamSettings):
+class QMIXSettings(TeamReplaySettings):
     mixer: Fixed[Literal["monotonic", "sum"]]
-    buffer_size: Fixed[Count]
-    buffer_init_steps: Natural
-    steps_per_update: Positive
     target_update_interval: Count
-    n_step: Count
     exploration_initial: Share
     exploration_final: Share
     exploration_fraction: Positive
@@ -103,7 +95,7 @@ class EpsilonGreedyActor(GroupRecordingActor):
         return actions
 
 
-class QMIX(Learner):
+class QMIX(TeamLearner):
     """QMIX (Rashid et al. 2018), or with a `SumMixer` VDN (Sunehag et al. 2017).
 
     The policy is each agent's Q-network, and a mixer makes the team's Q from its members'. Both
@@ -112,8 +104,8 @@ class QMIX(Learner):
     stored state, and an agent with several branches has the mean of their Q.
     """
 
-    saved = (*Learner.saved, "mixer", "targets", "adam", "pending_updates", "new_rows")
-    table: TeamReplay
+    saved = (*TeamLearner.saved, "mixer", "targets", "adam")
+    settings: QMIXSettings
 
     def __init__(
         self,
@@ -124,13 +116,11 @@ class QMIX(Learner):
         mixer: SumMixer,
     ) -> None:
         super().__init__(settings, context, policy, table)
-        self.settings, self.mixer = settings, mixer
+        self.mixer = mixer
         self._online = nn.ModuleList([policy, mixer])
         self.target_policy, self.target_mixer = copy.deepcopy((policy, mixer))
         self.targets = nn.ModuleList([self.target_policy, self.target_mixer]).requires_grad_(False)
         self.adam = Adam(self._online.parameters(), settings.max_grad_norm)
-        self.pending_updates = 0.0
-        self.new_rows = 0  # those that the replay's index and the normalisers have yet to see
 
     @classmethod
     def build(cls, settings: QMIXSettings, context: LearnerContext) -> Self:
@@ -164,55 +154,37 @@ class QMIX(Learner):
             "linear", settings.exploration_initial, settings.exploration_final, progress
         )
 
-    def receive(self, rows: slice) -> int:
-        completed = super().receive(rows)
-        self.new_rows += rows.stop - rows.start
-        if self.steps >= self.settings.buffer_init_steps:
-            self.pending_updates += completed / self.settings.steps_per_update
-        return completed
+    def update_normalizers(self, rows: Array) -> None:
+        self.policy.inputs.update(self.table.obs, rows)
+        self.mixer.update_normalizer(self.table, rows)
 
-    def learn(self) -> dict[str, float]:
-        settings, table, metrics = self.settings, self.table, MinibatchMetrics()
-        if self.new_rows >= min(_INDEX_EVERY, settings.buffer_size // 4):
-            table.index()
-            self.policy.inputs.update(table.obs, rows := table.latest(self.new_rows))
-            self.mixer.update_normalizer(table, rows)
-            self.new_rows, self.version = 0, self.version + 1
-        updates, self.pending_updates = divmod(self.pending_updates, 1)
-        if not updates:
-            return {}
-        sizes = (settings.batch_size, settings.network.sequence_length, settings.n_step)
-        for _ in range(int(updates)):
-            if (batch := table.sample(self.rng, *sizes, settings.gamma)) is None:
-                return {}
-            if self.adam.steps % settings.target_update_interval == 0:
-                self.targets.load_state_dict(self._online.state_dict())
-            loss, more = self.loss(batch)
-            self.adam.minimise(loss, self.learning_rate)
-            metrics.add(more)
+    def check(self) -> None:
         self.adam.check("the Q-networks")
-        rates = {"Learning Rate": self.learning_rate, "Exploration Rate": self.exploration_rate()}
-        return metrics.read() | {f"Policy/{name}": rate for name, rate in rates.items()}
+
+    def update(self, batch: TeamTransitions) -> Metrics:
+        if self.adam.steps % self.settings.target_update_interval == 0:
+            self.targets.load_state_dict(self._online.state_dict())
+        loss, metrics = self.loss(batch)
+        self.adam.minimise(loss, self.learning_rate)
+        return metrics | {"Policy/Exploration Rate": self.exploration_rate()}
 
     def loss(self, batch: TeamTransitions) -> tuple[Tensor, Metrics]:
         """The squared TD error of the team's Q (Rashid et al. 2018, eq. 6)."""
         device, spec = self.device, self.table.spec.actions
-        wanted = [batch.members, batch.next_members]
-        rows = np.unique(batch.context if self.settings.network.memory else np.concatenate(wanted))
-        rows = rows[rows != NONE]
+        wanted, rows = [batch.members, batch.next_members], self.rows_of(batch)
         data, reward = Batch.of(self.table, rows, device), tensor(batch.reward, device)
         # [M * K] places among `rows`. Padding lands on any row, and `present` cancels it.
         now, later = (tensor(rows.searchsorted(each.ravel()), device) for each in wanted)
         present, present_later = (tensor(each != NONE, device).float() for each in wanted)
         starts = torch.tensor([span.start for span in spec.spans], device=device)
-        q, taken = self.q_values(self.policy, data, rows), data.discrete + starts
+        q, taken = self.outputs(self.policy, data, rows), data.discrete + starts
 
         with torch.no_grad():  # The online network chooses, and the target network values.
             allowed = q if data.mask is None else q.masked_fill(~data.mask, MASKED)
             best = torch.stack([allowed[:, span].argmax(1) for span in spec.spans], 1) + starts
             deciding = tensor(batch.deciding.reshape(-1, 1), device)
             chosen = torch.where(deciding, best[later], taken[later])
-            q_later = self.q_values(self.target_policy, data, rows)[later].gather(1, chosen).mean(1)
+            q_later = self.outputs(self.target_policy, data, rows)[later].gather(1, chosen).mean(1)
             seen = select_rows(data.obs, later)
             value = self.target_mixer(q_later.view_as(present), present_later, seen)
             strength = self.settings.reward_signals["extrinsic"].strength
@@ -225,15 +197,3 @@ class QMIX(Learner):
             "Losses/Q Loss": loss.detach(),
             "Policy/Extrinsic Value": total.detach().mean(),
         }
-
-    def q_values(self, policy: Policy, data: Batch, rows: Array) -> Tensor:
-        """[N, choices] for N sorted rows of the table, which `data` holds."""
-        inputs = policy.inputs(data.obs)
-        if not policy.settings.memory:
-            return torch.as_tensor(policy(inputs, None, None))
-        sequences = Sequences.of(chains(self.table, rows))
-        (memory,) = read(self.table, ["memory"], rows[sequences.first], self.device)
-        order = tensor(sequences.rows, self.device)
-        return torch.index_select(
-            policy(select_rows(inputs, order), sequences, memory), 0, order.argsort()
-        )

@@ -111,8 +111,8 @@ class ReinforcementSettings(AlgoSettings):
         return self
 
 
-class DiscreteTeamSettings(ReinforcementSettings):
-    """For the published team baselines, which choose among discrete actions for the reward."""
+class TeamSettings(ReinforcementSettings):
+    """For the team learners that learn from the game's reward alone."""
 
     @property
     def gamma(self) -> float:
@@ -123,6 +123,7 @@ class DiscreteTeamSettings(ReinforcementSettings):
         return None
 
     def check_actions(self, actions: ActionSpec, one_branch: bool = False) -> None:
+        """For those that choose among discrete actions."""
         if actions.continuous or (one_branch and len(actions.branches) > 1):
             raise PipelineError(
                 f"{self.name} needs {'one discrete branch' if one_branch else 'discrete actions'}, "

@@ -24,6 +24,7 @@ class TeamTransitions:
     members: Array  # [M, K] each living member's latest row, padded with NONE
     next_members: Array  # [M, K] the same, up to n moments later
     deciding: Array  # [M, K] which of `next_members` decide then; the rest keep to their actions
+    first_deciding: Array  # [M, K] the same for `members`
     reward: Array  # [M] the discounted sum of the whole group's rewards on the way
     discount: Array  # [M] of the later moment's value; 0 if the group has terminated
     context: Array  # the members' rows at the moments in between, for an LSTM to run through
@@ -116,6 +117,7 @@ class TeamReplay(ReplayBuffer):
             members,
             next_members,
             self["tick"][next_members] == self["tick"][last, None],
+            self["tick"][members] == self["tick"][path[:, :1]],
             reward.astype(np.float32),
             discount.astype(np.float32),
             self._members[path[path != NONE]],

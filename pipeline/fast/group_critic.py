@@ -58,7 +58,7 @@ class _Linear:
 def _attend(
     queries: Array, tokens: Array, visible: Array
 ) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
-    """`GroupCritic.attend`, for [width, Q, M], [width, K, M] and `visible` [Q, K, M]."""
+    """`critics.attend`, for [width, Q, M], [width, K, M] and `visible` [Q, K, M]."""
     scale = np.float32(1 / math.sqrt(len(tokens)))
     q, k = (x.reshape(HEADS, -1, *x.shape[1:]) for x in (queries, tokens))
     weights = np.einsum("hdqm,hdkm->hqkm", q, k) * scale + MASKED * (1 - visible)

@@ -2,12 +2,11 @@
 
 import logging
 import re
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pipeline.cli.composing import compose, plain
 from pipeline.errors import PipelineError
+from pipeline.mlagents.resolving import our_defaults
 from pipeline.settings import Count, Settings, conf_file, merged
 from pipeline.training.settings import RunSettings
 
@@ -44,11 +43,6 @@ class Checkpointing(Settings):
     train_model: bool
 
 
-@cache
-def _defaults(algo: str) -> Block:
-    return plain(compose([f"algo={algo}", "env=unity"]))
-
-
 def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) -> RunSettings:
     trainers = {f"behaviors.{name}": block for name, block in resolved["behaviors"].items()}
     if resolved["default_settings"]:
@@ -57,10 +51,11 @@ def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) ->
         _Intervals.parse({name: block[name] for name in _Intervals.model_fields}, key)
         for key, block in trainers.items()
     ]
-    if any(block["trainer_type"] == "sac" for block in trainers.values()):
-        log.info("time_horizon does not apply to sac, which bootstraps at every step.")
+    for kind in {block["trainer_type"] for block in trainers.values() if block["time_horizon"]}:
+        if "time_horizon" not in our_defaults(kind)["algo"]:
+            log.info("time_horizon does not apply to %s, which has its own bootstrapping.", kind)
 
-    base = {k: v for k, v in _defaults("ppo").items() if k in RunSettings.model_fields}
+    base = {k: v for k, v in our_defaults("ppo").items() if k in RunSettings.model_fields}
     kept = [each.keep_checkpoints for each in intervals]
     default = resolved["default_settings"]
     values = base | {
@@ -93,8 +88,8 @@ def _device(name: Any) -> Any:
 def _algo(trainer: Block) -> Block:
     kind = trainer["trainer_type"]
     algo = (
-        _defaults(kind)["algo"]
-        | conf_file("mlagents")["matching"][kind]
+        our_defaults(kind)["algo"]
+        | conf_file("mlagents")["matching"].get(kind, {})
         | trainer["hyperparameters"]
     )
     algo |= {key: trainer[key] for key in ("max_steps", "summary_freq", "self_play")}
@@ -102,7 +97,7 @@ def _algo(trainer: Block) -> Block:
     if all(isinstance(size, int | float) for size in sizes) and sizes[0] > sizes[1] > 0:
         log.warning("batch_size (%d) is above buffer_size (%d), which is raised to it.", *sizes)
         algo["buffer_size"] = sizes[0]
-    if kind != "sac":
+    if "time_horizon" in algo:
         algo["time_horizon"] = trainer["time_horizon"]
     algo["init_from"] = trainer["init_path"]
     algo["network"] = _network(trainer["network_settings"])

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from pipeline.documents import block_at
 from pipeline.errors import PipelineError, choices
-from pipeline.settings import conf_file, merged
+from pipeline.settings import CONF, conf_file, merged
 
 log = logging.getLogger(__name__)
 Block = dict[str, Any]
@@ -34,7 +35,7 @@ def resolve(document: Block) -> Block:
             kind = block.get("trainer_type", default["trainer_type"])
             inherited = default["hyperparameters"]
             if kind != default["trainer_type"]:
-                own = known["hyperparameters"].get(str(kind), {})
+                own = _defaults_for(where, str(kind))["hyperparameters"][kind]
                 typed = given_default.get("hyperparameters") or {}
                 inherited = {key: value for key, value in typed.items() if key in own}
             block = merged(default | {"hyperparameters": inherited}, block)
@@ -61,21 +62,51 @@ def _filled(where: str, given: Any, defaults: Mapping[str, Any], lenient: bool =
     return {**defaults, **block}
 
 
-def _trainer(where: str, given: Any) -> Block:
+@cache
+def our_defaults(algo: str) -> Block:
+    """A whole run's."""
+    from pipeline.cli.composing import compose, plain  # Only now, since Hydra is slow to import.
+
+    return plain(compose([f"algo={algo}", "env=unity"]))
+
+
+def _defaults_for(where: str, kind: str) -> Block:
+    """ML-Agents' defaults, or in the same layout ours for an algorithm that it lacks."""
     known = conf_file("mlagents")
-    trainer = _filled(where, given, known["trainer"])
-    kind = str(trainer["trainer_type"])
-    if kind not in known["hyperparameters"]:
-        hint = choices(kind, known["hyperparameters"])
+    if kind in known["hyperparameters"]:
+        return known
+    kinds = {path.stem for path in CONF.glob("algo/*.yaml")} - {"bc"}
+    if kind not in kinds:
+        hint = choices(kind, kinds)
         raise PipelineError(f"{where}.trainer_type: '{kind}' is not supported. {hint}")
+    algo = our_defaults(kind)["algo"]
+    elsewhere = {"_target_", "name", "network", "init_from", *known["trainer"]}
+    ours = {
+        "trainer": {"time_horizon": None},
+        "hyperparameters": {kind: {key: algo[key] for key in algo if key not in elsewhere}},
+        "network_settings": {key: algo["network"][key] for key in known["network_settings"]},
+        "reward_signals": {"extrinsic": algo["reward_signals"]["extrinsic"]},
+    }
+    return merged(known, ours)
+
+
+def _trainer(where: str, given: Any) -> Block:
+    kind = str(block_at(where, given).get("trainer_type", "ppo"))
+    known = _defaults_for(where, kind)
+    trainer = _filled(where, given, known["trainer"])
     numbers = _filled(
         f"{where}.hyperparameters", trainer["hyperparameters"], known["hyperparameters"][kind]
     )
     for key in numbers.keys() & {"beta_schedule", "epsilon_schedule"}:
         numbers[key] = numbers[key] or numbers["learning_rate_schedule"]
     trainer["hyperparameters"] = numbers
-    trainer["network_settings"] = _network(f"{where}.network_settings", trainer["network_settings"])
+    at = f"{where}.network_settings"
+    network = known["network_settings"] | block_at(at, trainer["network_settings"])
+    trainer["network_settings"] = _network(at, network)
     signals = block_at(f"{where}.reward_signals", trainer["reward_signals"])
+    if signals.get("extrinsic", False) is not False:
+        given_reward = block_at(f"{where}.reward_signals.extrinsic", signals["extrinsic"])
+        signals["extrinsic"] = known["reward_signals"]["extrinsic"] | given_reward
     trainer["reward_signals"] = {
         name: _signal(f"{where}.reward_signals.{name}", name, signal)
         for name, signal in signals.items()

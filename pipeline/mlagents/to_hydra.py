@@ -25,6 +25,7 @@ _KEPT = (
     "keep_checkpoints",
     "init_from",
     "device",
+    "rollout",
 )
 
 

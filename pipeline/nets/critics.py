@@ -124,6 +124,18 @@ class AgentCritic(Critic):
         return torch.unsqueeze(self.body(select_rows(inputs, tensor(rows, actions.device))), 1)
 
 
+def attend(queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+    """Multi-head attention of `queries` [Q, M, width] over `tokens` [K, M, width].
+
+    `visible` [K, Q, M] is 1 where a query may see a token. One that sees none gets zeros.
+    """
+    _, count, width = tokens.shape
+    q, k = (x.view(len(x), count, HEADS, -1).permute(1, 2, 0, 3) for x in (queries, tokens))
+    mask = (MASKED * (1 - visible)).permute(2, 1, 0)[:, None]
+    mixed = functional.scaled_dot_product_attention(q, k, k, mask, scale=1 / math.sqrt(width))
+    return mixed.permute(2, 0, 1, 3).reshape(-1, count, width) * visible.amax(0)[..., None]
+
+
 class Members(NamedTuple):
     """The K places for a member in each of the M moments that N rows belong to."""
 
@@ -174,21 +186,10 @@ class GroupCritic(Critic):
     def value(self, group: Members) -> Tensor:
         """[N, hidden] for V(s), from all the members' observations."""
         mean = (group.embedded * group.present[..., None]).sum(0) / group.size
-        mixed = self.attend(self.query(mean)[None], group.embedded, group.present[:, None])[0]
+        mixed = attend(self.query(mean)[None], group.embedded, group.present[:, None])[0]
         # Attention averages, so the group's size goes in beside it.
         value: Tensor = self.mlp(torch.cat([mean, mixed, group.size.log()], 1))
         return value.index_select(0, tensor(group.moment, value.device))
-
-    def attend(self, queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
-        """Multi-head attention of `queries` [Q, M, width] over `tokens` [K, M, width].
-
-        `visible` [K, Q, M] is 1 where a query may see a token. One that sees none gets zeros.
-        """
-        _, count, width = tokens.shape
-        q, k = (x.view(len(x), count, HEADS, -1).permute(1, 2, 0, 3) for x in (queries, tokens))
-        mask = (MASKED * (1 - visible)).permute(2, 1, 0)[:, None]
-        mixed = functional.scaled_dot_product_attention(q, k, k, mask, scale=1 / math.sqrt(width))
-        return mixed.permute(2, 0, 1, 3).reshape(-1, count, width) * visible.amax(0)[..., None]
 
 
 class CounterfactualCritic(GroupCritic):
@@ -225,7 +226,7 @@ class CounterfactualCritic(GroupCritic):
         index = tensor((askers * count + np.arange(count)).ravel(), device)
         own = group.embedded.flatten(0, 1).index_select(0, index)
         others = group.present[:, None] * tensor(np.arange(places)[:, None, None] != askers, device)
-        mixed = self.attend(self.query(own).view(*askers.shape, -1), tokens, others)
+        mixed = attend(self.query(own).view(*askers.shape, -1), tokens, others)
         parts = select_rows((own, mixed.flatten(0, 1)), tensor(rank * count + group.moment, device))
         # The size is negated here, which tells the shared layers that this is a baseline.
         size = -1 - group.size[tensor(group.moment, device)].log()

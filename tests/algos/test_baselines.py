@@ -137,7 +137,7 @@ def test_sequences_of_moments_are_drawn_uniformly_and_give_the_q_that_acting_wou
     data = Batch.of(table, rows, learner.device)
     acting = learner.policy.step(data.obs, torch.from_numpy(table["memory"][rows]))[0]
     decided = table["next"][rows] >= 0
-    q = learner.q_values(learner.policy, data, rows)
+    q = learner.outputs(learner.policy, data, rows)
     torch.testing.assert_close(q[decided], acting[decided])
 
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import PLAYER, build, stage, start, values
+from helpers import PLAYER, build, settings, stage, start, values
 from pipeline.cli.command import Command
 from pipeline.cli.composing import compose, plain
 from pipeline.cli.overrides import normalised
@@ -43,6 +43,13 @@ def dry(capsys):
         return yaml.safe_load(capsys.readouterr().out)
 
     return resolved
+
+
+def test_an_algorithm_that_ml_agents_lacks_gets_our_defaults(dry):
+    own = "hyperparameters: {n_step: 5}, network_settings: {num_layers: 3}"
+    found = dry(f"behaviors: {{Rescue: {{trainer_type: masac, max_steps: 7, {own}}}}}")
+    line = "algo=masac algo.n_step=5 algo.network.num_layers=3 algo.max_steps=7 algo.summary_freq=50000"
+    assert found["behaviors"]["Rescue"] == settings(line).algo.plain()
 
 
 def test_what_ml_agents_takes_is_taken(dry, said):

@@ -13,6 +13,7 @@ from pipeline.data.arrays import NONE
 from pipeline.data.credit import GroupCredit
 from pipeline.data.sequences import chunks
 from pipeline.data.specs import ActionSpec
+from pipeline.nets import critics
 from pipeline.nets.adam import Adam
 from pipeline.nets.critics import CounterfactualCritic, ValueHead
 from pipeline.nets.distributions import Distribution
@@ -101,7 +102,7 @@ def test_rescaling_keeps_every_prediction():
 def test_attention_matches_a_loop(seats):
     queries, tokens = torch.randn(2, seats, 5, 8)
     visible = (torch.rand(seats, seats, 5) < 0.6).float()
-    general = CounterfactualCritic(SPEC, settings().algo.network, 1).attend
+    general = critics.attend
     fast = general(queries, tokens, visible)
     for query, moment, head in np.ndindex(seats, 5, 4):
         part = slice(2 * head, 2 * head + 2)

@@ -48,6 +48,10 @@ CASES = {
     "imitation": SAC + toy("Aim") + IMITATION,
     "team": SMALL + EASY + "algo=coma env.share_policy=false" + MEMORY,
     "qmix": SMALL + EASY + "algo=qmix algo.buffer_init_steps=200 algo.n_step=2" + MEMORY,
+    "masac": SMALL
+    + EASY
+    + "algo=masac algo.buffer_init_steps=200 algo.steps_per_update=64"
+    + MEMORY,
     "vdn": SMALL + SOCCER + SELF_PLAY + "algo=vdn algo.buffer_init_steps=200",
     "coma_2018": SMALL + EASY + "algo=coma_2018 algo.target_update_interval=3" + MEMORY,
     "offline": toy("Aim") + "algo=bc demos=demos",

@@ -1,0 +1,21 @@
+# SAC for a team, with an attention critic over its living members. It takes any actions.
+defaults:
+  - shared/learner@_here_
+  - shared/rewards@_here_
+  - _self_
+
+_target_: pipeline.algos.masac.MASAC
+name: masac
+learning_rate_schedule: constant
+max_grad_norm: 10.0
+batch_size: 128 # moments in one gradient step; a moment is one decision of a whole group
+reward_signals:
+  extrinsic: {gamma: 0.95} # a shorter horizon than usual, which Q-learning fits sooner
+
+buffer_size: 250000 # rows in the replay buffer
+buffer_init_steps: 2000 # steps before the first update
+steps_per_update: 12.0 # steps between two gradient steps
+tau: 0.02 # the Polyak rate at which the target critics follow
+init_entcoef: 0.01 # the first temperature, which then tunes itself
+entropy_share: 0.4 # a branch aims at this share of the most entropy that its legal choices allow
+n_step: 3 # rewards summed before bootstrapping

@@ -1,0 +1,60 @@
+"""SAC for a team."""
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import advance, learner_of, recent_score, toy, trainer
+from pipeline.data.arrays import NONE
+from pipeline.nets.batch import Batch
+from team_games import game
+
+QUICK = " algo=masac algo.buffer_init_steps=300 algo.steps_per_update=8 algo.batch_size=32 algo.network.hidden_units=32 algo.learning_rate=0.005 algo.entropy_share=0.1 "
+
+
+@pytest.mark.parametrize(
+    ("task", "least"),
+    [  # Each is beyond what a learner without the feature can reach.
+        (toy("Sacrifice") + "max_steps=2500", 0.8),
+        (toy("Hybrid") + "max_steps=2000", 0.85),
+        (game("Toll") + " env.groups=[[porter_0,runner_0]] max_steps=1500", 0.55),
+        (
+            toy("Recall") + "algo.network.memory={memory_size:8,sequence_length:4} max_steps=3000",
+            0.9,
+        ),
+    ],
+    ids=["a sacrifice", "hybrid and masked actions", "unlike members", "memory"],
+)
+def test_it_learns(task, least):
+    assert recent_score(task + QUICK) > least
+
+
+def test_the_critics_loss_is_that_of_a_loop_over_moments_and_members(monkeypatch):
+    learner = learner_of(advance(trainer(f"env.num_envs=8 {QUICK} algo.init_entcoef=0.3"), 700))
+    table, alpha = learner.table, float(learner.temperature["log_alpha"].detach().exp()[1])
+    batch = table.sample(np.random.default_rng(0), 64, 1, 3, 0.9)
+    rows = learner.rows_of(batch)
+    data = Batch.of(table, rows, learner.device)
+    sample = learner.sample_policy(data, rows)
+    monkeypatch.setattr(learner, "sample_policy", lambda *_: sample)
+    taken = learner.policy.actions(data.continuous, data.discrete)
+
+    def q_values(critics, members, actions):
+        """[2, members, choices] of one moment, with no padding."""
+        own = rows.searchsorted(members[members != NONE])
+        obs, none = [each[own] for each in data.obs], torch.empty(len(own), 0)
+        return own, critics(critics.state(obs, none, actions[own], torch.ones(len(own), 1)), none)
+
+    errors = []
+    with torch.no_grad():
+        for m, (reward, discount) in enumerate(zip(batch.reward, batch.discount, strict=True)):
+            own, q = q_values(learner.targets, batch.next_members[m], sample.action)
+            values = (q * sample.probs[own]).sum(2).amin(0) + alpha * sample.entropy[own, 1]
+            own, q = q_values(learner.critics, batch.members[m], taken)
+            errors.append(
+                ((q[0] * taken[own]).sum(1) - reward - discount * values.mean()).square().mean()
+            )
+    assert len({np.count_nonzero(each != NONE) for each in batch.members}) > 1  # Some have died.
+    assert float(learner.update(batch)["Losses/Q1 Loss"]) == pytest.approx(
+        0.5 * np.mean(errors), rel=1e-4
+    )
