@@ -64,6 +64,15 @@ SHOWN = {
     "huge": (CUE, lambda cue: 1e5 * ONE_HOT[cue]),
     "floats": picture((20, 24, 3), 1, np.float32),
     "floats255": picture((20, 24, 3), 255, np.float64),
+    "dim": (spaces.Box(0, 255, (40, 40, 3)), picture((40, 40, 3), 0.7, np.float32)[1]),
+    "masked": (
+        spaces.Dict(cue=CUE, action_mask=spaces.MultiBinary(3)),
+        lambda cue: {"cue": ONE_HOT[cue], "action_mask": allowed(3, (cue + 1) % 3)},
+    ),
+    "empty": (
+        spaces.Dict(cue=CUE, none=spaces.Box(0, 1, (0,))),
+        lambda cue: {"cue": ONE_HOT[cue], "none": np.zeros(0)},
+    ),
     "stack": picture((2, 20, 24, 3), 255, np.uint8),
     "tiny": picture((4, 4, 3), 255, np.uint8),
     "codes": (spaces.Box(0, 255, (4, 4, 3), np.uint8), picture((4, 4, 3), 9, np.uint8)[1]),
@@ -101,6 +110,7 @@ ACTED = {
     "widest": (spaces.Box(-FLOAT_MAX, FLOAT_MAX), near(3)),
     "far": (spaces.Box(-np.inf, np.inf), near(20)),
     "positive": (spaces.Box(2, np.inf), near(3)),
+    "least": (spaces.Box(0, np.inf, (2,)), lambda action, cue: -action[0] - abs(action[1] - 2)),
 }
 MASKED = {
     "method": ("method", lambda no: allowed(3, no).astype(bool).tolist()),
@@ -155,6 +165,32 @@ def make_match(**kwargs):
     return Match(**kwargs)
 
 
+def doubled_cartpole():
+    return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: 2 * r)
+
+
+class Pausing(gymnasium.Wrapper):
+    """On every other step it pays 100, and leaves the game as it is."""
+
+    last = None
+
+    def step(self, action):
+        if self.last is not None:
+            seen, self.last = self.last, None
+            return seen, 100.0, False, False, {}
+        result = self.env.step(action)
+        self.last = None if result[2] else result[0]
+        return result
+
+
+class Maze(Match):
+    """Ends with a reward of 1 at the first match, so every episode has the same score."""
+
+    def step(self, action):
+        seen, reward, _, _, info = super().step(action)
+        return seen, reward, reward == 1, False, info
+
+
 class Squad(gymnasium.Env):
     """Two agents with tuple spaces. As `smac`, it has one reward, and methods for the rest."""
 
@@ -189,8 +225,12 @@ class Squad(gymnasium.Env):
 class Pair(pettingzoo.ParallelEnv):
     metadata, possible_agents, render_mode = {"name": "pair"}, ["agent_0", "agent_1"], None
 
-    def __init__(self):
+    def __init__(self, masks="dict"):
         self.squad = Squad()
+        if masks == "list":
+            self.action_masks = lambda: self.squad.masks
+        elif masks == "name":
+            self.action_masks = lambda agent: self.squad.masks[int(agent[-1])]
 
     def observation_space(self, agent):
         return CUE
@@ -217,6 +257,10 @@ class Pair(pettingzoo.ParallelEnv):
             dict.fromkeys(names, False),
             {n: {} for n in names},
         )
+
+
+def pair_in_turns():
+    return pettingzoo.utils.conversions.parallel_to_aec(Pair())
 
 
 class Tripled(pettingzoo.utils.BaseParallelWrapper):

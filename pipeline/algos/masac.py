@@ -151,7 +151,7 @@ class MASAC(TeamLearner):
 
         def soft_value(q: Tensor, index: Tensor) -> Tensor:
             """[2, K * M] with the expectation over the member's own choices."""
-            expected = (
+            expected: Tensor = (
                 (q * sample.probs[index]).sum(2) / self.branches if spec.branches else q[..., 0]
             )
             return expected + sample.entropy[index] @ alpha

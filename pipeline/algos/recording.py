@@ -41,4 +41,7 @@ class GroupRecordingActor(RecordingActor):
     """Stores what a group has gained, since pooling its members' copies would count it again."""
 
     def observe(self, step: Step, info: StepInfo) -> slice:
-        return self.table.add(replace(step, group_reward=info.group_gain), info)
+        if (shaped := step.shaped) is not None:  # [N, 2]: the agent's reward, and the group's
+            shaped = shaped.copy()
+            shaped[:, 1] -= step.group_reward - info.group_gain
+        return self.table.add(replace(step, group_reward=info.group_gain, shaped=shaped), info)

@@ -55,7 +55,8 @@ class ActionSpec:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     first: tuple[int, ...] = ()
-    assumed_bounds: bool = field(default=False, compare=False)  # where the game gave none
+    #: For each continuous action, whether the game left its low and its high bound open.
+    assumed_bounds: tuple[tuple[bool, bool], ...] = field(default=(), compare=False)
 
     @cached_property
     def middle(self) -> Array:

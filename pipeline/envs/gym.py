@@ -111,6 +111,8 @@ def _vector_form(one: Env, settings: ArenaSettings, behavior: str, seed: int) ->
     """Only if it is the same game as the single form, which the GIF is made with."""
     if not (one.spec and one.spec.vector_entry_point) or mask_method(one):
         return None
+    if not _registered(settings.id):  # A function may have wrapped or changed a stock game.
+        return None
     with explaining_kwargs(settings.kwargs):
         vector = gymnasium.make_vec(one.spec.id, settings.num_envs, **settings.kwargs)
     both = (vector.single_observation_space, vector.single_action_space)

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
-from pipeline.envs.masks import is_nested, mask_in, mask_method
+from pipeline.envs.masks import is_nested, mask_in, mask_method, mask_space
 from pipeline.envs.spaces import allowed_action
 from pipeline.envs.third_party import Report, number, status_of
 from pipeline.envs.wrappers import OwnRewards
@@ -64,6 +64,16 @@ class OneAgent(_Copy):
     def __init__(self, env: Any, own: OwnRewards | None, behavior: str, whole_games: bool) -> None:
         super().__init__(env, own, behavior)
         self._whole_games = whole_games
+        # Wrappers flatten or stack a mask along with the rest of the observation.
+        game = own.game if own else env
+        inner, outer = (mask_space(each.observation_space) for each in (game, env))
+        lost = inner is not None and inner != outer and game.action_space == env.action_space
+        self._mask_is_the_games = lost
+
+    def _mask(self, observation: Any, info: Any) -> Any:
+        if self.own_rewards and self._mask_is_the_games:
+            observation = self.own_rewards.observation
+        return super()._mask(observation, info)
 
     def spaces(self, agent: Hashable) -> tuple[Any, Any]:
         return self.env.observation_space, self.env.action_space
@@ -81,7 +91,7 @@ class OneAgent(_Copy):
         mask, score = self._mask(seen, info), None
         if own := self.own_rewards:
             # Of several objectives, only the wrapper can say what the score is.
-            score, resets = own.earned[0] if len(own.earned) == 1 else reward, own.resets
+            score, resets = reward if len(own.earned) > 1 else own.earned[0], own.resets
             own.earned.clear()
             if status and self._whole_games and not own.over:
                 following = self.env.reset()

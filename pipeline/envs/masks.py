@@ -25,7 +25,11 @@ def mask_in(observation: Any, info: Any) -> Any:
     return None
 
 
-def mask_method(env: Any) -> Callable[[], Any] | None:
+def mask_space(observations: Space) -> Any:
+    return mask_in(getattr(observations, "spaces", None), None)
+
+
+def mask_method(env: Any) -> Callable[..., Any] | None:
     """The outermost one, since Gymnasium's wrappers do not pass methods on."""
     while env is not None:
         for name in _METHODS:
@@ -65,7 +69,8 @@ def flat_mask(mask: Any, space: Space) -> Array:
             "allowed and 0 for the others, in one array or nested as the space is."
         )
     if isinstance(space, spaces.MultiBinary) and 2 * flat.size == _width(space):
-        return np.stack([flat != 1, flat != 0], 1).ravel()  # Gymnasium's: 0, 1, or 2 for either.
+        # Truth values say which switches may be on. Numbers are Gymnasium's: 0, 1, or 2 for either.
+        return np.stack([(flat != 1) | (flat.dtype == bool), flat != 0], 1).ravel()
     if flat.size != _width(space):
         raise PipelineError(
             f"An action mask has {flat.size} entries, but there are {_width(space)} discrete "

@@ -140,7 +140,12 @@ def read_part(path: Path, leaf: Space, how: Reading, example: Callable[[], Any] 
             if math.prod(layout[1:]) > _LARGE:
                 note += ". It is large, and a wrapper that shrinks it would save time"
             convert = (lambda images: np.moveaxis(images, -1, -3)) if last else np.asarray
-            return part(note, convert, layout, "image", "uint8" if _is_bytes(leaf) else "float32")
+            dtype = "uint8" if _is_bytes(leaf) else "float32"
+            floats = how.detect and dtype == "uint8" and np.issubdtype(leaf.dtype, np.floating)
+            if floats and example and 0 < np.max(own.of(example())) <= 1:
+                dtype = "float32"  # As bytes, it would be all zeros.
+                note += ". Its space goes up to 255, but its values are taken to end at 1"
+            return part(note, convert, layout, "image", dtype)
     return part(note, np.asarray, (math.prod(shape),))
 
 

@@ -1,5 +1,6 @@
 """PettingZoo environments, parallel or turn-based."""
 
+import inspect
 import re
 import warnings
 from collections import defaultdict
@@ -12,7 +13,7 @@ import pettingzoo
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
 from pipeline.envs.arenas import Arenas
-from pipeline.envs.masks import mask_in, mask_method
+from pipeline.envs.masks import is_nested, mask_in, mask_method
 from pipeline.envs.protocol import EnvContext, Environment
 from pipeline.envs.third_party import (
     ArenaSettings,
@@ -93,10 +94,11 @@ class _TurnRewards(BaseWrapper):  # type: ignore[misc]
 
 
 class _Agents:
-    one_reward = False
+    one_reward = takes_turns = False
 
     def __init__(self, env: Any, own: OwnRewards | None) -> None:
         self.env, self.own_rewards, self._mask_method = env, own, mask_method(env)
+        self._by_name = bool(self._mask_method and inspect.signature(self._mask_method).parameters)
 
     def _reset(self, seed: int) -> Any:
         if self.own_rewards:
@@ -104,11 +106,24 @@ class _Agents:
         return self.env.reset(seed=seed)
 
     def _report(self, agent: Hashable, seen: Any, info: Any, reward: Any, status: int) -> Report:
-        if (mask := mask_in(seen, info)) is None and self._mask_method and not status:
-            mask = self._mask_method()  # By agent, or for the one whose turn it is.
-            mask = mask[agent] if isinstance(mask, dict) and agent in mask else mask
+        if (mask := mask_in(seen, info)) is None and not status:
+            mask = self._asked_mask(agent)
         own = self.own_rewards.earned.pop(agent, 0.0) if self.own_rewards else None
         return Report(agent, seen, info, number(reward), status, mask, own)
+
+    def _asked_mask(self, agent: Hashable) -> Any:
+        """The method gives one agent's, or everyone's, or that of the agent whose turn it is."""
+        if self._mask_method is None:
+            return None
+        if self._by_name:
+            return self._mask_method(agent)
+        mask, agents = self._mask_method(), self.env.possible_agents
+        if isinstance(mask, dict):
+            return mask.get(agent, mask)
+        one_branch = isinstance(self.env.action_space(agent), gymnasium.spaces.Discrete)
+        listed = is_nested(mask) and len(mask) == len(agents)
+        listed = listed and (one_branch or not self.takes_turns)
+        return mask[agents.index(agent)] if listed else mask
 
     def spaces(self, agent: Hashable) -> tuple[Any, Any]:
         return self.env.observation_space(agent), self.env.action_space(agent)
@@ -126,8 +141,6 @@ class _Agents:
 
 
 class Parallel(_Agents):
-    takes_turns = False
-
     def reset(self, seed: int) -> list[Report]:
         observations, infos = self._reset(seed)
         self._seen = {agent: observations[agent] for agent in self.env.agents}

@@ -131,7 +131,8 @@ def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[st
     low: list[float] = []
     high: list[float] = []
     ranges: list[tuple[int, int]] = []
-    notes, assumed = [], False
+    assumed: list[tuple[bool, bool]] = []
+    notes = []
     for path, leaf in leaves(space):
         name = ".".join(["action", *map(str, path)])
         if not isinstance(leaf, _ACTIONS):
@@ -145,8 +146,9 @@ def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[st
         bottom, top = _closed(leaf, limit)
         low, high = low + bottom.ravel().tolist(), high + top.ravel().tolist()
         span = f"from {bottom.min():.4g} to {top.max():.4g}"
-        if (bottom != leaf.low).any() or (top != leaf.high).any():
-            assumed = True
+        sides = np.stack([bottom != leaf.low, top != leaf.high], -1).reshape(-1, 2)
+        assumed += map(tuple, sides.tolist())
+        if sides.any():
             notes.append(f"{name} lacks a bound, so it is kept {span}. env.action_limit sets that.")
         elif np.issubdtype(leaf.dtype, np.integer):
             notes.append(f"{name} is continuous {span}, and then rounded.")
@@ -155,7 +157,8 @@ def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[st
     first = tuple(first for first, _ in ranges)
     branches = tuple(count for _, count in ranges)
     first = first if any(first) else ()
-    return ActionSpec(len(low), branches, tuple(low), tuple(high), first, assumed), notes
+    opened = tuple(assumed) if np.any(assumed) else ()
+    return ActionSpec(len(low), branches, tuple(low), tuple(high), first, opened), notes
 
 
 def _closed(box: spaces.Box, limit: float | None) -> tuple[Array, Array]:

@@ -64,6 +64,8 @@ class OwnRewards:
     def __init__(self) -> None:
         self.earned: dict[Hashable, float] = defaultdict(float)
         self.resets, self.over = 0, False
+        self.game: Any = None
+        self.observation: Any = None  # the game's latest
 
     def add(self, rewards: Mapping[Hashable, Any]) -> None:
         for agent, reward in rewards.items():
@@ -73,15 +75,17 @@ class OwnRewards:
 class GymRewards(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any], own: OwnRewards) -> None:
         super().__init__(env)
-        self._own = own
+        self._own, own.game = own, env
 
     def reset(self, **options: Any) -> Any:
         self._own.resets += 1
         self._own.earned.clear()
-        return self.env.reset(**options)
+        first = self.env.reset(**options)
+        self._own.observation = first[0]
+        return first
 
     def step(self, action: Any) -> Any:
-        result = _, _, _, _, _ = self.env.step(action)
+        result = self._own.observation, _, _, _, _ = self.env.step(action)
         self._own.over = bool(np.all(np.logical_or(result[2], result[3])))
         if result[1] is not None:
             self._own.add(dict(enumerate(np.ravel(result[1]))))  # type: ignore[call-overload]

@@ -49,7 +49,8 @@ class Evidence:
         self.steps = self.ticks = self.episodes = self.lives = self.oldest = 0
         self.sensors = [SensorRange(sensor) for sensor in spec.sensors]
         self._unvaried = True
-        self.rewarded = False
+        self.rewarded = self.reshaped = False  # The second says that wrappers change the reward.
+        self.shortest, self.longest = np.inf, 0  # of single episodes
         self.worst, self.best = np.inf, -np.inf  # of single episodes
         self.paid_groups = self.paid_without_a_member = 0
         self.blocks: list[Block] = []  # since the lesson last changed
@@ -86,6 +87,8 @@ class Evidence:
         self.steps, self.lives = self.steps + len(step) - step.ended, self.lives + step.ended
         if not self.rewarded:
             self.rewarded = bool(step.reward.any() or step.group_reward.any())
+        if step.shaped is not None and not self.reshaped:
+            self.reshaped = not np.array_equal(step.shaped.T, (step.reward, step.group_reward))
         if self._unvaried:
             for seen, values in self._by_sensor(step.obs):
                 seen.first = values[0].copy() if seen.first is None else seen.first
@@ -98,6 +101,9 @@ class Evidence:
     def score(self, episodes: Episodes, step: Step, info: StepInfo, phase: int) -> None:
         """Episodes that have just ended. Only those that began in this `phase` are compared."""
         self.episodes += len(episodes)
+        if self.longest <= self.shortest:
+            self.shortest = min(self.shortest, episodes.length.min(initial=2**31))
+            self.longest = max(self.longest, episodes.length.max(initial=0))
         if not self.credits_groups and step.group_reward.any():
             paid = episodes.last[step.group_reward[episodes.last] != 0]
             present = (info.episode[: step.ended, None] == info.episode[paid]).sum(0)
@@ -131,7 +137,7 @@ class Evidence:
     def _sample(self, step: Step, info: StepInfo, rows: slice | None) -> None:
         self.oldest = max(self.oldest, int(info.age.max()))
         for seen, values in self._by_sensor(step.obs):
-            if seen.sensor.dtype == "float32":
+            if seen.sensor.dtype == "float32" and values.size:
                 seen.low, seen.high = min(seen.low, values.min()), max(seen.high, values.max())
         table, actions = self.learner.table, self.spec.actions
         if actions.continuous and rows is not None:

@@ -52,8 +52,8 @@ def no_reward(e: Evidence) -> str | None:
 
 
 def constant_reward(e: Evidence) -> str | None:
-    """A policy that was trained before may simply be perfect."""
-    same = e.best - e.worst <= 1e-6 * abs(e.best) and e.episodes >= 100
+    """A trained policy may simply be perfect. With a discount, the same score sooner is better."""
+    same = e.best - e.worst <= 1e-6 * abs(e.best) and e.episodes >= 100 and e.longest == e.shortest
     if not (same and e.rewarded and e.fresh and e.steps >= e.patience and _only_the_reward(e)):
         return None
     return (
@@ -95,7 +95,8 @@ def actions_at_bounds(e: Evidence) -> str | None:
     if len(actions) < 60:
         return None
     high, low = (actions > 0.99).mean(0), (actions < -0.99).mean(0)
-    if e.spec.actions.assumed_bounds and (share := (high + low).max()) > 0.2:
+    assumed = np.array(e.spec.actions.assumed_bounds)  # [continuous, 2], or empty
+    if assumed.size and (share := (np.stack([low, high], 1) * assumed).sum(1).max()) > 0.2:
         return (
             f"{share:.0%} of the latest actions are at a limit that the game did not set. Give "
             "its action space true bounds, or raise env.action_limit."
@@ -114,7 +115,7 @@ def _only_the_reward(e: Evidence) -> bool:
     return (
         isinstance(algo, ReinforcementSettings)
         and set(algo.reward_signals) == {"extrinsic"}
-        and not algo.behavioral_cloning
+        and not (algo.behavioral_cloning or e.reshaped)
     )
 
 

@@ -17,7 +17,8 @@ class LessonWatch:
 
     def lesson_out_of_reach(self, progress: float) -> str | None:
         schedule, points = self._schedule, self._points
-        if schedule.level != self._level:
+        # Another list's new lesson empties this one's window too.
+        if schedule.level != self._level or (points and len(schedule.window) < points[-1][2]):
             self._level, points[:] = schedule.level, []
         if (criteria := schedule.criteria) is None or not schedule.window:
             return None

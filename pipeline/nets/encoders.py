@@ -94,7 +94,8 @@ class EntityEncoder(nn.Module):
         )
 
     def forward(self, lists: Sequence[Tensor], context: Tensor | None) -> Tensor:
-        if lists[0].is_cpu and not torch.jit.is_tracing():  # Asking a GPU would mean a wait.
+        # Asking a GPU would mean a wait.
+        if lists[0].is_cpu and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             lists = [_without_padding(x) for x in lists]
         width, count = self.width, sum(int(x.shape[1]) for x in lists)
         tokens = torch.cat([embed(x) for embed, x in zip(self.embeddings, lists, strict=True)], 1)

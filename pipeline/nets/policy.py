@@ -57,7 +57,8 @@ class Policy(nn.Module):
             else:
                 self.log_std = nn.Parameter(torch.zeros(1, actions.continuous))
                 if actions.assumed_bounds:  # Those are generous, so explore by 1 in its units.
-                    self.log_std.data -= torch.tensor(actions.reach / CLIP).clamp(min=1).log()
+                    wide = torch.tensor(actions.reach / CLIP).clamp(min=1).log()
+                    self.log_std.data -= wide * torch.tensor(actions.assumed_bounds).any(1)
         if actions.branches:
             self.logits = linear(self.width, actions.choices, 0.1)
 

@@ -92,7 +92,7 @@ class Run:
         return self._open_journal
 
     @property
-    def findings(self) -> list[dict[str, str]]:
+    def findings(self) -> list[dict[str, Any]]:
         return list(self._summary.get("findings", ()))
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:

@@ -22,6 +22,7 @@ from pipeline.training.trainer import Trainer
 log = logging.getLogger(__name__)
 #: The requests that a collector holds: one that it plays, and one so that it need not wait.
 DEPTH = 2
+_AHEAD = DEPTH + 1  # segments, with the one that the trainer is taking in
 _MOST_STARTS = 2**16
 
 
@@ -168,11 +169,11 @@ class Asynchronous(Rollout):
         return request
 
     def _segment_steps(self) -> int:
-        """So that all the open requests together come to `max_lag` of the smallest rollout."""
+        """So that all the segments ahead together come to `max_lag` of the smallest rollout."""
         learners = [each.learner for each in self.trainer.behaviors.values()]
         size = min((each.rollout_size or 0 for each in learners if not each.finished), default=0)
         ahead = self.trainer.settings.max_lag * size
-        return max(int(ahead / DEPTH / len(self.links)), self.least_steps)
+        return max(int(ahead / _AHEAD / len(self.links)), self.least_steps)
 
     def _opponents_of(self, link: Link) -> dict[str, set[int]]:
         found: dict[str, set[int]] = defaultdict(set)
@@ -229,7 +230,7 @@ class Asynchronous(Rollout):
         learner, settings = self.trainer.behaviors[name].learner, self.trainer.settings
         if not learner.rollout_size or len(self.links) < 2:
             return False
-        ahead = DEPTH * len(self.links) * self._largest_segment / learner.rollout_size
+        ahead = _AHEAD * len(self.links) * self._largest_segment / learner.rollout_size
         old = learner.version - version > max(settings.max_lag, ahead) + 2
         if old and not self._warned:
             self._warned = True

@@ -20,7 +20,15 @@ class Findings:
         self._lessons = [LessonWatch(s) for s in schedules if isinstance(s, LessonSchedule)]
         # A larger budget is a reason to resume, and it answers these two.
         answered = ("too_few_updates", "lesson_out_of_reach")
-        self._said = [each for each in run.findings if each["kind"] not in answered]
+        settings = trainer.settings
+        algos = [algo for algo in (settings.algo, *settings.behaviors.values()) if algo]
+        budgets = [algo.max_steps or settings.max_steps for algo in algos]
+        self._budget = settings.max_ticks or max(budgets, default=0)
+        self._said = [
+            each
+            for each in run.findings
+            if each["kind"] not in answered or each["budget"] >= self._budget
+        ]
         run.summarise(findings=self._said)
 
     def check(self) -> None:
@@ -43,6 +51,6 @@ class Findings:
     def _say(self, kind: str, prefix: str, message: str) -> None:
         if not any(e["kind"] == kind and e["message"].startswith(prefix) for e in self._said):
             log.warning("Step %s, %s. %s%s", f"{self._trainer.steps:,}", kind, prefix, message)
-            self._said.append({"kind": kind, "message": prefix + message})
+            self._said.append({"kind": kind, "message": prefix + message, "budget": self._budget})
             self._run.summarise(findings=self._said)
             self._run.describe()

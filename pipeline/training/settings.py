@@ -17,6 +17,7 @@ from pipeline.settings import Count, Natural, Positive, Settings, invalid, merge
 from pipeline.tracking.run import TrackingSettings
 
 log = logging.getLogger(__name__)
+_MAX_LAG = 0.5
 
 
 class EvaluationSettings(Settings):
@@ -72,7 +73,7 @@ class RunSettings(Settings):
     # These have defaults, since the first release's runs do not name them.
     fast_paths: bool = True
     rollout: Literal["lockstep", "overlap", "ray"] = "lockstep"
-    max_lag: Positive = 0.5
+    max_lag: Positive = _MAX_LAG
     ray: RaySettings = RaySettings()
     evaluation: EvaluationSettings
     tracking: TrackingSettings
@@ -132,6 +133,8 @@ class RunSettings(Settings):
             raise invalid("rollout", f"each of Ray's collectors starts its own game, {obstacle}.")
         if self.rollout != "ray" and self.ray != RaySettings():
             raise invalid("ray", "only rollout=ray reads these.")
+        if self.rollout == "lockstep" and self.max_lag != _MAX_LAG:
+            raise invalid("max_lag", f"lockstep has no lag. Keep {_MAX_LAG}, or set rollout.")
         if self.env is None and not self.demos:
             raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
         return self

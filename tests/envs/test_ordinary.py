@@ -46,11 +46,55 @@ def test_gymnasiums_mask_for_switches_is_read_as_it_samples_it():
     assert flat_mask(np.int8([0, 1, 2]), spaces.MultiBinary(3)).tolist() == [1, 0, 0, 1, 1, 1]
 
 
+def test_truth_values_for_switches_say_which_may_be_on():
+    assert flat_mask([True, False], spaces.MultiBinary(2)).tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "gymnasium.wrappers.FlattenObservation",
+        "{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}",
+    ],
+)
+def test_a_mask_in_the_observation_outlasts_wrappers(wrapper):
+    line = f"{MATCH} env.kwargs.show=masked env.wrappers=[{wrapper}]"
+    (table,) = collect(environment(line), 12).values()
+    assert (table["mask"].sum(1) == 2).all()
+
+
+@pytest.mark.parametrize("masks", ["dict", "list", "name"])
+def test_pettingzoos_method_gives_masks_in_any_form(masks):
+    line = f"env=pettingzoo env.id=ordinary.Pair env.kwargs.masks={masks}"
+    (table,) = collect(environment(line), 8).values()  # The game asserts that they are kept to.
+    assert (table["mask"].sum(1) == 2).all()
+
+
+def test_a_function_that_wraps_a_stock_game_is_not_replaced_by_its_vector_form():
+    (table,) = collect(environment(GYM + "ordinary.doubled_cartpole"), 4).values()
+    assert set(table["reward"]) == {0, 2}
+
+
+def test_a_step_that_a_wrapper_answers_itself_scores_nothing():
+    made = advance(trainer(MATCH + "env.kwargs.pay=always env.wrappers=[ordinary.Pausing]"), 700)
+    assert set(made.behaviors["Match"].recent) == {10}
+
+
+def test_a_wrapper_does_not_multiply_a_turn_based_groups_reward():
+    line = "algo=coma env=pettingzoo env.id=ordinary.pair_in_turns env.num_envs=1 env.groups=kind env.shared_reward=sum "
+    plain, wrapped = (
+        learner_of(advance(trainer(line + more), 200)).table["group_reward"].sum()
+        for more in ("", "env.wrappers=[pettingzoo.utils.BaseWrapper]")
+    )
+    assert plain == wrapped > 0
+
+
 @pytest.mark.parametrize(
     ("line", "sensor"),
     [
         ("floats", ("image", (3, 20, 24), "float32")),
         ("floats255", ("image", (3, 20, 24), "uint8")),
+        ("dim", ("image", (3, 40, 40), "float32")),
         ("stack", ("image", (6, 20, 24), "uint8")),
         ("tiny", ("image", (3, 4, 4), "uint8")),
         ("codes", ("vector", (48,), "float32")),
@@ -136,6 +180,7 @@ def test_an_id_a_class_and_a_function_give_the_same_game(name):
         (GYM + "ordinary.Pair", "set env=pettingzoo"),
         (GYM + "ordinary.Mtach", "env.id: cannot import"),
         ("env=pettingzoo env.id=ordinary.Match", "Set env=gym"),
+        (MATCH + "max_lag=2", "lockstep has no lag"),
         (MATCH + "env.kwargs.pay=none", "the reward None. Return one number"),
         (MATCH + "env.kwargs.mask=logits", "Give 1 for each choice"),
         (MATCH + "env.ignore=[observation]", "Nothing is left to observe"),

@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import pipeline
 from helpers import SMALL, stage, train, values
 from pipeline.files import read_json
+from pipeline.findings.lessons import LessonWatch
 from pipeline.tracking.store import connect, store_uri
 from pipeline.training.reporter import Reporter
 
@@ -88,6 +90,41 @@ def test_a_sound_run_has_none_and_logs_its_diagnostics():
     )
     assert read_json(result.folder / "summary.json")["findings"] == []
     assert 0 < values(result, "Policy/Clip Fraction")[0] < 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "env.id=ordinary.Maze",
+        "env.kwargs.show=empty",
+        "env.kwargs={act:least,length:1}",
+        "env.kwargs.pay=nothing env.wrappers=[ordinary.Pausing]",
+    ],
+)
+def test_a_game_that_only_looks_broken_raises_none(line):
+    result = train(f"{MATCH} {SMALL} algo.learning_rate=0.01 max_steps=9000 {line}")
+    assert read_json(result.folder / "summary.json")["findings"] == []
+
+
+def test_a_lesson_is_watched_afresh_when_another_list_empties_its_window():
+    criteria = SimpleNamespace(min_lesson_length=100, measure="reward", threshold=0.5)
+    lessons = [SimpleNamespace(name="a")]
+    schedule = SimpleNamespace(level=0, criteria=criteria, lessons=lessons, name="l", window=[])
+    watch = LessonWatch(schedule)
+    for percent in range(30):
+        schedule.window = [1.0] * (1 + 4 * (percent % 14))
+        assert watch.lesson_out_of_reach(percent / 100) is None
+
+
+def test_only_a_larger_budget_answers_a_finding_about_the_budget():
+    def kinds():
+        return [each["kind"] for each in read_json(result.folder / "summary.json")["findings"]]
+
+    result = train(f"{MATCH} {SMALL} algo.buffer_size=256 algo.batch_size=256 max_steps=4200")
+    stage(f"resume={result.folder} max_steps=4200")
+    assert kinds() == ["too_few_updates"]
+    stage(f"resume={result.folder} max_steps=9000")
+    assert kinds() == []
 
 
 def test_explained_variance_is_one_where_the_return_can_be_known_and_zero_where_it_is_noise():
