@@ -151,10 +151,10 @@ class MASAC(TeamLearner):
 
         def soft_value(q: Tensor, index: Tensor) -> Tensor:
             """[2, K * M] with the expectation over the member's own choices."""
-            expected: Tensor = (
+            expected = (
                 (q * sample.probs[index]).sum(2) / self.branches if spec.branches else q[..., 0]
             )
-            return expected + sample.entropy[index] @ alpha
+            return torch.add(expected, sample.entropy[index] @ alpha)
 
         with torch.no_grad():
             index, present, weight, fresh = moment(batch.next_members, batch.deciding)
