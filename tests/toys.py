@@ -423,3 +423,11 @@ class Privileged(Solo):
 
     def pay(self, actions):
         return self.secret
+
+
+class LuringCorridor(Corridor):
+    """A step left pays a little, so a learner that follows the reward alone stays at the start."""
+
+    def pay(self, actions):
+        super().pay(actions)
+        return 0.01 * (self.secret == 0)

@@ -86,10 +86,11 @@ def test_every_kind_of_sensor(task, algo):
 
 @pytest.mark.parametrize("signal", [None, "curiosity", "rnd"])
 def test_novelty_leads_down_a_corridor(signal):
-    line = f"{toy('Corridor')} {LEARNERS['ppo']} max_steps=8000 algo.network.normalize=false "
+    line = f"{toy('LuringCorridor')} {SMALL} algo=ppo max_steps=8000 algo.network.normalize=false "
+    line += "algo.learning_rate=0.003 algo.beta=0.02 "
     if signal:
         own = f"algo.reward_signals.{signal}"
-        line += f"{own}.strength=1 {own}.network.hidden_units=32 {own}.network.normalize=false"
+        line += f"{own}.strength=3 {own}.network.hidden_units=32 {own}.network.normalize=false"
     made, furthest = trainer(line), 0
     while not made.finished:
         made.tick()
