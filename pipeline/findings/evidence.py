@@ -76,7 +76,8 @@ class Evidence:
         blocks = self.blocks
         judged = self.fresh and not (self.has_rivals or self._phase) and len(blocks) > 3
         gained = any(block.exceeds(blocks[0], 2) for block in blocks[-3:])
-        return judged and self.steps >= self.patience and not gained
+        only_speed_counts = self.best == self.worst != 0 and self.longest > self.shortest
+        return judged and self.steps >= self.patience and not (gained or only_speed_counts)
 
     def recent(self, metric: str, count: int) -> list[float]:
         """Its values in the latest `count` updates, or none if there have been fewer."""

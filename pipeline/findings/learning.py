@@ -65,6 +65,8 @@ def too_few_updates(e: Evidence) -> str | None:
     planned = e.learner.gradient_steps_in(round(e.budget))
     if planned is None or planned >= _FEW_GRADIENT_STEPS or not e.fresh:
         return None
+    if e.learner.finished and not planned:  # The end of the run says that it has learnt nothing.
+        return None
     return (
         f"{e.budget:,.0f} steps allow only {planned} gradient steps, and most games need "
         "thousands. Raise the budget, or lower buffer_size and batch_size, or steps_per_update."
