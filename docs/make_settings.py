@@ -21,7 +21,10 @@ SECTIONS = [
     ("Every algorithm but `bc`", "algo/shared/rewards", "", "algo."),
     ("`algo=ppo`, `mappo` and `coma`", "algo/ppo", "", "algo."),
     ("`algo=qmix` and `vdn`", "algo/qmix", "", "algo."),
-    *((f"`algo={n}`", f"algo/{n}", "", "algo.") for n in ("coma_2018", "sac", "masac", "bc")),
+    *(
+        (f"`algo={name}`", f"algo/{name}", "", "algo.")
+        for name in ("coma_2018", "sac", "masac", "auto", "bc")
+    ),
     ("Memory", "blocks", "memory", "algo.network.memory."),
     ("Reward signals", "blocks", "reward_signals", "algo.reward_signals."),
     ("Cloning beside another learner", "blocks", "behavioral_cloning", "algo.behavioral_cloning."),

@@ -57,13 +57,16 @@ class AlgoSettings(Component):
         return f"{self.name} trains one behaviour at a time"
 
     @model_validator(mode="after")
-    def _a_sequence_fits_a_batch(self) -> Self:
+    def _consistent(self) -> Self:
+        self._check()  # Pydantic would run this validator even where a subclass overrode it.
+        return self
+
+    def _check(self) -> None:
         if self.network.sequence_length > self.batch_size:
             raise invalid(
                 "network.memory.sequence_length",
                 f"should be at most batch_size ({self.batch_size}).",
             )
-        return self
 
 
 AnyAlgoSettings = Annotated[AlgoSettings, BeforeValidator(as_declared_by_target(AlgoSettings))]

@@ -93,7 +93,7 @@ def _algo(trainer: Block) -> Block:
         | trainer["hyperparameters"]
     )
     algo |= {key: trainer[key] for key in ("max_steps", "summary_freq", "self_play")}
-    sizes = algo["batch_size"], algo["buffer_size"]
+    sizes = algo["batch_size"], algo.get("buffer_size")
     if all(isinstance(size, int | float) for size in sizes) and sizes[0] > sizes[1] > 0:
         log.warning("batch_size (%d) is above buffer_size (%d), which is raised to it.", *sizes)
         algo["buffer_size"] = sizes[0]

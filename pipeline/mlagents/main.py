@@ -71,6 +71,7 @@ def _run(
     from pipeline.persistence.sources import is_from_mlagents
     from pipeline.stages.train import train
     from pipeline.stages.ui import how_to_open
+    from pipeline.training.auto import as_chosen
     from pipeline.training.steering import with_steered
 
     where = Checkpointing.parse(resolved["checkpoint_settings"], "checkpoint_settings")
@@ -116,8 +117,10 @@ def _run(
         require_run(Path(settings.init_from), "--initialize-from")
     if resuming:
         require_run(source, "--resume")
+    if resuming and is_run(folder):
+        settings = as_chosen(settings, saved_config(folder))
     if where.inference:
-        play_until_stopped(settings, str(source) if resuming else None)
+        play_until_stopped(as_chosen(settings, None), str(source) if resuming else None)
         return settings
     aside = None if resuming else set_aside(folder, where.force)
     if aside and settings.init_from == str(folder):  # It starts again from its own weights.

@@ -21,6 +21,7 @@ from pipeline.seeds import derived_seed
 from pipeline.stages.results import publish, publish_models
 from pipeline.tracking.folder import SUMMARY, locked, new_folder
 from pipeline.tracking.run import Identity, open_run
+from pipeline.training import auto
 from pipeline.training.overlap import Overlap
 from pipeline.training.reporter import Listener
 from pipeline.training.rollout import Lockstep, Rollout
@@ -46,18 +47,22 @@ def train(
         with locked(folder):
             checkpoint = checkpoints.read_latest(folder)
     if checkpoint:
+        settings = auto.as_chosen(settings, checkpoint["settings"])
         _refuse_fixed_changes(checkpoint, settings)
     else:
         own = (algo.init_from for algo in (settings.algo, *settings.behaviors.values()) if algo)
         for source in filter(None, {settings.continue_from, settings.init_from, *own}):
             mlagents_runs.check(source)
-    is_new, config = folder is None, settings.plain()
+    is_new = folder is None
     folder = folder or new_folder(settings.output_dir, settings.name)
     with contextlib.ExitStack() as stack:
         # Before the run opens, so that a mistake leaves nothing in the store.
         try:
             env = _environment(settings, folder, checkpoint["steps"] if checkpoint else 0)
             stack.callback(env.close)
+            if auto.is_pending(settings):
+                settings = _chosen(settings, env, folder)
+            config = settings.plain()
             rollout = _rollout(Trainer(settings), env, folder)
             stack.callback(rollout.close)
             rollout.add_new_behaviors(checkpoint)
@@ -99,6 +104,14 @@ def train(
                     log.info("To go on from the last checkpoint: %s", how)
                 raise
     return read_json(folder / SUMMARY) | {"folder": str(folder)}
+
+
+def _chosen(settings: RunSettings, env: Environment, folder: Path) -> RunSettings:
+    """A cheap game is tried in a copy, so that the chosen settings give the very same run."""
+    if settings.env and (settings.env.copies_are_processes or settings.env.obstacle_to_copies):
+        return auto.settle(settings, env)
+    with contextlib.closing(_environment(settings, folder, 0)) as copy:
+        return auto.settle(settings, copy)
 
 
 def _rollout(trainer: Trainer, env: Environment, folder: Path) -> Rollout:

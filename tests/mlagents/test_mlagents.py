@@ -52,6 +52,14 @@ def test_an_algorithm_that_ml_agents_lacks_gets_our_defaults(dry):
     assert found["behaviors"]["Rescue"] == settings(line).algo.plain()
 
 
+def test_auto_chooses_once_the_game_is_seen_and_a_resume_keeps_its_choice(said):
+    text = "behaviors:\n  Reach:\n    trainer_type: auto\n    max_steps: 500000"
+    learn(text=text)
+    assert "algo=sac" in said.text
+    learn("--resume", steps=900, text=text)
+    assert said.text.count("In place of algo=auto") == 1
+
+
 def test_what_ml_agents_takes_is_taken(dry, said):
     text = (
         FILE.replace("0.0003", "0").replace("size: 64", "size: 512")
