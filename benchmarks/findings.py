@@ -19,12 +19,17 @@ import pipeline
 from common import BARE, OFFLINE, PLAYER, measured, scratch, trained
 from pipeline.findings.evidence import Evidence
 from pipeline.settings import CONF
+from pipeline.tracking.journal import curves
 from pipeline.training.findings import Findings
+from pipeline.training.runner import Runner
 
 TESTS = PLAYER.parent
 GAMES = {"dungeon": "", "baton": "env=baton"}  # Soccer has a preset.
 PRESETS = {path.stem: f"preset={path.stem}" for path in sorted(CONF.glob("preset/*.yaml"))}
 SCENES = [path.stem for path in sorted(PLAYER.glob("configs/*.yaml"))]
+#: These take from half an hour to many hours, so they are stopped after so many steps. Their budget
+#: stays as it is, and all but `atari` pass the point from which every rule is awake.
+LONG = {"atari": 30_000, "foraging_qmix": 7e5, "warehouse": 1.1e6, "wide_foraging": 1.1e6}
 
 
 def broken(folder: Path) -> None:
@@ -53,6 +58,13 @@ def sound(name: str, seed: int, folder: Path) -> None:
         text = measured([*race, f"--seed={seed}", f"--keep={folder}"])[0]
         run = json.loads((folder / "race" / "summary.json").read_text())
         score = float(re.findall(r'"final_score": ([^,]*)', text)[0])
+    elif name in LONG:
+        enough = property(lambda runner: runner.trainer.steps >= LONG[name])
+        with patch.object(Runner, "finished", enough):
+            line = f"{PRESETS[name]} {BARE} seed={seed}"
+            result = pipeline.train(*line.split(), output_dir=folder)
+        run = json.loads((result.folder / "summary.json").read_text())
+        score = curves(result.folder)["Environment/Return"][-1][1]
     else:
         run = trained(f"{(GAMES | PRESETS)[name]} {OFFLINE} seed={seed}", folder)
         score = run["eval_return"]

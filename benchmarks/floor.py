@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from common import settings_of
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
+from pipeline.fast import switch
 from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
 
@@ -36,6 +37,14 @@ def peak_rate() -> float:
     return 2 * 512**3 / min(times)
 
 
+def start(line: str, fast_paths: bool) -> Lockstep:
+    settings, switch.enabled = settings_of(f"{line} device=cpu threads=1"), fast_paths
+    context = EnvContext(0, settings.curriculum.names)
+    rollout = Lockstep(Trainer(settings), make_environment(settings.env, context))
+    rollout.add_new_behaviors()
+    return rollout
+
+
 def one_update(rollout: Lockstep) -> tuple[float, int]:
     """Play until the learner updates. Returns that update's seconds and gradient steps."""
     trainer = rollout.trainer
@@ -53,11 +62,10 @@ def main() -> None:
     rate = peak_rate()
     print(f"{rate / 1e9:.0f} GFLOP/s. Microseconds a gradient step, with its share of the rest:")
     for name, line in WORK.items():
-        settings = settings_of(f"{line} device=cpu threads=1")
-        context = EnvContext(0, settings.curriculum.names)
-        rollout = Lockstep(Trainer(settings), make_environment(settings.env, context))
-        rollout.add_new_behaviors()
+        rollout = start(line, fast_paths=True)
         seconds, steps = min(one_update(rollout) for _ in range(4))
+        rollout = start(line, fast_paths=False)  # The counter cannot see NumPy's products.
+        one_update(rollout)
         with FlopCounterMode(display=False) as counter:
             counted = one_update(rollout)[1]
         ours, floor = 1e6 * seconds / steps, 1e6 * counter.get_total_flops() / counted / rate
