@@ -61,7 +61,7 @@ def sound(name: str, seed: int, folder: Path) -> None:
     elif name in LONG:
         enough = property(lambda runner: runner.trainer.steps >= LONG[name])
         with patch.object(Runner, "finished", enough):
-            line = f"{PRESETS[name]} {BARE} seed={seed}"
+            line = f"{PRESETS[name]} {OFFLINE} evaluation.final_episodes=0 seed={seed}"
             result = pipeline.train(*line.split(), output_dir=folder)
         run = json.loads((result.folder / "summary.json").read_text())
         score = curves(result.folder)["Environment/Return"][-1][1]
