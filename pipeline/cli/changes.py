@@ -13,6 +13,11 @@ Place = tuple[str | int, ...]
 
 def apply_changes(values: dict[str, Any], changes: dict[str, Any]) -> None:
     """`changes` are by dotted key. A whole block goes in before the keys inside it."""
+    if "rollout" in changes:  # The settings that only the old one reads go with it.
+        if changes["rollout"] != "ray":
+            values.pop("ray", None)
+        if changes["rollout"] == "lockstep":
+            values.pop("max_lag", None)
     for key, value in sorted(changes.items(), key=lambda change: change[0].count(".")):
         place = tuple(key.split("."))
         if key == "preset":

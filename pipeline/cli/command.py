@@ -131,6 +131,10 @@ class Command:
             counts = typed.keys() & {"evaluation.episodes", "evaluation.final_episodes"}
             if stage.stage == "evaluate" and counts:
                 raise PipelineError(f"{min(counts)}: stage=evaluate takes episodes=N instead.")
+        if "rollout" in map(key_of, overrides):  # Or `auto` would take lockstep for the default.
+            for block in (values["algo"], *(values.get("behaviors") or {}).values()):
+                if isinstance(block, dict) and block.get("name") == "auto":
+                    block["overlap"] = False
         try:
             return cls(stage, RunSettings.parse(values), folder, demos, overrides)
         except PipelineError as error:

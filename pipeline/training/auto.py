@@ -98,24 +98,29 @@ def choose(settings: AutoSettings, game: Game, steps: int) -> Block:
 
 
 def is_pending(settings: RunSettings) -> bool:
+    return bool(_autos(settings))
+
+
+def _autos(settings: RunSettings) -> list[AutoSettings]:
     algos = (settings.algo, *settings.behaviors.values())
-    return any(isinstance(algo, AutoSettings) for algo in algos)
+    return [algo for algo in algos if isinstance(algo, AutoSettings)]
+
+
+def _may_overlap(settings: RunSettings) -> bool:
+    return settings.rollout == "lockstep" and all(auto.overlap for auto in _autos(settings))
 
 
 def settle(settings: RunSettings, env: Environment) -> RunSettings:
     """Play `env` a little, and replace each `auto` by its choice. Teammates get the same one."""
     assert settings.env is not None
-    autos = [
-        a for a in (settings.algo, *settings.behaviors.values()) if isinstance(a, AutoSettings)
-    ]
-    game = _probe(settings, env)
+    autos, game = _autos(settings), _probe(settings, env)
     steps = max(auto.max_steps or settings.max_steps for auto in autos)
     steps = round(settings.max_ticks * game.agents) if settings.max_ticks else steps
     choice = choose(max(autos, key=lambda auto: auto.has_add_ons), game, steps)
     defaults = _defaults(choice["name"])
     elsewhere = settings.env.copies_are_processes or settings.env.num_workers > 0
-    overlap = elsewhere and game.seconds >= _SLOW and all(auto.overlap for auto in autos)
-    rollout = "overlap" if overlap and settings.rollout == "lockstep" else settings.rollout
+    overlap = elsewhere and game.seconds >= _SLOW and _may_overlap(settings)
+    rollout = "overlap" if overlap else settings.rollout
     kept = flattened(autos[0].over(merged(defaults, choice)))
     words = [
         f"algo.{key}={kept[key]}" for key in flattened(choice) if key != "name" and key in kept
@@ -136,7 +141,7 @@ def as_chosen(settings: RunSettings, stored: Mapping[str, Any] | None) -> RunSet
         return _replaced(settings, lambda _: _defaults("ppo"), settings.rollout)
     blocks = [stored["algo"], *stored["behaviors"].values()]
     fallback = next(block for block in blocks if block)
-    rollout = stored.get("rollout") if settings.rollout == "lockstep" else None
+    rollout = stored.get("rollout") if _may_overlap(settings) else None
     return _replaced(
         settings, lambda name: stored["behaviors"].get(name, fallback), rollout or settings.rollout
     )

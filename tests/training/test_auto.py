@@ -59,3 +59,14 @@ def test_a_resume_with_a_larger_budget_keeps_the_choice():
     stored = saved_config(result.folder)
     assert as_chosen(settings(MATCH + "max_steps=1e6"), stored).algo.plain() == stored["algo"]
     assert stored["algo"]["name"] == "sac"
+
+
+@pytest.mark.parametrize(
+    ("given", "rollout"),
+    [("", "overlap"), ("rollout=lockstep", "lockstep"), ("algo.overlap=false", "lockstep")],
+)
+def test_a_slow_game_in_another_process_is_overlapped_unless_told(given, rollout, monkeypatch):
+    monkeypatch.setattr("pipeline.training.auto._SLOW", 0)
+    line = f"{MATCH} env.num_workers=1 "
+    assert chosen(line + given).rollout == rollout
+    assert as_chosen(settings(line + given), chosen(line).plain()).rollout == rollout

@@ -29,6 +29,7 @@ from helpers import (
     weights,
 )
 from pipeline.algos.ppo import PPO
+from pipeline.cli.changes import apply_changes
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
 from pipeline.mlagents.main import run
@@ -38,6 +39,7 @@ from pipeline.training import machine
 from pipeline.training.asynchronous import Asynchronous
 from pipeline.training.remote import RemoteCollector
 from pipeline.training.rollout import Lockstep
+from pipeline.training.settings import RunSettings
 from pipeline.training.trainer import Trainer
 from team_games import game
 
@@ -187,6 +189,14 @@ def test_a_seed_repeats_and_any_rollout_resumes_another(task):
     assert torch.equal(weights(first.folder), weights(second.folder))
     for steps, rollout in [(1500, "lockstep"), (1800, "overlap")]:
         assert stage(f"resume={first.folder} max_steps={steps} rollout={rollout}")["steps"] >= steps
+
+
+def test_a_resume_drops_the_settings_of_the_rollout_that_it_leaves():
+    run = train(f"{toy('Graded')} {SMALL} algo=ppo rollout=overlap max_lag=1 max_steps=300")
+    assert stage(f"resume={run.folder} max_steps=600 rollout=lockstep")["steps"] >= 600
+    on_ray = settings("rollout=ray ray.address=127.0.0.1:6379 max_lag=1").plain()
+    apply_changes(on_ray, {"rollout": "overlap"})
+    assert RunSettings.parse(on_ray) == settings("rollout=overlap max_lag=1")
 
 
 def test_several_collectors_share_lessons_and_survive_restarts():
