@@ -345,7 +345,6 @@ def test_a_closed_stdout_costs_nothing_and_warnings_go_to_stderr():
     line = f"{QUIET} {toy('Echo')} algo=ppo max_steps=32"
     process = start(*line.split(), stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    finding, warning = process.communicate()[1].splitlines()
-    assert "too_few_updates" in finding
+    (warning,) = process.communicate()[1].splitlines()
     assert warning.startswith("Warning: 'Toy' ended before") and process.returncode == 0
     assert read_json(next(Path().glob("outputs/*/summary.json")))["status"] == "FINISHED"
