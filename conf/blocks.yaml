@@ -78,7 +78,7 @@ auto:
   behavior: null # whose results count; needed only if there are several
   success: 0.0 # an episode succeeds if its reward is above this
   aim: 0.6 # difficulty rises while more than this share succeed, and falls while fewer do
-  rate: 0.1 # the change in difficulty, out of 1, for each unit of distance from aim
+  rate: 0.1 # the rise in one parameter's difficulty, out of 1, for each unit of success above aim
   window: 100 # episodes between two changes
 
 # Samplers, by sampler_type

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from pipeline.state import Stateful
 
 Progress = Callable[[str | None], float]
 """The share of its steps that a behaviour has taken."""
+
+#: Difficulty falls at this share of the rate. A quick fall takes away what is yet to be learnt.
+_FALL = 0.1
 
 
 class Schedule(Protocol):
@@ -119,21 +122,36 @@ class LessonSchedule(Stateful):
 
 
 class AdaptiveSchedule(Stateful):
-    """Holds the share of successes near `aim`, by moving one difficulty between 0 and 1."""
+    """Holds the share of successes near `aim`, by moving each parameter's difficulty in 0..1.
 
-    saved = ("level", "window", "success")
-    name, in_phases = "auto", False
+    One parameter moves at a time, so a fall in success has one cause. The next to rise is the one
+    that has cost the fewest failures for the way that it has come.
+    """
+
+    saved = ("names", "level", "levels", "failures", "moving", "window", "success")
+    name, in_phases, max_level = "auto", False, 1.0
 
     def __init__(self, settings: AutoSettings) -> None:
-        self.settings = settings
-        self.level, self.max_level = 0.0, 1.0
+        self.settings, self.level = settings, 0.0  # the mean of `levels`
+        self.names = list(settings.parameters)
+        self.levels, self.failures = np.zeros((2, len(self.names)))
+        self.moving = 0  # the parameter that last rose
         self.window: deque[bool] = deque()
         self.success: float | None = None
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """If the parameters have changed, or format 1 did not name them, all start at the mean."""
+        if state.get("names") != self.names:
+            fresh = self.state_dict() | {"levels": np.full(len(self.names), state["level"])}
+            state = fresh | {key: state[key] for key in ("level", "window", "success")}
+        super().load_state_dict(state)
+
     def parameters(self, level: float) -> dict[str, Sampler]:
+        """Another level lies on the line from the present ones to the easiest, or the hardest."""
         parameters: dict[str, Sampler] = {}
-        for name, span in self.settings.parameters.items():
-            ends = np.atleast_1d(span.target) * level + span.easy * (1 - level)
+        for (name, span), now in zip(self.settings.parameters.items(), self.levels, strict=True):
+            own = now if level == self.level else np.interp(level, [0, self.level, 1], [0, now, 1])
+            ends = np.atleast_1d(span.target) * own + span.easy * (1 - own)
             low, high = float(ends.min()), float(ends.max())
             parameters[name] = (
                 Uniform(min_value=low, max_value=high) if low < high else Constant(value=low)
@@ -150,12 +168,22 @@ class AdaptiveSchedule(Stateful):
         self.window.clear()
 
     def advance(self, progress: Progress) -> bool:
-        settings, before = self.settings, self.level
+        settings, levels, before = self.settings, self.levels, self.level
         if len(self.window) < settings.window:
             return False
         self.success = sum(self.window) / len(self.window)
-        self.level = min(max(before + settings.rate * (self.success - settings.aim), 0.0), 1.0)
         self.clear()
+        if before:
+            self.failures[self.moving] += 1 - self.success
+        step = settings.rate * (self.success - settings.aim)
+        step *= 1 if step > 0 else _FALL
+        if step > 0 and before < 1:
+            cost = np.divide(self.failures, levels, out=np.zeros_like(levels), where=levels > 0)
+            self.moving = int(np.where(levels < 1, cost, np.inf).argmin())
+        elif not levels[self.moving]:
+            self.moving = int(levels.argmax())
+        levels[self.moving] = np.clip(levels[self.moving] + step, 0, 1)
+        self.level = float(levels.mean())
         return self.level != before
 
     def earlier_level(self, rng: np.random.Generator) -> float:

@@ -1,7 +1,10 @@
+import copy
+
 import numpy as np
 import pytest
 
 from helpers import SMALL, advance, settings, toy, train, trainer, values
+from pipeline.curriculum.schedules import AdaptiveSchedule
 from pipeline.envs.parameters import Gaussian, MultiRange, Uniform
 from pipeline.errors import PipelineError
 
@@ -138,6 +141,43 @@ def test_automatic_difficulty_settles_at_the_edge_of_success():
         levels.append(made.curriculum.metrics()["Environment/Difficulty"])
     assert 0.3 < min(levels[-150:]) < 0.5 < max(levels[-150:]) < 0.65
     assert made.curriculum.target()["level"].value == 10
+
+
+def adaptive(*names):
+    spans = ",".join(f"{name}:{{easy:0,target:1}}" for name in names)
+    line = f"{toy('Graded')} curriculum=auto +env.difficulty={{{spans}}}"
+    return AdaptiveSchedule(settings(line).curriculum.auto)
+
+
+def played(schedule, windows):
+    """Every episode succeeds, unless `wall` is above 0.2."""
+    for _ in range(windows):
+        schedule.record(
+            np.full(100, float(schedule.parameters(schedule.level)["wall"].value <= 0.2))
+        )
+        schedule.advance(lambda _: 0.0)
+    return {name: each.value for name, each in schedule.parameters(schedule.level).items()}
+
+
+@pytest.mark.parametrize("names", [("wall", "free"), ("free", "wall")])
+def test_a_parameter_that_is_too_hard_does_not_hold_back_another(names):
+    assert played(adaptive(*names), 80) == {"free": 1, "wall": pytest.approx(0.2, abs=0.041)}
+
+
+def test_automatic_difficulty_resumes_each_parameter_where_it_was():
+    before, after = adaptive("wall", "free"), adaptive("wall", "free")
+    played(before, 20)
+    after.load_state_dict(copy.deepcopy(before.state_dict()))
+    assert played(after, 9) == played(before, 9)
+
+
+def test_a_difficulty_stored_for_other_parameters_is_given_to_all():
+    other, format_1 = adaptive("wall"), {"level": 0.12, "window": [True], "success": 1.0}
+    played(other, 3)
+    for state in (other.state_dict(), format_1):
+        schedule = adaptive("wall", "free")
+        schedule.load_state_dict(state)
+        assert played(schedule, 0) == pytest.approx({"wall": 0.12, "free": 0.12})
 
 
 def test_an_automatic_target_can_be_a_range():
