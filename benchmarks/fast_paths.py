@@ -13,7 +13,7 @@ from slow_twins import WITHOUT
 
 CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 max_steps=1e5"
 DUNGEON = "algo=coma max_steps=5e4"
-PENDULUM = "algo=sac env=gym env.id=Pendulum-v1 max_steps=2200"
+PENDULUM = "algo=sac env=gym env.id=Pendulum-v1 algo.policy_delay=1 max_steps=2200"
 #: For each path, the rows on which it should matter most: overrides, or a Unity player's config.
 WORK = {
     "all": [DUNGEON, CARTPOLE, PENDULUM],

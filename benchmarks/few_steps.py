@@ -46,7 +46,7 @@ def tuned_file(name: str) -> dict[str, Any]:
 
 
 def sac(game: str, seed: int) -> Figures:
-    line = f"algo=sac env=gym env.id={game} max_steps=5e4"
+    line = f"algo=sac env=gym env.id={game} env.num_envs=1 max_steps=5e4"
     return {"return": score(f"{line} evaluation={{deterministic:true,final_episodes:16}}", seed)}
 
 

@@ -16,7 +16,10 @@ from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
 
 PPO = "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384"
-SAC = "algo=sac env=gym env.id=Pendulum-v1 algo.steps_per_update=0.5 algo.buffer_init_steps=256"
+SAC = (
+    "algo=sac env=gym env.id=Pendulum-v1 algo.steps_per_update=0.5 algo.buffer_init_steps=256 "
+    "algo.policy_delay=1"
+)
 WORK = {
     "ppo, batch 256, 2x64": f"{PPO} algo.batch_size=256",
     "ppo, batch 2048, 2x64": f"{PPO} algo.batch_size=2048",

@@ -84,7 +84,7 @@ hyperparameters:
 matching:
   ppo: &plain {max_grad_norm: null, normalize_values: false, optimistic_critic: false}
   poca: *plain
-  sac: {max_grad_norm: null, n_step: 1}
+  sac: {max_grad_norm: null, n_step: 1, policy_delay: 1, target_entropy: -1.0, scale_rewards: false}
 
 network_settings:
   hidden_units: 128

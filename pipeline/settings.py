@@ -99,7 +99,8 @@ class Settings(BaseModel):
         for name, value in self:
             field = type(self).model_fields[name]
             key = field.alias or name
-            yield from _changes(key, value, earlier.get(key), plain[key], "fixed" in field.metadata)
+            old = earlier.get(key, None if field.is_required() else field.default)
+            yield from _changes(key, value, old, plain[key], "fixed" in field.metadata)
 
 
 def _changes(

@@ -13,6 +13,7 @@ from torch.nn import functional
 from pipeline.algos.base import LearnerContext, MinibatchMetrics, check_fits_in_memory
 from pipeline.algos.reinforcement import ReinforcementLearner, build_signals
 from pipeline.algos.replay import ReplayBatch, ReplayBuffer, States, sample_batch
+from pipeline.algos.reward_scale import RewardScale
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.step import TERMINATED
@@ -23,7 +24,7 @@ from pipeline.nets.distributions import Distribution
 from pipeline.nets.policy import Policy
 from pipeline.nets.q_critics import QCritics
 from pipeline.rewards.signal import Metrics, RewardSignal
-from pipeline.settings import Count, Natural, Positive, Share
+from pipeline.settings import Count, Fixed, Natural, Positive, Share
 
 _NORMALISE_EVERY = 64
 #: A branch aims at this share of the most entropy that its legal choices allow.
@@ -39,6 +40,10 @@ class SACSettings(ReinforcementSettings):
     n_step: Count
     burn_in: Natural
     save_replay_buffer: bool
+    # These defaults are those of a stored run, or of a user's file, that lacks the key.
+    policy_delay: Count = 1
+    target_entropy: float = -1.0
+    scale_rewards: Fixed[bool] = False
 
 
 @dataclass(slots=True)
@@ -63,13 +68,14 @@ class SAC(ReinforcementLearner):
 
     Discrete branches take the exact expectation over their choices (Christodoulou 2019), and each
     has a temperature of its own. Unlike in the paper, targets look `n_step` steps ahead, and the
-    policy is trained against the first critic alone, as in ML-Agents.
+    policy is trained against the first critic alone, as in ML-Agents. Rewards may be scaled, and
+    the policy's updates delayed (Fujimoto et al. 2018).
     """
 
     saved = (
         *ReinforcementLearner.saved,
         *("critics", "targets", "temperature", "actor_adam", "critic_adam"),
-        *("pending_updates", "unnormalized_rows", "stored"),
+        *("pending_updates", "unnormalized_rows", "stored", "reward_scale"),
     )
 
     def __init__(
@@ -88,7 +94,7 @@ class SAC(ReinforcementLearner):
         pairs = zip(self.targets.parameters(), critics.parameters(), strict=True)
         self._averaged = [(target.detach(), online.detach()) for target, online in pairs]
 
-        targets = [-float(actions.continuous)] * bool(actions.continuous)
+        targets = [settings.target_entropy * actions.continuous] * bool(actions.continuous)
         targets += [_ENTROPY_SHARE * math.log(size) for size in actions.branches]
         self._unmasked_target = torch.tensor(targets, device=self.device)
         self.log_alpha = nn.Parameter(self._unmasked_target * 0 + math.log(settings.init_entcoef))
@@ -105,6 +111,7 @@ class SAC(ReinforcementLearner):
         self.pending_updates = np.zeros(2)  # of the networks, and of the reward signals
         self.unnormalized_rows = 0  # those that the normalisers have yet to see
         self.stored = 0  # transitions that have gone into this replay buffer
+        self.reward_scale = RewardScale()
         signal_period = settings.reward_signal_steps_per_update or settings.steps_per_update
         self._rates = 1 / np.array([settings.steps_per_update, signal_period])
 
@@ -141,7 +148,11 @@ class SAC(ReinforcementLearner):
 
     def learn(self) -> dict[str, float]:
         if self.unnormalized_rows >= _NORMALISE_EVERY:
-            self.update_normalizers(self.table.latest(self.unnormalized_rows), self.critics.inputs)
+            rows = self.table.latest(self.unnormalized_rows)
+            self.update_normalizers(rows, self.critics.inputs)
+            if self.settings.scale_rewards and "extrinsic" in self.signals:
+                extrinsic = self.settings.reward_signals["extrinsic"]
+                self.reward_scale.update(self.table, rows, extrinsic)
             self.unnormalized_rows, self.version = 0, self.version + 1
         if max(self.pending_updates) < 1:
             return {}
@@ -166,23 +177,24 @@ class SAC(ReinforcementLearner):
         return sample_batch(self.table, self.rng, self.policy, self.critics, *sizes)
 
     def update(self, batch: ReplayBatch) -> Metrics:
-        """One gradient step of the critics, then of the policy and the temperatures."""
+        """One gradient step of the critics, and perhaps of the policy and the temperatures."""
         rate, alpha = self.learning_rate, self.log_alpha.detach().exp()
-        reward, discounts, metrics = self.n_step_rewards(batch)
-        errors, values = self.critic_gradients(batch, reward, discounts, alpha)
+        (reward, discounts, metrics), scale = self.n_step_rewards(batch), self.reward_scale.divisor
+        errors, values = self.critic_gradients(batch, reward / scale, discounts, alpha)
+        policy_is_due = self.critic_adam.steps % self.settings.policy_delay == 0
         self.critic_adam.step(rate)
-        loss, entropies = self.policy_gradients(batch, alpha)
-        # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
-        surplus = (entropies - self.target_entropy(batch.first.mask)) * self.shares
-        self.actor_adam.gradient_of(self.log_alpha).copy_(surplus)
-        self.actor_adam.step(rate)
+        metrics |= {"Losses/Q1 Loss": errors[0], "Losses/Q2 Loss": errors[1]}
+        if policy_is_due:
+            loss, entropies = self.policy_gradients(batch, alpha)
+            # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
+            surplus = (entropies - self.target_entropy(batch.first.mask)) * self.shares
+            self.actor_adam.gradient_of(self.log_alpha).copy_(surplus)
+            self.actor_adam.step(rate)
+            metrics |= {"Losses/Policy Loss": loss, "Policy/Entropy": entropies.sum()}
         for target, online in self._averaged:  # Polyak averaging.
             target.lerp_(online, self.settings.tau)
-
-        metrics |= {"Losses/Q1 Loss": errors[0], "Losses/Q2 Loss": errors[1]}
-        metrics |= {"Losses/Policy Loss": loss, "Policy/Entropy": entropies.sum()}
         for stream, name in enumerate(self.signals):
-            metrics[f"Policy/{name.capitalize()} Value"] = values[stream]
+            metrics[f"Policy/{name.capitalize()} Value"] = values[stream] * scale
         return metrics
 
     def critic_gradients(
@@ -283,4 +295,5 @@ class SAC(ReinforcementLearner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Without its replay buffer, the learner warms up again."""
+        state = {"reward_scale": None} | state  # Format 1 has none.
         super().load_state_dict(state | {"stored": 0} if state["table"] is None else state)

@@ -81,11 +81,7 @@ def choose(settings: AutoSettings, game: Game, steps: int) -> Block:
     if replay and game.grouped:
         return {"name": "masac"}
     if replay and game.continuous:
-        return {
-            "name": "sac",
-            "init_entcoef": 0.01,
-            "steps_per_update": float(np.clip(round(steps / 20_000), 1, 8)),
-        }
+        return {"name": "sac", "steps_per_update": float(np.clip(round(steps / 20_000), 1, 8))}
     rollout = 2 ** int(np.clip(round(np.log2(steps / 128)), 10, 13))
     return {
         "name": "coma" if game.grouped else "ppo",

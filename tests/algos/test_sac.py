@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from helpers import advance, learner_of, toy, trainer
 from lives import SPEC, Lives
 from pipeline.algos.replay import ReplayBuffer
+from pipeline.algos.reward_scale import RewardScale
 from pipeline.data.arrays import NONE
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
@@ -69,7 +70,7 @@ def test_the_worth_of_entropy_does_not_depend_on_n_step(n_step, memory):
 def test_the_target_matches_one_transition_at_a_time(name, memory):
     learner = filled(f"{task(name)} {memory} algo.learning_rate=1e-9")
     table, sample, alpha = learner.table, learner.sample(), 0.5
-    learner.log_alpha.data[:] = math.log(alpha)
+    learner.log_alpha.data[:], learner.reward_scale.divisor = math.log(alpha), 4.0
     table["reward"][:] = np.random.default_rng(0).normal(size=len(table))
     fix(learner.policy.logits, [0.0, 0.0, 0.0])
     q, ahead = np.array([[1.0, 2, 3], [0, -1, 4]]), np.array([[1.0, 2, 9], [3, 2, 1]])
@@ -80,7 +81,7 @@ def test_the_target_matches_one_transition_at_a_time(name, memory):
         taken, target, steps = q[:, table["discrete"][row, 0]], 0.0, 0
         while steps < 3 and table["next"][row] != NONE:
             row = table["next"][row]
-            target, steps = target + GAMMA**steps * table["reward"][row], steps + 1
+            target, steps = target + GAMMA**steps * table["reward"][row] / 4, steps + 1
             discount = GAMMA**steps * (table["status"][row] != TERMINATED)
             target += discount * alpha * math.log(table["mask"][row].sum())
         errors.append(taken - target - discount * ahead[:, table["mask"][row]].mean(1).min())
@@ -130,10 +131,10 @@ def test_the_entropy_target_follows_each_rows_legal_choices():
     learner = filled(toy("Hybrid"))
     mask = torch.tensor([[1, 1, 1, 1, 1], [1, 0, 1, 1, 0], [0, 1, 0, 0, 1]]).bool()
     assert learner.target_entropy(mask).tolist() == pytest.approx(
-        [-1, 0.2 * LN2 / 3, 0.2 * math.log(3 * 2) / 3]
+        [-0.5, 0.2 * LN2 / 3, 0.2 * math.log(3 * 2) / 3]
     )
     assert learner.target_entropy(None).tolist() == pytest.approx(
-        [-1, 0.2 * LN2, 0.2 * math.log(3)]
+        [-0.5, 0.2 * LN2, 0.2 * math.log(3)]
     )
 
 
@@ -155,6 +156,31 @@ def test_the_temperature_rises_only_while_entropy_is_too_low(line, head, outputs
     update(learner)
     # Adam's first step is as long as the learning rate.
     assert learner.log_alpha.item() == pytest.approx(direction * 1e-3, rel=1e-3)
+
+
+def test_the_policy_takes_one_step_for_every_few_of_the_critics():
+    learner = filled(toy("Aim") + "algo.policy_delay=3")
+    stepped = ["Losses/Policy Loss" in update(learner) for _ in range(7)]
+    assert stepped == [True, False, False, True, False, False, True]
+    assert (learner.critic_adam.steps, learner.actor_adam.steps) == (7, 3)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_large_rewards_are_divided_by_the_deviation_of_the_return(size):
+    learner, scale = filled(task("Seventeen", 2), 200), RewardScale()
+    table, returns = learner.table, {NONE: 0.0}
+    table["reward"][:] = size * np.random.default_rng(0).normal(size=len(table))
+    for row in range(len(table)):
+        returns[row] = table["reward"][row] + GAMMA * returns[table["previous"][row]]
+    scale.update(table, np.arange(len(table)), learner.settings.reward_signals["extrinsic"])
+    assert scale.divisor == pytest.approx(max(np.std([*returns.values()][1:]), 1), rel=0.01)
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_scaled_rewards_give_the_same_loss_in_any_units(scaled):
+    line = f"{toy('Aim')} algo.scale_rewards={scaled} algo.reward_signals.extrinsic.strength="
+    small, large = (update(filled(f"{line}{size}"))["Losses/Q1 Loss"] for size in (100, 10_000))
+    assert large == pytest.approx(small, rel=1e-3) if scaled else large > 1000 * small
 
 
 def test_the_target_critics_move_by_tau():
