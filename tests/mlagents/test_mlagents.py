@@ -13,7 +13,8 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import PLAYER, build, settings, stage, start, values
+from helpers import PLAYER, ROOT, build, settings, stage, start, values
+from pipeline.algos.sac import SACSettings
 from pipeline.cli.command import Command
 from pipeline.cli.composing import compose, plain
 from pipeline.cli.overrides import normalised
@@ -50,6 +51,14 @@ def test_an_algorithm_that_ml_agents_lacks_gets_our_defaults(dry):
     found = dry(f"behaviors: {{Rescue: {{trainer_type: masac, max_steps: 7, {own}}}}}")
     line = "algo=masac algo.n_step=5 algo.network.num_layers=3 algo.max_steps=7 algo.summary_freq=50000"
     assert found["behaviors"]["Rescue"] == settings(line).algo.plain()
+
+
+def test_sac_in_a_trainer_file_or_a_released_run_has_the_papers_settings(dry):
+    found = dry("behaviors: {Reach: {trainer_type: sac}}")["behaviors"]["Reach"]
+    stored = yaml.safe_load((ROOT / "tests/format_1/sac/config.yaml").read_bytes())["algo"]
+    for block in (found, stored):
+        sac = SACSettings.parse(block)
+        assert (sac.policy_delay, sac.target_entropy, sac.scale_rewards) == (1, -1, False)
 
 
 def test_auto_chooses_once_the_game_is_seen_and_a_resume_keeps_its_choice(said):
