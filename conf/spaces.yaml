@@ -26,7 +26,7 @@ vdn: *value_decomposition
 sac: &soft
   learning_rate: tag(log, interval(1e-4, 3e-3))
   tau: tag(log, interval(0.002, 0.05))
-  init_entcoef: tag(log, interval(0.01, 1.0))
+  init_entcoef: tag(log, interval(0.002, 0.5))
   n_step: [1, 3, 5]
   batch_size: [64, 128, 256]
   buffer_size: [10000, 50000, 250000]

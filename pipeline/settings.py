@@ -99,7 +99,9 @@ class Settings(BaseModel):
         for name, value in self:
             field = type(self).model_fields[name]
             key = field.alias or name
-            old = earlier.get(key, None if field.is_required() else field.default)
+            # A setting that is newer than the run has the default that such runs get.
+            is_plain = isinstance(field.default, int | float | str)
+            old = earlier.get(key, field.default if is_plain else None)
             yield from _changes(key, value, old, plain[key], "fixed" in field.metadata)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,10 +15,11 @@ from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import ACTIVE
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch, read, select_rows, tensor
 from pipeline.nets.critics import attend
-from pipeline.nets.distributions import Distribution
+from pipeline.nets.distributions import Distribution, tanh_log_jacobian
 from pipeline.nets.encoders import Encoder
 from pipeline.nets.layers import HEADS, MLP, TwinMLP, layer_norm, linear
 from pipeline.nets.policy import Policy
@@ -131,10 +133,7 @@ class MASAC(TeamLearner):
     def update(self, batch: TeamTransitions) -> Metrics:
         """One gradient step of the critics, then of the policy and the temperatures."""
         device, rows, spec = self.device, self.rows_of(batch), self.table.spec.actions
-        data, (memory,) = (
-            Batch.of(self.table, rows, device),
-            read(self.table, ["memory"], rows, device),
-        )
+        data, memory = Batch.of(self.table, rows, device), self.memory_at(rows)
         sample = self.sample_policy(data, rows)
         taken = self.policy.actions(data.continuous, data.discrete)
         log_alpha = self.temperature["log_alpha"]
@@ -196,6 +195,12 @@ class MASAC(TeamLearner):
             metrics |= {f"Policy/{name} Entropy Coeff": alpha[part]} if size else {}
         return metrics
 
+    def memory_at(self, rows: Array) -> Tensor:
+        """[N, memory] the policy's. No one acts at a last row, so that takes the row before's."""
+        previous = self.table["previous"][rows]
+        is_last = (self.table["status"][rows] != ACTIVE) & (previous != NONE)
+        return read(self.table, ["memory"], np.where(is_last, previous, rows), self.device)[0]
+
     def sample_policy(self, data: Batch, rows: Array) -> Sample:
         policy, spec, count = self.policy, self.table.spec.actions, len(rows)
         distribution = Distribution(spec, self.outputs(policy, data, rows), data.mask)
@@ -206,9 +211,8 @@ class MASAC(TeamLearner):
             if isinstance(policy, TeamPolicy):
                 own = (policy.weights_of_parts(data.obs)[1] > 0).float()
             raw, noise = distribution.sample()
-            log_jacobian = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
             continuous = policy.squashed(raw) * own
-            entropy[0] = ((log_jacobian - distribution.gaussian(noise)) * own).sum(1)
+            entropy[0] = ((tanh_log_jacobian(raw) - distribution.gaussian(noise)) * own).sum(1)
             target[0] = -own.sum(1)
         for log, span in zip(distribution.branches, spec.spans, strict=True):
             probs.append(log.exp().T)

@@ -24,7 +24,8 @@ class RewardScale(Stateful):
         self.returns, self.divisor = Normalizer(1), 1.0
 
     def update(self, table: Table, rows: Array, extrinsic: SignalSettings) -> None:
-        past = follow(table["previous"], rows[-_MOST_ROWS:], _MOST_STEPS_BACK)  # [rows, steps back]
+        rows = rows[:: len(rows) // _MOST_ROWS + 1]  # Evenly: a tick's ended agents stand first.
+        past = follow(table["previous"], rows, _MOST_STEPS_BACK)  # [rows, steps back]
         rewards = (table["reward"][past] + table["group_reward"][past]) * (past != NONE)
         discounts = extrinsic.gamma ** np.arange(past.shape[1])
         self.returns.update(extrinsic.strength * rewards @ discounts[:, None])

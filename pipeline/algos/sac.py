@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pipeline.algos.base import LearnerContext, MinibatchMetrics, check_fits_in_memory
 from pipeline.algos.reinforcement import ReinforcementLearner, build_signals
@@ -20,7 +19,7 @@ from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import tensor
-from pipeline.nets.distributions import Distribution
+from pipeline.nets.distributions import Distribution, tanh_log_jacobian
 from pipeline.nets.policy import Policy
 from pipeline.nets.q_critics import QCritics
 from pipeline.rewards.signal import Metrics, RewardSignal
@@ -161,8 +160,9 @@ class SAC(ReinforcementLearner):
         for number in range(int(max(updates, signal_updates))):
             batch = self.sample()
             if number < updates:
+                policy_steps = self.actor_adam.steps
                 metrics.add(self.update(batch))
-                if self.cloning:
+                if self.cloning and self.actor_adam.steps > policy_steps:
                     metrics.add(self.cloning.update(self.steps, once=True))
             if number < signal_updates:
                 metrics.add(self.update_signals(batch.path[:, 0]))
@@ -280,9 +280,7 @@ class SAC(ReinforcementLearner):
         if spec.continuous:
             raw, noise = distribution.sample()
             action = self.policy.squashed(raw)
-            # log(1 - tanh(u)^2), in a form that stays finite (appendix C).
-            log_jacobian = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
-            entropies.append((log_jacobian - distribution.gaussian(noise)).sum(1))
+            entropies.append((tanh_log_jacobian(raw) - distribution.gaussian(noise)).sum(1))
         if log_probs := distribution.branches:
             branches = [branch.exp() for branch in log_probs]
             entropies += [-(p * log).sum(0) for p, log in zip(branches, log_probs, strict=True)]
@@ -291,6 +289,7 @@ class SAC(ReinforcementLearner):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
+        state |= {} if self.settings.scale_rewards else {"reward_scale": None}
         return state if self.settings.save_replay_buffer else state | {"table": None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

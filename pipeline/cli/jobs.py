@@ -7,6 +7,7 @@ import statistics
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
@@ -16,11 +17,12 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from pipeline.cli.command import Command
-from pipeline.cli.composing import compose, own_hydra, plain
+from pipeline.cli.composing import compose, own_hydra, plain, typed_by_user
 from pipeline.cli.overrides import as_typed, command_for, key_of
 from pipeline.cli.pruning import Pruner, TrialPrunedError
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json, write_json
+from pipeline.settings import conf_file
 from pipeline.stages.train import train
 from pipeline.tracking.console import show_log
 from pipeline.tracking.description import short_name
@@ -35,6 +37,14 @@ FAILED_SCORE = -1e30
 VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED", "PIPELINE_CONFIGS")
 #: How a search's trial learns the score that it needs at each step, as JSON.
 THRESHOLDS = "PIPELINE_THRESHOLDS"
+#: How a job learns the format that its sweep began in.
+FORMAT = "PIPELINE_SWEEP_FORMAT"
+_FORMAT_1_SAC = {
+    "init_entcoef": 0.2,
+    "policy_delay": 1,
+    "target_entropy": -1.0,
+    "scale_rewards": False,
+}
 
 
 def launch(jobs: Sequence[Sequence[str]], first_number: int, config_dir: str | None) -> list[float]:
@@ -65,7 +75,10 @@ def job(config: DictConfig) -> float:
         return float(summary["best_return"])
     thresholds = {int(k): v for k, v in json.loads(os.environ.get(THRESHOLDS, "{}")).items()}
     try:
-        command = Command.of(plain(config), state.overrides.task)
+        values = plain(config)
+        if os.environ.get(FORMAT) == "1":
+            _restore_format_1_defaults(values, state.overrides.task)
+        command = Command.of(values, state.overrides.task)
         log.info("%s", title)
         differing = [as_typed(o) for o in state.overrides.task if key_of(o) in varied.split()]
         name, link = short_name(differing) or command.settings.name, {"uid": uid, "name": parent}
@@ -85,6 +98,16 @@ def job(config: DictConfig) -> float:
         log.error("%s failed: %s", title, problem)
         update_summary(folder, status="FAILED", error=problem, job=label)
         return FAILED_SCORE
+
+
+def _restore_format_1_defaults(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """A job is composed from today's `conf/`, but must compare with those that have finished."""
+    typed = typed_by_user(values, overrides)
+    named = {f"behaviors.{name}": block for name, block in (values["behaviors"] or {}).items()}
+    for where, block in (named | {"algo": values["algo"]}).items():
+        for key, old in _FORMAT_1_SAC.items() if block and block.get("name") == "sac" else ():
+            if f"{where}.{key}" not in typed and block.get(key) == conf_file("algo/sac")[key]:
+                block[key] = old
 
 
 def train_seeds(

@@ -21,13 +21,14 @@ from pipeline import shell
 from pipeline.cli.command import Command, home_of
 from pipeline.cli.composing import compose, plain
 from pipeline.cli.config_files import checked_files
-from pipeline.cli.jobs import VARIABLES, job, label_of
+from pipeline.cli.jobs import FORMAT, VARIABLES, job, label_of
 from pipeline.cli.overrides import as_typed, key_of, literal, normalised, overridden, parsed
 from pipeline.cli.search import Search, is_search
 from pipeline.cli.spaces import interval_ends
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
 from pipeline.interrupts import SweepInterrupts
+from pipeline.persistence import checkpoints
 from pipeline.settings import CONF, within
 from pipeline.stages.report import report_on_sweep
 from pipeline.stages.ui import how_to_open
@@ -79,7 +80,8 @@ def resume(folder: Path, overrides: Sequence[str], typed: str) -> None:
             "This search was made by a release that did not store its trials, so it cannot "
             "resume. Start a new one."
         )
-    start(overridden(saved["overrides"], changes), saved["config_dir"], typed, folder, saved["uid"])
+    overrides = overridden(saved["overrides"], changes)
+    start(overrides, saved["config_dir"], typed, folder, saved["uid"], saved.get("format", 1))
 
 
 def start(
@@ -88,6 +90,7 @@ def start(
     typed: str,
     folder: Path | None = None,
     uid: str | None = None,
+    first_format: int = checkpoints.FORMAT,
 ) -> None:
     """`typed` is the user's command. A sweep that resumes has a `folder` and a `uid` already."""
     config_dir = config_dir and os.path.abspath(config_dir)
@@ -117,12 +120,14 @@ def start(
         "uid": identity.uid,
         "jobs": labels,
         "search": bool(search),
+        "format": first_format,
     }
     config = {"sweep": record, "output_dir": str(settings.output_dir)}
 
     # These overrides tie each job to the sweep's folder, store and parent run.
     placement = [f"++output_dir={literal(str(settings.output_dir))}"]
     placement.append(f"hydra.sweep.dir={literal(str(folder))}")
+    placement.append(f"++hydra.job.env_set.{FORMAT}={literal(str(first_format))}")
     told = (identity.uid, identity.name, " ".join(varied), config_dir or "")
     for variable, value in zip(VARIABLES, told, strict=True):
         placement.append(f"++hydra.job.env_set.{variable}={literal(value)}")

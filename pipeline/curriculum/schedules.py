@@ -122,7 +122,7 @@ class LessonSchedule(Stateful):
 
 
 class AdaptiveSchedule(Stateful):
-    """Holds the share of successes near `aim`, by moving each parameter's difficulty in 0..1.
+    """Raises each parameter's difficulty from 0 to 1, while more than `aim` of episodes succeed.
 
     One parameter moves at a time, so a fall in success has one cause. The next to rise is the one
     that has cost the fewest failures for the way that it has come.
@@ -178,7 +178,7 @@ class AdaptiveSchedule(Stateful):
         step = settings.rate * (self.success - settings.aim)
         step *= 1 if step > 0 else _FALL
         if step > 0 and before < 1:
-            cost = np.divide(self.failures, levels, out=np.zeros_like(levels), where=levels > 0)
+            cost = self.failures / np.maximum(levels, 1e-3)
             self.moving = int(np.where(levels < 1, cost, np.inf).argmin())
         elif not levels[self.moving]:
             self.moving = int(levels.argmax())

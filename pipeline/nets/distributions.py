@@ -54,3 +54,8 @@ class Distribution:
         elif self.spec.continuous:
             parts.append(self.log_std.mean() + (LOG_ROOT_TWO_PI + 0.5))
         return sum(parts[1:], parts[0])
+
+
+def tanh_log_jacobian(raw: Tensor) -> Tensor:
+    """log(1 - tanh(raw)^2), in a form that stays finite (Haarnoja et al. 2018, appendix C)."""
+    return 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))

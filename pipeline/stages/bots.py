@@ -86,9 +86,7 @@ def _scores(
         scores = {
             n: evaluation_of(settings, each, folder, episodes).score for n, each in history.items()
         }
-    elif any(
-        algo and algo.self_play_settings for algo in (settings.algo, *settings.behaviors.values())
-    ):
+    elif any(algo.self_play_settings for algo in settings.algos):
         raise PipelineError(
             "Scores from self-play do not show skill. Give a build, with env.path=PATH."
         )

@@ -50,8 +50,7 @@ def train(
         settings = auto.as_chosen(settings, checkpoint["settings"])
         _refuse_fixed_changes(checkpoint, settings)
     else:
-        own = (algo.init_from for algo in (settings.algo, *settings.behaviors.values()) if algo)
-        for source in filter(None, {settings.continue_from, settings.init_from, *own}):
+        for source in settings.sources:
             mlagents_runs.check(source)
     is_new = folder is None
     folder = folder or new_folder(settings.output_dir, settings.name)
@@ -178,6 +177,7 @@ def _refuse_fixed_changes(checkpoint: checkpoints.Checkpoint, settings: RunSetti
         for key, before, now in sorted(settings.algo_for(name).fixed_changes(old)):
             where = f"behaviors.{name}" if name in settings.behaviors else "algo"
             raise PipelineError(
-                f"{where}.{key} was {before} and is now {now}. That changes the networks or "
-                "who plays, so the run cannot resume. Start a new one with init_from=RUN."
+                f"{where}.{key} was {before} and is now {now}. That changes what the networks "
+                "mean or who plays, so the run cannot resume. Start a new one with "
+                "init_from=RUN."
             )

@@ -15,6 +15,7 @@ from pipeline.curriculum.curriculum import Curriculum
 from pipeline.envs.protocol import Environment
 from pipeline.errors import PipelineError
 from pipeline.nets.players import RandomPlayer
+from pipeline.persistence.sources import read_source
 from pipeline.settings import conf_file, invalid, merged
 from pipeline.tracking.run import flattened
 from pipeline.training.settings import RunSettings
@@ -61,7 +62,8 @@ class AutoSettings(AlgoSettings):
     def has_add_ons(self) -> bool:
         signals = {name for name, block in self.reward_signals.items() if block is not None}
         others = (self.behavioral_cloning, self.self_play, self.network["memory"])
-        return signals != {"extrinsic"} or any(others) or bool(self.network["deterministic"])
+        added = any(block is not None for block in others)
+        return signals != {"extrinsic"} or added or bool(self.network["deterministic"])
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,7 @@ def is_pending(settings: RunSettings) -> bool:
 
 
 def _autos(settings: RunSettings) -> list[AutoSettings]:
-    algos = (settings.algo, *settings.behaviors.values())
-    return [algo for algo in algos if isinstance(algo, AutoSettings)]
+    return [algo for algo in settings.algos if isinstance(algo, AutoSettings)]
 
 
 def _may_overlap(settings: RunSettings) -> bool:
@@ -113,6 +114,10 @@ def settle(settings: RunSettings, env: Environment) -> RunSettings:
     steps = max(auto.max_steps or settings.max_steps for auto in autos)
     steps = round(settings.max_ticks * game.agents) if settings.max_ticks else steps
     choice = choose(max(autos, key=lambda auto: auto.has_add_ons), game, steps)
+    for source in settings.sources[:1]:  # Weights of another width would not load.
+        stored = read_source(source, settings.output_dir, *next(iter(env.specs.items())))
+        network = next(iter(stored["policies"].values()))["network"]
+        choice["network"] = {"hidden_units": network["hidden_units"]}
     defaults = _defaults(choice["name"])
     elsewhere = settings.env.copies_are_processes or settings.env.num_workers > 0
     overlap = elsewhere and game.seconds >= _SLOW and _may_overlap(settings)

@@ -21,8 +21,7 @@ class Findings:
         # A larger budget is a reason to resume, and it answers these two.
         answered = ("too_few_updates", "lesson_out_of_reach")
         settings = trainer.settings
-        algos = [algo for algo in (settings.algo, *settings.behaviors.values()) if algo]
-        budgets = [algo.max_steps or settings.max_steps for algo in algos]
+        budgets = [algo.max_steps or settings.max_steps for algo in settings.algos]
         self._budget = settings.max_ticks or max(budgets, default=0)
         self._said = [
             each
@@ -37,7 +36,7 @@ class Findings:
             evidence = behavior.evidence
             evidence.algo = trainer.settings.algo_for(next(iter(behavior.members)))
             evidence.has_lessons = bool(trainer.curriculum.schedules)
-            # Automatic difficulty holds the score level, as a rival does.
+            # Automatic difficulty rises with the policy's skill, as a rival does.
             rivals = behavior.opponents or len(trainer.behaviors) > 1
             evidence.has_rivals = bool(rivals or trainer.settings.curriculum.auto)
             evidence.summarise()

@@ -114,14 +114,13 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        algos = [algo for algo in (self.algo, *self.behaviors.values()) if algo]
-        if self.demos and not any(algo.takes_demos for algo in algos):
+        if self.demos and not any(algo.takes_demos for algo in self.algos):
             raise invalid(
                 "demos",
                 "only offline bc reads this. Other learners take behavioral_cloning.demo_path or "
                 "reward_signals.gail.demo_path.",
             )
-        if not self.demos and any(algo.takes_demos for algo in algos):
+        if not self.demos and any(algo.takes_demos for algo in self.algos):
             raise invalid("demos", "bc needs demos=PATH, or algo.teacher=SOURCE and an env.")
         if self.demos and self.max_ticks:
             raise invalid("max_ticks", "offline bc plays no ticks. Use max_steps.")
@@ -138,6 +137,16 @@ class RunSettings(Settings):
         if self.env is None and not self.demos:
             raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
         return self
+
+    @property
+    def algos(self) -> list[AlgoSettings]:
+        return [algo for algo in (self.algo, *self.behaviors.values()) if algo]
+
+    @property
+    def sources(self) -> list[str]:
+        """The runs that it takes its first weights from."""
+        given = (self.continue_from, self.init_from, *(algo.init_from for algo in self.algos))
+        return list(dict.fromkeys(filter(None, given)))
 
     @property
     def name(self) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.algos.base import Learner
 from pipeline.algos.ppo import PPO
+from pipeline.algos.sac import SAC
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import members_of, spec_from_plain
 from pipeline.nets.policy import CLIP, Policy
@@ -49,6 +50,8 @@ def warm_start(
     layers = {"policy": load_weights(policy, weights, its_spec, policy.spec)}
     old_spec = spec_from_plain(checkpoint["specs"][trained_as]) if saved else its_spec
     alike = members_of(behavior, old_spec).keys() == policies.keys()  # Or their critic is no use.
+    if isinstance(learner, SAC) and "critics" in saved:
+        alike &= _load_reward_scale(learner, saved.get("reward_scale"), source)
     for part, network in learner.networks().items() if behavior == next(iter(policies)) else ():
         if part != "policy":
             offered = saved.get(part, {}) if alike else {}
@@ -82,6 +85,19 @@ def _listed(layers: dict[str, dict[str, bool]], wanted: bool) -> list[str]:
         chosen = [f"{part}.{layer}" for layer, fits in own.items() if fits == wanted]
         names += [part] if len(chosen) == len(own) > 0 else chosen
     return names
+
+
+def _load_reward_scale(learner: SAC, saved: dict[str, Any] | None, source: str) -> bool:
+    """Whether the source's critics are in this run's units."""
+    if saved and learner.settings.scale_rewards:
+        learner.reward_scale.load_state_dict(saved)
+    elif saved or learner.settings.scale_rewards:
+        log.warning(
+            "scale_rewards is %s, but %s in %s. Make them agree to keep its critics.",
+            *(not saved, bool(saved), source),
+        )
+        return False
+    return True
 
 
 def _load_adam(learner: Learner, saved: dict[str, Any] | None) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 from helpers import advance, learner_of, recent_score, toy, trainer
 from pipeline.data.arrays import NONE
+from pipeline.data.step import ACTIVE
 from pipeline.nets.batch import Batch
 from team_games import game
 
@@ -58,3 +59,12 @@ def test_the_critics_loss_is_that_of_a_loop_over_moments_and_members(monkeypatch
     assert float(learner.update(batch)["Losses/Q1 Loss"]) == pytest.approx(
         0.5 * np.mean(errors), rel=1e-4
     )
+
+
+def test_the_critic_has_a_memory_at_the_last_row_of_a_life():
+    memory = "algo.network.memory={memory_size:8,sequence_length:4} algo.buffer_init_steps=1e6"
+    learner = learner_of(advance(trainer(toy("Recall") + QUICK + memory), 300))
+    table = learner.table
+    last = np.flatnonzero(table["status"] != ACTIVE)
+    found = learner.memory_at(last).numpy()
+    assert found.any() and np.array_equal(found, table["memory"][table["previous"][last]])

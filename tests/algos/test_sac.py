@@ -10,7 +10,7 @@ import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
-from helpers import advance, learner_of, toy, trainer
+from helpers import ROOT, advance, learner_of, toy, train, trainer
 from lives import SPEC, Lives
 from pipeline.algos.replay import ReplayBuffer
 from pipeline.algos.reward_scale import RewardScale
@@ -181,6 +181,31 @@ def test_scaled_rewards_give_the_same_loss_in_any_units(scaled):
     line = f"{toy('Aim')} algo.scale_rewards={scaled} algo.reward_signals.extrinsic.strength="
     small, large = (update(filled(f"{line}{size}"))["Losses/Q1 Loss"] for size in (100, 10_000))
     assert large == pytest.approx(small, rel=1e-3) if scaled else large > 1000 * small
+
+
+def test_the_scale_sees_the_rewards_of_every_part_of_a_wide_tick():
+    learner, scale = filled(task("Seventeen", 400), 1), RewardScale()
+    rows = np.arange(len(learner.table))
+    learner.table["reward"][:] = 1000 * (rows < 100)
+    scale.update(learner.table, rows, learner.settings.reward_signals["extrinsic"])
+    assert scale.divisor > 100
+
+
+@pytest.mark.parametrize("before", [True, False])
+@pytest.mark.parametrize("after", [True, False])
+def test_init_from_takes_only_critics_in_the_same_units(before, after, said):
+    line = f"{SAC} {toy('Aim')} algo.reward_signals.extrinsic.strength=100 algo.scale_rewards="
+    source = train(f"{line}{before} max_steps=200").folder
+    learner = learner_of(trainer(f"{line}{after} init_from={source}"))
+    assert ("fresh: nothing" in said.text) == ("agree" not in said.text) == (before == after)
+    assert (learner.reward_scale.divisor > 1) == (before and after)
+
+
+def test_cloning_keeps_pace_with_the_policy():
+    demos = f"algo.behavioral_cloning.demo_path={ROOT / 'tests/format_1/demos'}"
+    line = f"{SAC} env=gym env.id=CartPole-v1 algo.buffer_init_steps=100 {demos}"
+    learner = learner_of(advance(trainer(line), 150))
+    assert learner.cloning.adam.steps == learner.actor_adam.steps < learner.critic_adam.steps
 
 
 def test_the_target_critics_move_by_tau():

@@ -15,6 +15,7 @@ from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.files import read_json
 from pipeline.persistence import checkpoints
+from pipeline.tracking.folder import saved_config, write_config
 from pipeline.tracking.store import connect, store_uri
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -98,6 +99,27 @@ def test_an_interrupted_sweep_skips_resumes_and_starts():
     stage("stage=sync")
     _, parent, children = family()
     assert parent.info.status == "FINISHED" and len(children) == 6
+
+
+def test_a_sac_sweep_of_format_1_goes_on_with_the_defaults_that_it_had():
+    line = f"{QUIET} {toy('Aim')} algo=sac algo.network.hidden_units=4 algo.policy_delay=3"
+    run(["-m", *line.split(), "max_steps=50", "seed=0,1"])
+    folder = sweep_folder()
+    assert saved_config(folder / "1")["algo"]["scale_rewards"]
+    stored = saved_config(folder)
+    del stored["sweep"]["format"]
+    write_config(folder, stored)
+    shutil.rmtree(folder / "0")
+    shutil.rmtree(folder / "1")
+    for steps in (50, 100):  # The jobs start, and then resume.
+        run([f"resume={folder}", f"max_steps={steps}"])
+        algo = saved_config(folder / "1")["algo"]
+        assert (algo["init_entcoef"], algo["scale_rewards"], algo["policy_delay"]) == (
+            0.2,
+            False,
+            3,
+        )
+        assert statuses(folder) == ["FINISHED"] * 2
 
 
 @pytest.mark.parametrize(

@@ -149,19 +149,21 @@ def adaptive(*names):
     return AdaptiveSchedule(settings(line).curriculum.auto)
 
 
-def played(schedule, windows):
-    """Every episode succeeds, unless `wall` is above 0.2."""
+def played(schedule, windows, wall=0.2):
+    """Every episode succeeds, unless `wall` is above its limit."""
     for _ in range(windows):
         schedule.record(
-            np.full(100, float(schedule.parameters(schedule.level)["wall"].value <= 0.2))
+            np.full(100, float(schedule.parameters(schedule.level)["wall"].value <= wall))
         )
         schedule.advance(lambda _: 0.0)
     return {name: each.value for name, each in schedule.parameters(schedule.level).items()}
 
 
 @pytest.mark.parametrize("names", [("wall", "free"), ("free", "wall")])
-def test_a_parameter_that_is_too_hard_does_not_hold_back_another(names):
-    assert played(adaptive(*names), 80) == {"free": 1, "wall": pytest.approx(0.2, abs=0.041)}
+@pytest.mark.parametrize("wall", [0, 0.2])
+def test_a_parameter_that_is_too_hard_does_not_hold_back_another(names, wall):
+    reached = played(adaptive(*names), 80, wall)
+    assert reached == {"free": 1, "wall": pytest.approx(wall, abs=0.041)}
 
 
 def test_automatic_difficulty_resumes_each_parameter_where_it_was():

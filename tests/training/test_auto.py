@@ -27,6 +27,7 @@ def chosen(line):
         (MATCH + "max_steps=1e6 env.kwargs.act=open", "ppo"),
         (MATCH + "max_steps=5e4 env.kwargs={act:open,show:floats}", "ppo"),
         (MATCH + "max_steps=5e4 env.kwargs.act=open algo.network.memory=true", "ppo"),
+        (MATCH + "max_steps=5e4 env.kwargs.act=open algo.network.memory={}", "ppo"),
         ("algo=auto max_steps=1e5", "masac"),
         ("algo=auto max_steps=1e6", "coma"),
         ("algo=auto max_ticks=2e5", "coma"),  # Three agents take a step in each tick.
@@ -42,6 +43,12 @@ def test_what_the_user_gives_is_kept_and_checked():
     assert (algo.batch_size, algo.buffer_size, algo.network.hidden_units) == (5000, 5000, 8)
     with pytest.raises(PipelineError, match=r"algo\.network\.num_layers: "):
         settings(MATCH + "algo.network.num_layers=0")
+
+
+def test_it_takes_the_width_of_the_run_that_it_starts_from():
+    line = MATCH + "max_steps=100 env.kwargs.act=open"
+    source = train(f"{line} algo.network.hidden_units=8").folder
+    assert chosen(f"{line} init_from={source}").algo.network.hidden_units == 8
 
 
 def test_the_printed_settings_repeat_the_run(said):
