@@ -27,7 +27,7 @@ ORDERS = {"written": ("locks", "presses", "rooms"), "rooms-first": ("rooms", "lo
 def lessons(order: Sequence[str]) -> list[dict]:
     """Each parameter in turn rises to its target, by one a lesson."""
     changes = [{name: value} for name in order for value in range(2, TARGETS[name] + 1)]
-    criteria = {"measure": "reward", "threshold": 0.6, "min_lesson_length": 50}
+    criteria = {"measure": "reward", "threshold": 0.4, "min_lesson_length": 25}
     return [
         {"name": str(number), "parameters": parameters, "completion_criteria": dict(criteria)}
         for number, parameters in enumerate([dict.fromkeys(order, 1), *changes])

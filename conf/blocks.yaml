@@ -77,9 +77,9 @@ auto:
   parameters: {} # NAME: {easy: 1, target: 9}; a target can be a range, [8, 10]
   behavior: null # whose results count; needed only if there are several
   success: 0.0 # an episode succeeds if its reward is above this
-  aim: 0.6 # difficulty rises while more than this share succeed, and falls while fewer do
+  aim: 0.4 # difficulty rises while more than this share succeed, and falls while fewer do
   rate: 0.1 # the rise in one parameter's difficulty, out of 1, for each unit of success above aim
-  window: 100 # episodes between two changes
+  window: 25 # episodes between two changes
 
 # Samplers, by sampler_type
 constant: {value: 0.0}

@@ -163,7 +163,7 @@ def played(schedule, windows, wall=0.2):
 @pytest.mark.parametrize("wall", [0, 0.2])
 def test_a_parameter_that_is_too_hard_does_not_hold_back_another(names, wall):
     reached = played(adaptive(*names), 80, wall)
-    assert reached == {"free": 1, "wall": pytest.approx(wall, abs=0.041)}
+    assert reached == {"free": 1, "wall": pytest.approx(wall, abs=0.061)}
 
 
 def test_automatic_difficulty_resumes_each_parameter_where_it_was():
@@ -174,12 +174,12 @@ def test_automatic_difficulty_resumes_each_parameter_where_it_was():
 
 
 def test_a_difficulty_stored_for_other_parameters_is_given_to_all():
-    other, format_1 = adaptive("wall"), {"level": 0.12, "window": [True], "success": 1.0}
+    other, format_1 = adaptive("wall"), {"level": 0.18, "window": [True], "success": 1.0}
     played(other, 3)
     for state in (other.state_dict(), format_1):
         schedule = adaptive("wall", "free")
         schedule.load_state_dict(state)
-        assert played(schedule, 0) == pytest.approx({"wall": 0.12, "free": 0.12})
+        assert played(schedule, 0) == pytest.approx({"wall": 0.18, "free": 0.18})
 
 
 def test_an_automatic_target_can_be_a_range():
