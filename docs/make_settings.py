@@ -70,7 +70,8 @@ def rows() -> Iterator[tuple[str, str, str, str]]:
         for key, default, comment in settings_in(root, text.splitlines()):
             names = (prefix + key, key.rpartition(".")[2])
             comment = comment or meanings.get(names[0]) or meanings.get(names[1], "")
-            meanings = {names[0]: comment} | meanings | {names[1]: comment}
+            if file != "algo/auto":  # Its nulls mean something else.
+                meanings = {names[0]: comment} | meanings | {names[1]: comment}
             yield heading, prefix + key, default, comment
 
 

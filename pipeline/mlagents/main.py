@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import random
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> None:
+    sys.path.append(os.getcwd())  # As `python -m` does, so that a user's own classes are found.
     collect_garbage_seldom()
     show_log()
     sys.exit(exit_code(lambda: run(sys.argv[1:]), if_cancelled=0))  # As ML-Agents exits.

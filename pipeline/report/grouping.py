@@ -40,6 +40,8 @@ def label_runs(
     groups: dict[frozenset[tuple[str, str]], list[RunHistory]] = defaultdict(list)
     for run in runs:
         params = {k: v for k, v in run.params.items() if not within(k, RunSettings.incidental)}
+        if params.get("max_ticks", "None") != "None":  # That was its budget.
+            params.pop("max_steps", None)
         params |= {k: run.params[k] for k in swept.get(run.run_id, ()) if k in run.params}
         groups[frozenset((k, v) for k, v in params.items() if k != "seed" and v != "None")].append(
             run

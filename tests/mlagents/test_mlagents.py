@@ -340,6 +340,19 @@ def learn(*arguments, steps=600, text=FILE):
     run(["config.yaml", f"--env={build()}", "--offline", *arguments])
 
 
+def test_the_installed_script_finds_a_class_in_the_working_folder():
+    Path("own.py").write_text(
+        "import uuid\nclass Log:\n channel_id = uuid.uuid4()\n"
+        " def __init__(self, worker): open('made', 'w').close()\n"
+        " def receive(self, payload): ...\n def outgoing(self): return []"
+    )
+    Path("config.yaml").write_text(FILE.replace("500000", "50"), encoding="utf-8")
+    script = [sys.executable, "-P", "-c", "from pipeline.mlagents.main import main; main()"]
+    flags = [f"--env={build()}", "--offline", "--side-channels", "own.Log"]
+    subprocess.run([*script, "config.yaml", *flags], check=True)
+    assert Path("made").exists()
+
+
 def test_results_resume_force_and_initialize_from(said):
     learn("--run-id=x")
     folder = Path("results/x")

@@ -49,6 +49,13 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
+def test_a_label_names_no_budget_that_the_run_did_not_have():
+    found = runs("ppo", [1], max_steps="500", max_ticks="10")
+    found += runs("ppo", [1], max_steps="90", max_ticks="None")
+    labels = [each.label for each in label_runs(found, {}, RunSettings.task_keys)]
+    assert len(set(labels)) == 2 and not any("500" in label for label in labels)
+
+
 def test_the_estimates_are_rliables():
     """The expected values are from rliable 1.2.0, with 50,000 resamples."""
     ours, theirs, bootstrap = list(OURS.T), list(THEIRS.T), statistics.stratified_bootstrap
