@@ -199,7 +199,7 @@ def test_no_burst_of_updates_follows_a_resume_without_replay():
     )
     # Of 20 ticks, the first completes no stored transition, and 12 more fall short of 200.
     assert first["table"] is None
-    assert second["actor_adam"]["steps"] - first["actor_adam"]["steps"] == 7
+    assert second["critic_adam"]["steps"] - first["critic_adam"]["steps"] == 7
 
 
 @pytest.mark.parametrize(
