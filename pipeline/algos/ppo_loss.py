@@ -75,7 +75,7 @@ class PPOLoss(Stateful):
                 f"{type(self).__name__}.surrogate returned the shape {list(objective.shape)} for "
                 f"ratios of shape {list(ratio.shape)}. Look for an unintended broadcast."
             )
-        entropy, kl = distribution.entropy(), (ratio - 1 - log_ratio).detach()
+        entropy, kl = distribution.entropy(), (log_ratio.expm1() - log_ratio).detach()
         clipped = ((ratio.detach() - 1).abs() > epsilon).float()
         if isinstance(self.policy, TeamPolicy):  # Padding must not dilute a member's own parts.
             parts_weight, gaussians_weight = self.policy.weights_of_parts(inputs)

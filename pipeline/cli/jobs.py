@@ -33,12 +33,14 @@ log = logging.getLogger(__name__)
 
 #: What a failed job scores. It is finite, since samplers refuse or ignore a NaN.
 FAILED_SCORE = -1e30
-#: How a job learns of its parent run, of the keys that the sweep varies, and of --config-dir.
-VARIABLES = ("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED", "PIPELINE_CONFIGS")
+#: How a job learns of its parent run, the keys that the sweep varies, --config-dir, and the format
+#: that the sweep began in.
+VARIABLES = (
+    *("PIPELINE_PARENT_UID", "PIPELINE_PARENT_NAME", "PIPELINE_VARIED", "PIPELINE_CONFIGS"),
+    "PIPELINE_SWEEP_FORMAT",
+)
 #: How a search's trial learns the score that it needs at each step, as JSON.
 THRESHOLDS = "PIPELINE_THRESHOLDS"
-#: How a job learns the format that its sweep began in.
-FORMAT = "PIPELINE_SWEEP_FORMAT"
 _FORMAT_1_SAC = {
     "init_entcoef": 0.2,
     "policy_delay": 1,
@@ -66,7 +68,7 @@ def job(config: DictConfig) -> float:
     """Hydra's task function: train one job, wherever it runs, and return its score."""
     show_log()
     state = HydraConfig.get()
-    uid, parent, varied, config_dir = (os.environ[variable] for variable in VARIABLES)
+    uid, parent, varied, config_dir, first_format = (os.environ[name] for name in VARIABLES)
     folder, label = Path(state.runtime.output_dir), label_of(state.overrides.task, varied.split())
     title = f"Job {state.job.num} ({label})"
     if Path(state.runtime.cwd).is_dir():  # Undo hydra.job.chdir: paths are as the user typed them.
@@ -76,7 +78,7 @@ def job(config: DictConfig) -> float:
     thresholds = {int(k): v for k, v in json.loads(os.environ.get(THRESHOLDS, "{}")).items()}
     try:
         values = plain(config)
-        if os.environ.get(FORMAT) == "1":
+        if first_format == "1":
             _restore_format_1_defaults(values, state.overrides.task)
         command = Command.of(values, state.overrides.task)
         log.info("%s", title)
@@ -105,7 +107,9 @@ def _restore_format_1_defaults(values: dict[str, Any], overrides: Sequence[str])
     typed = typed_by_user(values, overrides)
     named = {f"behaviors.{name}": block for name, block in (values["behaviors"] or {}).items()}
     for where, block in (named | {"algo": values["algo"]}).items():
-        for key, old in _FORMAT_1_SAC.items() if block and block.get("name") == "sac" else ():
+        if not block or block.get("name") != "sac":
+            continue
+        for key, old in _FORMAT_1_SAC.items():
             if f"{where}.{key}" not in typed and block.get(key) == conf_file("algo/sac")[key]:
                 block[key] = old
 

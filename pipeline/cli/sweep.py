@@ -21,7 +21,7 @@ from pipeline import shell
 from pipeline.cli.command import Command, home_of
 from pipeline.cli.composing import compose, plain
 from pipeline.cli.config_files import checked_files
-from pipeline.cli.jobs import FORMAT, VARIABLES, job, label_of
+from pipeline.cli.jobs import VARIABLES, job, label_of
 from pipeline.cli.overrides import as_typed, key_of, literal, normalised, overridden, parsed
 from pipeline.cli.search import Search, is_search
 from pipeline.cli.spaces import interval_ends
@@ -127,8 +127,7 @@ def start(
     # These overrides tie each job to the sweep's folder, store and parent run.
     placement = [f"++output_dir={literal(str(settings.output_dir))}"]
     placement.append(f"hydra.sweep.dir={literal(str(folder))}")
-    placement.append(f"++hydra.job.env_set.{FORMAT}={literal(str(first_format))}")
-    told = (identity.uid, identity.name, " ".join(varied), config_dir or "")
+    told = (identity.uid, identity.name, " ".join(varied), config_dir or "", str(first_format))
     for variable, value in zip(VARIABLES, told, strict=True):
         placement.append(f"++hydra.job.env_set.{variable}={literal(value)}")
 

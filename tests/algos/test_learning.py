@@ -115,8 +115,7 @@ def test_the_ratio_is_one_before_any_learning():
     rollout = learner.compute_advantages(MinibatchMetrics())
     assert len(fresh) > 100
     for minibatch in learner.minibatches(rollout.credit):
-        # A ratio that is rounded to float32's next value adds 1.2e-7 to the sum over rows.
-        assert learner.loss.policy_loss(rollout, minibatch, 0.2, 0.0)[1]["Policy/KL"] < 1e-8
+        assert learner.loss.policy_loss(rollout, minibatch, 0.2, 0.0)[1]["Policy/KL"] < 1e-9
 
 
 def test_schedules_end_where_ml_agents_ends_them():
