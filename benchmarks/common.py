@@ -1,9 +1,11 @@
 """What the benchmarks share."""
 
+import io
 import json
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -28,6 +30,15 @@ BARE = f"{OFFLINE} evaluation={{interval:0,final_episodes:0}}"
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+@contextmanager
+def checked_out(commit: str) -> Iterator[Path]:
+    """A folder with that commit's files."""
+    archive = subprocess.check_output(["git", "archive", commit], cwd=HERE.parent)
+    with scratch() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+        yield folder
 
 
 def pipeline_command(line: str, *more: str) -> list[str]:

@@ -7,21 +7,29 @@ network namespace that has nothing but loopback.
 """
 
 import argparse
-import io
 import json
 import os
 import pickle
 import statistics
 import subprocess
 import sys
-import tarfile
 import time
 from collections import deque
 from pathlib import Path
 
 import psutil
 
-from common import HERE, OFFLINE, PLAYER, measured, scratch, settings_of, spread, trained
+from common import (
+    HERE,
+    OFFLINE,
+    PLAYER,
+    checked_out,
+    measured,
+    scratch,
+    settings_of,
+    spread,
+    trained,
+)
 from pipeline.envs.protocol import EnvContext
 from pipeline.tracking.journal import curves
 from pipeline.training.asynchronous import Asynchronous, Link
@@ -35,7 +43,6 @@ Figures = dict[str, float]
 
 def main_job(seed: int) -> tuple[Figures, Figures]:
     """The released commit, and then the present code."""
-    archive = subprocess.run(["git", "archive", RELEASED], cwd=HERE.parent, capture_output=True)
 
     def run(source: Path) -> Figures:
         with scratch() as folder:
@@ -45,9 +52,7 @@ def main_job(seed: int) -> tuple[Figures, Figures]:
         rate = summary["steps"] / summary["train_seconds"]
         return {"steps/s": rate, "score": summary["eval_return"]}
 
-    with scratch() as released:
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(released, filter="data")
+    with checked_out(RELEASED) as released:
         return run(released), run(HERE.parent)
 
 

@@ -1,0 +1,78 @@
+"""The time that this tree takes, over an earlier commit's, on the same work. Keep the machine idle.
+
+    python benchmarks/regressions.py COMMIT [reach-ppo] [sac-128] ... [--repeats N]
+
+Each repeat has its own seed, and the two sides take turns to go first.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from common import BARE, HERE, PLAYER, checked_out, measured, pipeline_command, scratch, spread
+
+CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 algo.batch_size=2048 algo.num_epoch=3"
+SAC = "algo=sac env=gym env.id=Pendulum-v1 env.num_envs=1 algo.n_step=1 max_steps=1600"
+UNITY = ("reach-ppo", "rescue-poca", "recall-lstm", "noughts-selfplay", "sensors-ppo", "reach-sac")
+#: A run's overrides, or else the name of a Unity player's config.
+WORK = {
+    **{config: config for config in UNITY},
+    **{
+        f"cartpole-{copies}": f"{CARTPOLE} algo.buffer_size=16384 env.num_envs={copies}"
+        for copies in (16, 256, 4096)
+    },
+    "preset-cartpole": "preset=cartpole",
+    "preset-pendulum": "preset=pendulum",
+    **{f"sac-{width}": f"{SAC} algo.network.hidden_units={width}" for width in (64, 128, 256)},
+    "navigation": "preset=navigation max_steps=2e5",
+    **{f"dungeon-{algo}": f"algo={algo} max_steps=1e5" for algo in ("coma", "ppo")},
+    **{
+        f"groups-{members}": f"--config-dir=benchmarks/conf env=crowd env.members={members} "
+        "max_steps=4e4"
+        for members in (2, 8, 32)
+    },
+}
+
+
+def microseconds(work: str, source: Path, seed: int) -> float:
+    """Of training for each step, or that the Unity player waited for each decision."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source, source / "benchmarks")))}
+    if "=" not in work:
+        trainer = shlex.join([sys.executable, "-m", "pipeline.learn"])
+        race = [sys.executable, PLAYER / "race.py", work, "--trainer", trainer, f"--seed={seed}"]
+        return json.loads(measured(race, env=env)[0].splitlines()[-1])["trainer_us_per_decision"]
+    if "algo=sac" in work and "policy_delay" in (source / "conf/algo/sac.yaml").read_text():
+        work += " algo.policy_delay=1"  # The same work as a commit that has no such setting.
+    with scratch() as folder:
+        command = pipeline_command(f"{work} {BARE} seed={seed}", f"output_dir={folder}")
+        measured(command, env=env, cwd=source)
+        summary = json.loads(next(folder.glob("*/summary.json")).read_text())
+    return 1e6 * summary["train_seconds"] / summary["steps"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("rows", nargs="*", help=f"by default all of: {', '.join(WORK)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    with checked_out(options.commit) as earlier:
+        for row in options.rows or WORK:
+            times: dict[Path, list[float]] = {earlier: [], HERE.parent: []}
+            for seed in range(options.repeats):
+                for source in list(times)[:: -1 if seed % 2 else 1]:
+                    times[source].append(microseconds(WORK[row], source, seed))
+            before, now = times.values()
+            ratios = [ours / theirs for theirs, ours in zip(before, now, strict=True)]
+            print(
+                f"{row:17} {spread(ratios, '.2f')} times as long: "
+                f"{spread(before, '.4g')} us, and now {spread(now, '.4g')}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
