@@ -31,6 +31,8 @@ class _Membership(NamedTuple):
     behavior: str
     group: Hashable
     team: int
+    slot: int = 0
+    number: int = 0  # of its group, among all the arenas'
 
 
 class _Row(NamedTuple):
@@ -78,7 +80,7 @@ class Arenas:
         self.specs: dict[str, BehaviorSpec] = {}
         groups = defaultdict(set)
         for agent in self._behaviors:
-            behavior, group, _ = self._membership(games[0], agent)
+            behavior, group, *_ = self._membership(games[0], agent)
             groups[group].add(behavior)
         self.teammates = list(groups.values())
         self._check_names(context)
@@ -175,18 +177,22 @@ class Arenas:
             if agent not in memberships:
                 if report.status != ACTIVE:  # It ended before its first turn came.
                     continue
-                memberships[agent] = self._membership(self._games[arena], agent)
-            behavior, group, team = memberships[agent]
-            slot = self._slots[behavior].take((arena, agent))
-            number = self._groups.take((arena, group), member=agent)
+                self._enter(arena, agent)
+            behavior, _, team, slot, number = memberships[agent]
             shared, state = pending.pop(agent, _NOTHING), self._states[arena]
             rows[behavior].append(_Row(report, arena, slot, number, team, shared, state))
         for report in reports:
             if report.status != ACTIVE and report.agent in memberships:
                 self._leave(arena, report.agent)
 
+    def _enter(self, arena: int, agent: Hashable) -> None:
+        own = self._membership(self._games[arena], agent)
+        slot = self._slots[own.behavior].take((arena, agent))
+        number = self._groups.take((arena, own.group), member=agent)
+        self._memberships[arena][agent] = own._replace(slot=slot, number=number)
+
     def _leave(self, arena: int, agent: Hashable) -> None:
-        behavior, group, _ = self._memberships[arena].pop(agent)
+        behavior, group, *_ = self._memberships[arena].pop(agent)
         self._pending_rewards[arena].pop(agent, None)
         self._slots[behavior].release((arena, agent))
         self._groups.release((arena, group), member=agent)

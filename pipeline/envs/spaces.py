@@ -1,5 +1,6 @@
 """Between one kind of agent's Gymnasium spaces and the trainer's arrays."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Spaces:
             raise PipelineError(" ".join(["Nothing is left to observe.", *notes]))
         sensors = tuple(part.sensor for part in parts if part.sensor)
         self.spec = BehaviorSpec(sensors, actions, notes=tuple(notes))
+        #: Gives actions as a vector environment takes them.
+        self.act = _action_reader(action, {"continuous": 0, "discrete": 0})
 
     def observe(self, batched: Any) -> list[Array]:
         """A vector environment's observation, whose arrays have the copies first."""
@@ -61,43 +64,9 @@ class Spaces:
                 ) from None
         return arrays
 
-    def act(self, actions: Actions) -> Any:
-        """The actions as a vector environment takes them."""
-        columns = {"continuous": 0, "discrete": 0}
-
-        def take(kind: str, leaf: spaces.Space[Any]) -> Array:
-            shape, start = leaf.shape or (), columns[kind]
-            columns[kind] += int(np.prod(shape))
-            values: Array = getattr(actions, kind)[:, start : columns[kind]]
-            return values.reshape(len(values), *shape)
-
-        def build(space: spaces.Space[Any]) -> Any:
-            if isinstance(space, spaces.Dict):
-                return {key: build(part) for key, part in space.items()}
-            if isinstance(space, spaces.Tuple):
-                return tuple(map(build, space))
-            if isinstance(space, spaces.Box):
-                values = take("continuous", space)
-                whole = np.issubdtype(space.dtype, np.integer)
-                values = (values.round() if whole else values).clip(space.low, space.high)
-                return values.astype(space.dtype)
-            return (take("discrete", space) + getattr(space, "start", 0)).astype(space.dtype)
-
-        return build(self._action_space)
-
     def unstack(self, actions: Actions) -> list[Any]:
         """The actions one at a time."""
-
-        def split(batched: Any) -> list[Any]:
-            if isinstance(batched, dict):
-                return [
-                    dict(zip(batched, parts, strict=True)) for parts in split((*batched.values(),))
-                ]
-            if isinstance(batched, tuple):
-                return list(zip(*map(split, batched), strict=True))
-            return list(batched) if batched.ndim > 1 else batched.tolist()
-
-        return split(self.act(actions))
+        return _split(self.act(actions))
 
     def masks(self, given: Sequence[Any]) -> Array | None:
         """[N, choices] from each agent's mask, which may be None."""
@@ -108,6 +77,36 @@ class Spaces:
         if usual and (masks := np.array(given)).dtype != object and masks.min() >= 0:
             return np.asarray(masks != 0)
         return np.array([flat_mask(mask, self._action_space) for mask in given])
+
+
+def _action_reader(space: Space, used: dict[str, int]) -> Callable[[Actions], Any]:
+    """`used` counts the columns of each kind that earlier parts of the space have taken."""
+    if isinstance(space, spaces.Dict):
+        named = {key: _action_reader(part, used) for key, part in space.items()}
+        return lambda actions: {key: read(actions) for key, read in named.items()}
+    if isinstance(space, spaces.Tuple):
+        parts = [_action_reader(part, used) for part in space]
+        return lambda actions: tuple(read(actions) for read in parts)
+    box, whole = isinstance(space, spaces.Box) and space, np.issubdtype(space.dtype, np.integer)
+    kind, shape = "continuous" if box else "discrete", space.shape or ()
+    columns = slice(used[kind], used[kind] + math.prod(shape))
+    used[kind], first = columns.stop, getattr(space, "start", 0)
+
+    def read(actions: Actions) -> Any:
+        values = getattr(actions, kind)[:, columns].reshape(len(actions.discrete), *shape)
+        if box:
+            return (values.round() if whole else values).clip(box.low, box.high).astype(box.dtype)
+        return (values + first).astype(space.dtype)
+
+    return read
+
+
+def _split(batched: Any) -> list[Any]:
+    if isinstance(batched, dict):
+        return [dict(zip(batched, parts, strict=True)) for parts in _split((*batched.values(),))]
+    if isinstance(batched, tuple):
+        return list(zip(*map(_split, batched), strict=True))
+    return list(batched) if batched.ndim > 1 else batched.tolist()
 
 
 def allowed_action(space: Space, mask: Any) -> Any:

@@ -26,6 +26,7 @@ class Teams:
     ) -> None:
         self._env, self._allowed, self._looking = env, allowed, settings is not None
         self._watching = settings and (settings.groups_span_behaviors or not settings.share_policy)
+        self._comes_late = bool(settings and settings.behaviors_may_come_late)
         self._team_of: dict[str, TeamSpec] = {}  # by member
         self._refused: list[set[str]] = []
         self._groups: dict[str, Array] = {}  # by behaviour, [slots] each living agent's group
@@ -50,7 +51,7 @@ class Teams:
 
     def form(self, tick: Tick, reset: bool) -> bool:
         """Returns whether this tick made a team. If it was no `reset`, one must follow."""
-        if not self._watching:
+        if not self._watching or (len(self._env.specs) < 2 and not self._comes_late):
             return False
         if reset:
             self._groups.clear()

@@ -82,9 +82,6 @@ class FusedGroupCritic:
     """For vector observations and no LSTM."""
 
     def __init__(self, critic: GroupCritic, adam: Adam) -> None:
-        # glibc hands freed arrays back to the system, to be paged in again at each gradient step,
-        # until it has seen a larger one freed. That takes two fifths of the time.
-        np.empty(2**24, np.uint8)
         self._general, self._has_baseline = critic.features, critic.outputs > 1
         self._embed = _Linear(critic.obs_embed, adam, swish=True, first=True)
         if self._has_baseline:

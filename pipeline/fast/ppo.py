@@ -86,7 +86,7 @@ class FastPPO:
         history = (minibatch, minibatch.starts(memory)[:, 0]) if self._critic.memory else None
         error = network.forward(torch.from_numpy(np.concatenate(inputs)), history)[0] - target
         network.backward([error / error.size])
-        return {"Losses/Value Loss": float((error * error).mean())}
+        return {"Losses/Value Loss": _mean(error * error)}
 
     def _policy_gradients(
         self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
@@ -108,7 +108,7 @@ class FastPPO:
             std = np.exp(log_std := policy.log_std.detach().numpy().T)
             noise = (raw - outputs[0]) / std
             log_probs[:size] = -0.5 * noise * noise - (log_std + LOG_ROOT_TWO_PI)
-            entropy += float(log_std.mean()) + LOG_ROOT_TWO_PI + 0.5
+            entropy += _mean(log_std) + LOG_ROOT_TWO_PI + 0.5
         for index, span in enumerate(policy.spec.actions.spans):
             log = outputs[-1][span]
             log = log if mask is None else np.where(mask[span], log, np.float32(MASKED))
@@ -119,7 +119,7 @@ class FastPPO:
             chosen = discrete[index] == np.arange(len(log))[:, None]
             log_probs[size + index] = (log * chosen).sum(0)
             entropies = -(probs * log).sum(0)
-            entropy += float(entropies.mean())
+            entropy += _mean(entropies)
             # The gradients in the logits: of the log-probability, and of minus the entropy.
             branches.append((chosen - probs, probs * (log + entropies)))
 
@@ -142,11 +142,16 @@ class FastPPO:
             gradients.append(np.concatenate([d * a + beta / len(rows) * b for d, (a, b) in pairs]))
         network.backward([gradient[None] for gradient in gradients])
         return {
-            "Losses/Policy Loss": abs(float(np.minimum(unclipped, clipped).mean())),
+            "Losses/Policy Loss": abs(_mean(np.minimum(unclipped, clipped))),
             "Policy/Entropy": entropy,
-            "Policy/KL": float((ratio - 1 - log_ratio).mean()),
+            "Policy/KL": _mean(ratio - 1 - log_ratio),
             "Policy/Clip Fraction": np.count_nonzero(abs(ratio - 1) > epsilon) / ratio.size,
         }
+
+
+def _mean(values: Array) -> float:
+    """On a minibatch, NumPy's own `mean` takes three times as long."""
+    return float(values.sum()) / values.size
 
 
 def _columns(rows: Array, *tensors: Tensor) -> list[Array]:

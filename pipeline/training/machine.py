@@ -1,7 +1,8 @@
-"""The device and the threads."""
+"""The device, the threads and the allocator."""
 
 import logging
 
+import numpy as np
 import torch
 
 from pipeline.algos.settings import AlgoSettings
@@ -56,3 +57,6 @@ def configure(settings: RunSettings) -> None:
         )
     switch.enabled = settings.fast_paths
     choose_threads(settings.threads)
+    # glibc hands freed arrays back to the system, to be paged in again at each gradient step, until
+    # it has seen a larger one freed. That would take two fifths of the group critic's time.
+    np.empty(2**24, np.uint8)

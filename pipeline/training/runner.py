@@ -108,17 +108,18 @@ class Runner:
         if (opening and not steps) or trainer.curriculum.phase != phase:
             reporter.log(None, trainer.curriculum.metrics(), steps)
         if steps > before:
+            finished = trainer.finished
             reporter.report_behaviors(final=False)
             self._history.note()
-            if due(findings.PERIOD) or trainer.finished:
+            if due(findings.PERIOD) or finished:
                 self._findings.check()
             if due(settings.summary_freq):
                 reporter.report_run(steps - steps % settings.summary_freq)
-            final = trainer.finished and settings.evaluation.final_episodes  # That one is longer.
+            final = finished and settings.evaluation.final_episodes  # That one is longer.
             if due(settings.evaluation.interval) and not final:
                 self._evaluate(steps - steps % settings.evaluation.interval)
             overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
-            if (overdue or due(settings.checkpoint_interval)) and not trainer.finished:
+            if (overdue or due(settings.checkpoint_interval)) and not finished:
                 self.save()
         self._count_time()
 
