@@ -106,7 +106,7 @@ def load_policy(
     output_dir: str | Path = "outputs",
 ) -> TrainedPolicy:
     """`run` is a run's folder or MLflow id, perhaps with `@best` or `@STEP`, or a checkpoint."""
-    checkpoint = read_source(run, Path(output_dir).absolute())
+    checkpoint = read_source(run, Path(output_dir))
     return TrainedPolicy(policy_in(checkpoint, behavior), deterministic, seed)
 
 
@@ -120,7 +120,10 @@ def _command(
     ]
     ready = list(map(normalised, typed))
     folder = os.path.abspath(config_dir) if config_dir else None
-    return Command.of(plain(compose(ready, folder)), ready), command_for(ready, folder)
+    config = compose(ready, folder)
+    if str(config.hydra.mode).endswith("MULTIRUN"):
+        raise PipelineError("A sweep or a search runs only as a command: python -m pipeline -m.")
+    return Command.of(plain(config), ready), command_for(ready, folder)
 
 
 def _as_override(value: Any) -> str:

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
+
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _MOST_CHARACTERS = 80
 #: File systems take 255 bytes. The rest is for a digest, and a time or a step and a suffix.
@@ -86,3 +88,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(patiently(path.read_bytes)))
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return {}
+
+
+def write_yaml(path: Path, value: Any) -> None:
+    write_text(path, yaml.safe_dump(value, sort_keys=False, allow_unicode=True))

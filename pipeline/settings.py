@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import PydanticCustomError
 
 from pipeline.errors import PipelineError, choices
+from pipeline.nested import merged
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel has the folder inside the package; a checkout has it beside the package.
@@ -27,20 +28,6 @@ T = TypeVar("T")
 #: Marks a setting that a checkpoint's contents depend on, so that a resume cannot change it. For
 #: a block, that is whether it is on.
 Fixed = Annotated[T, "fixed"]
-
-
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, at every depth."""
-    result = dict(base)
-    for key, value in changes.items():
-        both_blocks = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if both_blocks else value
-    return result
-
-
-def within(key: str, blocks: Iterable[str]) -> bool:
-    """Whether a dotted key is one of `blocks`, or lies inside one."""
-    return any(f"{key}.".startswith(f"{block}.") for block in blocks)
 
 
 @cache

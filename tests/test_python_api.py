@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import pipeline
 from helpers import QUIET, ROOT, command, train
+from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 
 EXAMPLES = ROOT / "examples" / "conf"
@@ -70,3 +71,28 @@ def test_a_run_too_short_for_one_update_says_so(said):
     assert "learnt nothing" not in said.text
     train(line + "max_steps=300")
     assert "ended before its first update" in said.text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("repeats=3", "only a sweep's jobs"), ("search=optuna", "as a command")]
+)
+def test_what_only_a_sweep_reads_is_refused(line, message):
+    with pytest.raises(PipelineError, match=message):
+        train(f"{line} max_steps=100")
+
+
+def test_a_path_may_begin_with_a_tilde_and_a_resume_names_a_mistyped_key(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    name = train("output_dir=~/runs max_steps=100 evaluation.final_episodes=0").folder.name
+    assert pipeline.load_policy(name, output_dir="~/runs").spec.actions.branches == (5,)
+    model, onnx = (f"~/runs/{name}/{file}" for file in ("model.safetensors", "Dungeon.onnx"))
+    run(["stage=export", f"run={model}"])
+    assert list(tmp_path.glob("runs/*/exports/*.onnx"))
+    assert train(f"algo=bc env=dungeon algo.teacher={onnx} max_steps=100").steps >= 100
+    for key, message in [
+        ("algo.learning_rate.x", "algo.learning_rate: should be a valid number"),
+        ("algo.self_play.save_steps.x", "save_steps: should be a valid integer"),
+    ]:
+        with pytest.raises(PipelineError, match=message):
+            run([f"resume={name}", "output_dir=~/runs", f"{key}=1"])

@@ -122,10 +122,6 @@ class MASAC(TeamLearner):
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critics": self.critics, "targets": self.targets}
 
-    def update_normalizers(self, rows: Array) -> None:
-        for inputs in (self.policy.inputs, self.critics.inputs):
-            inputs.update(self.table.obs, rows)
-
     def check(self) -> None:
         self.critic_adam.check("the critics")
         self.actor_adam.check("the policy")

@@ -16,7 +16,6 @@ from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
-from pipeline.data.table import Table
 from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch, select_rows, tensor
@@ -47,9 +46,6 @@ class SumMixer(nn.Module):
         """[M, K] each member's Q to [M]. `present` is 0 for padding, and `obs` are [M * K, ...]."""
         return (q * present).sum(1)
 
-    def update_normalizer(self, table: Table, rows: Array) -> None:
-        """A sum needs no observations."""
-
 
 class MonotonicMixer(SumMixer):
     """QMIX: two layers over the members' Q, with non-negative weights that hypernetworks make.
@@ -76,9 +72,6 @@ class MonotonicMixer(SumMixer):
         hidden = functional.elu(((q * present)[..., None] * w1.abs()).sum(1) + b1)
         total: Tensor = (hidden * w2.abs()).sum(1) + b2[:, 0]
         return total
-
-    def update_normalizer(self, table: Table, rows: Array) -> None:
-        self.inputs.update(table.obs, rows)
 
 
 class EpsilonGreedyActor(GroupRecordingActor):
@@ -153,10 +146,6 @@ class QMIX(TeamLearner):
         return scheduled(
             "linear", settings.exploration_initial, settings.exploration_final, progress
         )
-
-    def update_normalizers(self, rows: Array) -> None:
-        self.policy.inputs.update(self.table.obs, rows)
-        self.mixer.update_normalizer(self.table, rows)
 
     def check(self) -> None:
         self.adam.check("the Q-networks")

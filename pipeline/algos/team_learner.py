@@ -1,5 +1,8 @@
 """What the learners share that replay a whole group's moments: QMIX, VDN and MASAC."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -48,9 +51,6 @@ class TeamLearner(Learner):
     def update(self, batch: TeamTransitions) -> Metrics:
         raise NotImplementedError
 
-    def update_normalizers(self, rows: Array) -> None:
-        raise NotImplementedError
-
     def check(self) -> None:
         """Raise NotFiniteError if learning has diverged."""
         raise NotImplementedError
@@ -72,7 +72,9 @@ class TeamLearner(Learner):
         settings, table, metrics = self.settings, self.table, MinibatchMetrics()
         if self.new_rows >= min(_INDEX_EVERY, settings.buffer_size // 4):
             table.index()
-            self.update_normalizers(table.latest(self.new_rows))
+            networks: Iterable[Any] = self.networks().values()
+            for inputs in {network.inputs for network in networks}:  # A target shares its source's.
+                inputs.update(table.obs, table.latest(self.new_rows))
             self.new_rows, self.version = 0, self.version + 1
         updates, self.pending_updates = divmod(self.pending_updates, 1)
         if not updates:

@@ -14,10 +14,11 @@ from pipeline.cli.changes import apply_changes
 from pipeline.cli.composing import typed_by_user
 from pipeline.cli.overrides import as_typed, key_of
 from pipeline.errors import PipelineError, choices
+from pipeline.nested import within
 from pipeline.persistence.sources import is_from_mlagents, read_source, split_source
 from pipeline.report.writing import ReportSettings
 from pipeline.seeds import derived_seed
-from pipeline.settings import Count, Settings, Share, invalid, within
+from pipeline.settings import Count, Settings, Share, invalid
 from pipeline.stages import inspection, trained, ui
 from pipeline.stages.bots import export_bots
 from pipeline.stages.report import report
@@ -145,6 +146,8 @@ class Command:
     def run(self, identity: Identity) -> dict[str, Any]:
         """Returns a summary, which has `eval_return` where the stage scores a policy."""
         settings, stage, folder = self.settings, self.stage, self.folder
+        if stage.repeats > 1:
+            raise PipelineError("repeats: only a sweep's jobs repeat. Use -m seed=0,1,2.")
         match stage.stage:
             case "train":
                 return train(settings, identity, folder, lessons=stage.lesson)
@@ -228,8 +231,8 @@ def _folder_of(source: str, output_dir: Path, whole_run: bool) -> Path:
     if is_from_mlagents(source):
         how = shell.command(stage="import", run=source)
         raise PipelineError(f"{source} was written by ML-Agents. First import it: {how}")
-    if not whole_run and Path(source).is_file():
-        parents = Path(source).absolute().parents
+    if not whole_run and (file := Path(source).expanduser()).is_file():
+        parents = file.absolute().parents
         return find_run(str(next((p for p in parents if is_run(p)), source)), output_dir)
     return find_run(source if whole_run else split_source(source)[0], output_dir)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.cli.config_files import checked_files
 from pipeline.cli.overrides import GROUPS, key_of, literal, parsed
 from pipeline.errors import PipelineError, choices
+from pipeline.nested import value_at
 from pipeline.settings import CONF
 
 _ABSENT = ("null", "None")
@@ -42,6 +44,8 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConf
             text = str(error).partition("Config search path")[0].strip()
             cause = f"\n{error.__cause__}" if error.__cause__ else ""
             raise PipelineError(text + cause) from None
+        except TypeError as error:
+            raise PipelineError(f"{error}. Name a list's entry by its number, from 0.") from None
         except RecursionError:
             raise PipelineError("A defaults list includes itself. Remove that entry.") from None
 
@@ -85,13 +89,6 @@ def plain(config: DictConfig) -> dict[str, Any]:
 
 def typed_by_user(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """The values that `overrides` set, by dotted key."""
-    values = {}
-    for override in overrides:
-        key = key_of(override).rpartition("@")[2]
-        if key in ("launcher", "search") or key.startswith(("hydra.", "hydra/")):
-            continue
-        value: Any = config
-        for part in key.split("."):
-            value = value[int(part)] if isinstance(value, list) else (value or {}).get(part)
-        values[key] = value
-    return values
+    keys = [key_of(override).rpartition("@")[2] for override in overrides]
+    ours = [key for key in keys if not re.match(r"launcher$|search$|hydra[./]", key)]
+    return {key: value_at(config, key.split(".")) for key in ours}

@@ -60,7 +60,6 @@ def run(arguments: Sequence[str]) -> None:
         sweep.start(overrides, options.config_dir, typed)
     else:
         command = Command.of(plain(config), overrides)
-        sweep.refuse_sweep_keys(command)
         summary = command.run(command.identity(typed))
         if "folder" in summary:
             settings = command.settings

@@ -28,8 +28,9 @@ from pipeline.cli.spaces import interval_ends
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.files import read_json
 from pipeline.interrupts import SweepInterrupts
+from pipeline.nested import within
 from pipeline.persistence import checkpoints
-from pipeline.settings import CONF, within
+from pipeline.settings import CONF
 from pipeline.stages.report import report_on_sweep
 from pipeline.stages.ui import how_to_open
 from pipeline.tracking.folder import LOG, SUMMARY, new_folder, saved_config
@@ -42,11 +43,6 @@ log = logging.getLogger(__name__)
 OmegaConf.register_new_resolver("mlflow_variables", worker_variables)  # For launcher=ray.
 
 
-def refuse_sweep_keys(command: Command) -> None:
-    if command.stage.repeats > 1:
-        raise PipelineError("repeats: only a sweep's jobs repeat. Use -m seed=0,1,2.")
-
-
 def to_resume(overrides: Sequence[str]) -> Path | None:
     """The folder that `resume` names, if it is a sweep's."""
     if "resume" not in map(key_of, overrides):
@@ -55,7 +51,7 @@ def to_resume(overrides: Sequence[str]) -> Path | None:
     config = plain(compose([o for o in overrides if key_of(o) in ("resume", "output_dir")]))
     if not config["resume"]:
         return None
-    folder = find_run(str(config["resume"]), Path(str(config["output_dir"])).absolute())
+    folder = find_run(str(config["resume"]), Path(str(config["output_dir"])))
     return folder if "sweep" in saved_config(folder) else None
 
 

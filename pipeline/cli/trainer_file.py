@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-
-from pipeline.files import read_json, write_json, write_text
+from pipeline.files import read_json, write_json, write_yaml
+from pipeline.nested import put
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +40,6 @@ class TrainerFile:
             if key not in self.places:
                 log.warning("%s has no place in an ML-Agents file, so it is left out.", key)
                 continue
-            *parents, last = self.places[key]
-            block = document
-            for parent in parents:
-                block[parent] = block.get(parent) or {}
-                block = block[parent]
-            block[last] = value
-        write_text(
-            folder / self.name, yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
-        )
+            put(document, self.places[key], value)
+        write_yaml(folder / self.name, document)
         return folder / self.name

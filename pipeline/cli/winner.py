@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
 from pipeline import shell
 from pipeline.cli.command import Command
 from pipeline.cli.composing import compose, plain, typed_by_user
@@ -13,9 +11,9 @@ from pipeline.cli.jobs import FAILED_SCORE, train_seeds
 from pipeline.cli.overrides import command_for, key_of, without_sweep_keys
 from pipeline.cli.trainer_file import TrainerFile
 from pipeline.errors import PipelineError
-from pipeline.files import write_text
-from pipeline.settings import within
-from pipeline.tracking.run import Identity, Run, flattened
+from pipeline.files import write_yaml
+from pipeline.nested import flattened, within
+from pipeline.tracking.run import Identity, Run
 
 log = logging.getLogger(__name__)
 #: Seeds this far from the search's own are fresh.
@@ -32,7 +30,7 @@ def confirm(
 ) -> float:
     """Return the mean score on fresh seeds of the `values` that scored `best` in the search."""
     results = {"name": "optuna", "best_params": values, "best_value": best}
-    write_text(run.folder / "optimization_results.yaml", yaml.safe_dump(results))
+    write_yaml(run.folder / "optimization_results.yaml", results)
     overrides = [*fixed, *(f"{key}={value}" for key, value in values.items())]
     config = compose(overrides, config_dir)
     command = Command.of(plain(config), overrides)

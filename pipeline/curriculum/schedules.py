@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,41 +18,11 @@ Progress = Callable[[str | None], float]
 _FALL = 0.1
 
 
-class Schedule(Protocol):
-    """Sets some parameters, by a `level` that rises from 0 to `max_level`."""
-
-    name: str
-    level: float
-    max_level: float
-    #: True if each level is judged afresh, by episodes that began at it.
-    in_phases: bool
-
-    def parameters(self, level: float) -> dict[str, Sampler]: ...
-
-    def measure(self) -> tuple[str, str | None] | None:
-        """The measure and the behaviour that it wants values of now."""
-
-    def record(self, values: Array) -> None: ...
-
-    def clear(self) -> None:
-        """Drop the values taken so far."""
-
-    def advance(self, progress: Progress) -> bool:
-        """Change level if it is time to."""
-
-    def earlier_level(self, rng: np.random.Generator) -> float:
-        """A level to revisit."""
-
-    def metrics(self) -> dict[str, float]: ...
-
-    def describe(self, progress: Progress) -> str: ...
-
-
 class LessonSchedule(Stateful):
     """ML-Agents' curriculum: a list of lessons, each of which ends when its criteria are met."""
 
     saved = ("level", "window", "smoothed")
-    in_phases = True
+    in_phases = True  # Each level is judged afresh, by episodes that began at it.
 
     def __init__(self, name: str, lessons: Sequence[Lesson]) -> None:
         self.name, self.lessons = name, lessons
@@ -72,6 +42,7 @@ class LessonSchedule(Stateful):
         return {name: value for lesson in lessons for name, value in lesson.parameters.items()}
 
     def measure(self) -> tuple[str, str | None] | None:
+        """The measure and the behaviour that it wants values of now."""
         if self.criteria is None:
             return None
         # Progress has no values of its own, but its episodes are counted.
@@ -196,3 +167,7 @@ class AdaptiveSchedule(Stateful):
     def describe(self, progress: Progress) -> str:
         now = "none yet" if self.success is None else f"now {self.success:.0%}"
         return f"difficulty {self.level:.2f} rises while success > {self.settings.aim:.0%} ({now})"
+
+
+#: Sets some parameters, by a `level` that rises from 0 to `max_level`.
+Schedule = LessonSchedule | AdaptiveSchedule

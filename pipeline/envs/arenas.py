@@ -148,7 +148,7 @@ class Arenas:
             behavior = agent if isinstance(agent, str) else f"{kind}_{agent}"
         if behavior not in self._spaces:
             example = partial(_first_observation, game, agent) if not self._started else None
-            self._spaces[behavior] = Spaces(*game.spaces(agent), settings.reading, example)
+            self._spaces[behavior] = Spaces(*game.spaces(agent), settings, example)
             spec = self._spaces[behavior].spec
             more = (agent_id_sensor(len(self._ids[agent])),) if self._ids else ()
             sensors = (*spec.sensors, *more, *(self._state.sensors if self._state else ()))
@@ -268,7 +268,7 @@ class Arenas:
 
     def _check_names(self, context: EnvContext) -> None:
         settings, agents = self._settings, list(map(str, self._behaviors))
-        check_names(settings.reading, list(self._spaces.values()))
+        check_names(settings, list(self._spaces.values()))
         for name in context.parameters:
             _attribute(self._games[0], name)
         for group in settings.groups if isinstance(settings.groups, tuple) else ():

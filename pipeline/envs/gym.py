@@ -119,7 +119,7 @@ def _vector_form(one: Env, settings: ArenaSettings, behavior: str, seed: int) ->
     if settings.detect and both != (one.observation_space, one.action_space):
         vector.close()
         return None
-    spaces = Spaces(*both, settings.reading, lambda: one.reset(seed=0)[0])
+    spaces = Spaces(*both, settings, lambda: one.reset(seed=0)[0])
     one.close()
-    check_names(settings.reading, [spaces])
+    check_names(settings, [spaces])
     return GymVector(vector, spaces, behavior, seed)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import getitem
@@ -15,6 +15,7 @@ from gymnasium.vector.utils import iterate
 from pipeline.data.arrays import Array
 from pipeline.data.specs import Sensor
 from pipeline.errors import PipelineError
+from pipeline.settings import Count, Positive, Settings
 
 log = logging.getLogger(__name__)
 Space = spaces.Space[Any]
@@ -28,17 +29,16 @@ _LARGE = 128 * 128
 _MOST_LETTERS = 4096  # a text's length times its alphabet's
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The settings of the same names in `conf/env/shared/third_party.yaml`."""
+class Reading(Settings):
+    """How spaces are read. The defaults are those of a stored run that lacks the key."""
 
-    entities: Sequence[str] = ()
-    goals: Sequence[str] = ()
-    images: Sequence[str] = ()
-    vectors: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    most_entities: int = 20
-    action_limit: float | None = None
+    entities: tuple[str, ...] = ()
+    goals: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    vectors: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    most_entities: Count = 20
+    action_limit: Positive | None = None
     detect: bool = False
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import fields
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -14,10 +13,10 @@ from pipeline.envs.observations import Reading
 from pipeline.envs.protocol import EnvSettings
 from pipeline.envs.wrappers import OwnRewards, Wrapper
 from pipeline.errors import PipelineError
-from pipeline.settings import Count, Positive, invalid
+from pipeline.settings import invalid
 
 
-class ArenaSettings(EnvSettings):
+class ArenaSettings(Reading, EnvSettings):
     """The keys of `conf/env/shared/third_party.yaml`."""
 
     groups_span_behaviors = True
@@ -25,21 +24,8 @@ class ArenaSettings(EnvSettings):
     id: str
     groups: Literal["auto", "kind", "none"] | tuple[tuple[str, ...], ...]
     shared_reward: Literal["none", "sum", "mean"]
-    entities: tuple[str, ...]
-    goals: tuple[str, ...]
     statistics: tuple[str, ...]
-    # With these defaults, a run that was stored without the keys reads its game as it did.
-    wrappers: tuple[Wrapper, ...] | None = None
-    images: tuple[str, ...] = ()
-    vectors: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
-    most_entities: Count = Reading.most_entities
-    action_limit: Positive | None = None
-    detect: bool = False
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(**{field.name: getattr(self, field.name) for field in fields(Reading)})
+    wrappers: tuple[Wrapper, ...] | None = None  # The first release's runs do not name it.
 
     @property
     def label(self) -> str:

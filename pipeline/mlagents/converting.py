@@ -7,11 +7,11 @@ from typing import Any
 
 from pipeline.errors import PipelineError
 from pipeline.mlagents.resolving import our_defaults
-from pipeline.settings import Count, Settings, conf_file, merged
+from pipeline.nested import Block, merged
+from pipeline.settings import Count, Settings, conf_file
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-Block = dict[str, Any]
 
 
 class _Intervals(Settings):

@@ -6,10 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pipeline.curriculum.schedules import LessonSchedule
-from pipeline.files import read_json, remove, safe_name, write_json, write_text
+from pipeline.files import read_json, remove, safe_name, write_json, write_yaml
 from pipeline.nets.export import export
 from pipeline.persistence import checkpoints
 from pipeline.persistence.mlagents_runs import STATUS
@@ -100,11 +98,7 @@ class ResultsFolder:
         phases = {name: {"total": seconds} for name, seconds in trainer.seconds.items()}
         total = sum(trainer.seconds.values())
         write_json(logs / "timers.json", {"name": "root", "total": total, "children": phases})
-        self.write_configuration()
-
-    def write_configuration(self) -> None:
-        text = yaml.safe_dump(self._resolved, sort_keys=False, allow_unicode=True)
-        write_text(self._folder / "configuration.yaml", text)
+        write_yaml(self._folder / "configuration.yaml", self._resolved)
 
     def close(self) -> None:
         for writer in self._writers.values():

@@ -6,10 +6,10 @@ from typing import Any
 
 from pipeline.documents import block_at
 from pipeline.errors import PipelineError
+from pipeline.nested import Block
 from pipeline.settings import conf_file
 
 log = logging.getLogger(__name__)
-Block = dict[str, Any]
 _MODERN = {"behaviors", "default_settings", "environment_parameters", "debug"}
 _OLDER_BLOCKS = ("curriculum", "parameter_randomization")
 
@@ -66,7 +66,11 @@ def _brain(name: str, flat: Block, mapped: set[str]) -> Block:
     if "train_interval" in flat or "num_update" in flat:
         # The old rate also depended on the number of agents, which the file does not give.
         interval = take("train_interval", "steps_per_update (multiply it by the agents)", 1)
-        flat.setdefault("steps_per_update", interval / take("num_update", "steps_per_update", 1))
+        updates = take("num_update", "steps_per_update", 1)
+        for key, value in (("train_interval", interval), ("num_update", updates)):
+            if not isinstance(value, int | float) or value <= 0:
+                raise PipelineError(f"{name}.{key}: should be a number above 0, not {value!r:.80}.")
+        flat.setdefault("steps_per_update", interval / updates)
     known_keys = {key for keys in known["hyperparameters"].values() for key in keys} & flat.keys()
     given = {key: flat.pop(key) for key in sorted(known_keys)}
     own = {

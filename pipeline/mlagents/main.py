@@ -26,8 +26,8 @@ from pipeline.mlagents.run_ids import (
     set_aside,
     source_folder,
 )
+from pipeline.nested import merged
 from pipeline.processes import collect_garbage_seldom
-from pipeline.settings import merged
 from pipeline.tracking.console import exit_code, show_log
 from pipeline.tracking.folder import is_run, saved_config
 from pipeline.tracking.run import Identity

@@ -7,10 +7,10 @@ from typing import Any
 
 from pipeline.documents import block_at
 from pipeline.errors import PipelineError, choices
-from pipeline.settings import CONF, conf_file, merged
+from pipeline.nested import Block, merged
+from pipeline.settings import CONF, conf_file
 
 log = logging.getLogger(__name__)
-Block = dict[str, Any]
 
 
 def resolve(document: Block) -> Block:

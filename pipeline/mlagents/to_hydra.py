@@ -12,11 +12,10 @@ from pipeline.cli.overrides import can_be_typed
 from pipeline.cli.trainer_file import TrainerFile
 from pipeline.errors import PipelineError
 from pipeline.files import write_text
-from pipeline.tracking.run import flattened
+from pipeline.nested import Block, flattened
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-Block = dict[str, Any]
 _KEPT = (
     "seed",
     "max_steps",

@@ -27,8 +27,8 @@ def read_source(
     """
     if is_from_mlagents(source):
         return mlagents_runs.read(source, behavior, spec)
-    if Path(source).is_file():
-        return checkpoints.read(Path(source))
+    if (file := Path(source).expanduser()).is_file():
+        return checkpoints.read(file)
     run, which = split_source(str(source))
     folder = find_run(run, output_dir)
     available = {str(step): path for step, path in checkpoints.listed(folder).items()}
@@ -51,7 +51,8 @@ def is_from_mlagents(source: str | Path) -> bool:
 
 def split_source(source: str) -> tuple[str, str | None]:
     marked = re.fullmatch(r"(.+)@(best|\d+)", source)
-    return (marked[1], marked[2]) if marked and not Path(source).exists() else (source, None)
+    exists = Path(source).expanduser().exists()
+    return (marked[1], marked[2]) if marked and not exists else (source, None)
 
 
 def matching(checkpoint: Checkpoint, behavior: str | None) -> str | None:
@@ -80,7 +81,7 @@ def load_player(
     if source == "random":
         return RandomPlayer(spec, seed)
     if source.endswith(".onnx"):
-        return OnnxPlayer(Path(source), spec)
+        return OnnxPlayer(Path(source).expanduser(), spec)
     if re.fullmatch(r"[\w.]{2,}:[\w.]+", source):
         return ScriptedPlayer(locate(source), spec)
     policy = policy_in(read_source(source, output_dir, behavior, spec), behavior)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
-from pipeline.settings import within
+from pipeline.nested import within
 from pipeline.tracking.history import RunHistory
 from pipeline.training.settings import RunSettings
 

@@ -14,6 +14,7 @@ from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
 from pipeline.errors import choices
+from pipeline.nested import merged
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import read, tensor
 from pipeline.nets.preprocessing import ActionPreprocessor, preprocessor_for
@@ -25,7 +26,6 @@ from pipeline.settings import (
     as_declared_by_target,
     conf_file,
     invalid,
-    merged,
 )
 from pipeline.state import Stateful
 

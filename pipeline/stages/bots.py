@@ -73,7 +73,8 @@ def _has_a_game(settings: RunSettings) -> bool:
 
 def _from_mlagents(settings: RunSettings) -> list[Checkpoint]:
     """The checkpoints of the run that this one continues, if that has one behaviour."""
-    files = sorted(Path(settings.continue_from).glob("*/*-*.pt")) if settings.continue_from else []
+    source = settings.continue_from
+    files = sorted(Path(source).expanduser().glob("*/*-*.pt")) if source else []
     return list(map(mlagents_runs.read, files)) if len({file.parent for file in files}) == 1 else []
 
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import PipelineError
-from pipeline.files import read_json, safe_name, write_json, write_text
+from pipeline.files import read_json, safe_name, write_json, write_yaml
 from pipeline.tracking.journal import JOURNAL, Journal, checksum, read
 
 log = logging.getLogger(__name__)
@@ -46,10 +46,6 @@ def is_run(folder: Path) -> bool:
     return (folder / CONFIG).is_file() or any(folder.glob(_CHECKPOINTS))
 
 
-def write_config(folder: Path, config: dict[str, Any]) -> None:
-    write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-
-
 def saved_config(folder: Path) -> dict[str, Any]:
     """A run's or a sweep's settings. A file that is lost or damaged is written again."""
     with contextlib.suppress(FileNotFoundError, yaml.YAMLError):
@@ -57,7 +53,7 @@ def saved_config(folder: Path) -> dict[str, Any]:
             return config
     for config in _config_copies(folder):
         log.warning("%s was lost or damaged, and has been written again.", folder / CONFIG)
-        write_config(folder, config)
+        write_yaml(folder / CONFIG, config)
         return config
     raise PipelineError(
         f"{folder / CONFIG} is lost or damaged, and no checkpoint holds the settings. Copy it "

@@ -20,6 +20,7 @@ LATEST = "checkpoints/latest.safetensors"
 
 def find_run(run: str, output_dir: Path) -> Path:
     """A run that is only in MLflow is downloaded into a new folder."""
+    output_dir = output_dir.expanduser().absolute()
     for folder in (Path(run).expanduser(), output_dir / run):
         if is_run(folder):
             return folder.absolute()

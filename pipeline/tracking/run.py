@@ -11,18 +11,11 @@ from typing import Any, Literal
 
 from pipeline import processes, shell
 from pipeline.errors import PipelineError, StoppedError
-from pipeline.files import read_json, safe_name
+from pipeline.files import read_json, safe_name, write_yaml
+from pipeline.nested import flattened
 from pipeline.settings import Positive, Settings
 from pipeline.tracking import description
-from pipeline.tracking.folder import (
-    CONFIG,
-    CURSOR,
-    LOG,
-    SUMMARY,
-    locked,
-    update_summary,
-    write_config,
-)
+from pipeline.tracking.folder import CONFIG, CURSOR, LOG, SUMMARY, locked, update_summary
 from pipeline.tracking.journal import Event, Journal
 from pipeline.tracking.provenance import provenance
 from pipeline.tracking.store import store_uri
@@ -49,17 +42,6 @@ class Identity:
     uid: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys. A list of blocks is numbered; one of values is a value."""
-    if isinstance(config, list) and any(isinstance(item, Mapping) for item in config):
-        config = dict(enumerate(config))
-    if not isinstance(config, Mapping):
-        return {prefix.removesuffix("."): config}
-    return {
-        k: v for key, part in config.items() for k, v in flattened(part, f"{prefix}{key}.").items()
-    }
-
-
 class Run:
     """Records a run's metrics, tags and files in its journal and its summary.
 
@@ -78,7 +60,7 @@ class Run:
     def _lock_folder(self) -> None:
         self._stack.enter_context(locked(self.folder))
         self._stack.enter_context(_logging_to(self.folder / LOG))
-        write_config(self.folder, self._config)
+        write_yaml(self.folder / CONFIG, self._config)
 
     @property
     def journal(self) -> Journal:
@@ -132,7 +114,7 @@ class Run:
     def reconfigure(self, config: dict[str, Any], command: str) -> None:
         """Record settings that changed in mid-run, just as those of a resume are."""
         self._config = config
-        write_config(self.folder, config)
+        write_yaml(self.folder / CONFIG, config)
         _start(self.journal, Identity("", "", command), config)
         self.artifact(self.folder / CONFIG)
         self.describe()

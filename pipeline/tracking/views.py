@@ -11,7 +11,7 @@ import zlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from pipeline.settings import within
+from pipeline.nested import within
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

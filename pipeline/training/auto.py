@@ -14,14 +14,13 @@ from pipeline.algos.settings import AlgoSettings
 from pipeline.curriculum.curriculum import Curriculum
 from pipeline.envs.protocol import Environment
 from pipeline.errors import PipelineError
+from pipeline.nested import Block, flattened, merged
 from pipeline.nets.players import RandomPlayer
 from pipeline.persistence.sources import read_source
-from pipeline.settings import conf_file, invalid, merged
-from pipeline.tracking.run import flattened
+from pipeline.settings import conf_file, invalid
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-Block = dict[str, Any]
 _PROBE_TICKS = 32
 _SLOW = 2e-4  # seconds a decision, from which overlap pays
 _SHORT = 250_000  # steps; up to here, replay is worth its time

@@ -13,7 +13,8 @@ from pipeline.algos.settings import AlgoSettings, AnyAlgoSettings
 from pipeline.curriculum.settings import CurriculumSettings
 from pipeline.envs.protocol import AnyEnvSettings
 from pipeline.errors import PipelineError
-from pipeline.settings import Count, Natural, Positive, Settings, invalid, merged
+from pipeline.nested import merged
+from pipeline.settings import Count, Natural, Positive, Settings, invalid
 from pipeline.tracking.run import TrackingSettings
 
 log = logging.getLogger(__name__)
@@ -97,8 +98,7 @@ class RunSettings(Settings):
     @field_validator("device")
     @classmethod
     def _a_device(cls, device: str) -> str:
-        kind, _, number = device.partition(":")
-        if kind not in ("auto", "cpu", "cuda") or (number and not number.isdecimal()):
+        if not re.fullmatch(r"auto|(cpu|cuda)(:(0|[1-9][0-9]*))?", device):
             raise invalid("", f"should be auto, cpu, cuda or cuda:N, not '{device}'.")
         return device
 

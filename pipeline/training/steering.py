@@ -9,8 +9,6 @@ import logging
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +17,12 @@ from pipeline.data.teams import TeamSpec
 from pipeline.envs.protocol import ChecksParameters
 from pipeline.errors import PipelineError, choices
 from pipeline.files import read_json, remove, write_json
+from pipeline.nested import Block, put, value_at
 from pipeline.tracking.folder import if_idle
 from pipeline.training.rollout import Rollout
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-Block = dict[str, Any]
 #: Where a setting is among the run's, and a value for it.
 Change = tuple[list[str], Any]
 Lessons = Mapping[str, int | str]
@@ -40,7 +38,8 @@ def differences(before: Block, after: Block) -> list[Change]:
     blocks = [["algo"], *(["behaviors", name] for name in after["behaviors"])]
     places = [[*block, key] for block in blocks for key in ("learning_rate", "beta")]
     places += [["curriculum", "parameters", name] for name in after["curriculum"]["parameters"]]
-    return [(at, _value(after, at)) for at in places if _value(after, at) != _value(before, at)]
+    values = [(at, value_at(after, at)) for at in places]
+    return [(at, value) for at, value in values if value != value_at(before, at)]
 
 
 def ask(folder: Path, changes: list[Change], lessons: Lessons, command: str) -> None:
@@ -97,7 +96,7 @@ class Steering:
         record = read_json(self._folder / _RECORD)
         for place, value in changes:
             entry = record.setdefault(
-                ".".join(place), {"place": place, "was": _value(before, place)}
+                ".".join(place), {"place": place, "was": value_at(before, place)}
             )
             entry["now"] = value
         if changes:
@@ -149,7 +148,7 @@ def with_steered(settings: RunSettings, folder: Path) -> RunSettings:
     """
     values, record = settings.plain(), read_json(folder / _RECORD)
     kept = {
-        key: each for key, each in record.items() if _value(values, each["place"]) == each["was"]
+        key: each for key, each in record.items() if value_at(values, each["place"]) == each["was"]
     }
     for key, each in kept.items():
         log.info("%s stays %s, as it was steered.", key, _shown(each["now"]))
@@ -160,19 +159,10 @@ def with_steered(settings: RunSettings, folder: Path) -> RunSettings:
     )
 
 
-def _value(values: Block, place: list[str]) -> Any:
-    found: Any = values
-    for key in place:
-        found = (found or {}).get(key)
-    return found
-
-
 def _with(values: Block, changes: list[Change]) -> Block:
     values = copy.deepcopy(values)
-    for (*blocks, key), value in changes:
-        if blocks[0] == "behaviors" and blocks[1] not in values["behaviors"]:
-            values["behaviors"][blocks[1]] = {}  # Its other settings are `algo`'s.
-        reduce(getitem, blocks, values)[key] = value
+    for place, value in changes:
+        put(values, place, value)
     return values
 
 

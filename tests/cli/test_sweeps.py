@@ -13,9 +13,9 @@ from helpers import QUIET, ROOT, SMALL, command, stage, start, toy, train, wait_
 from pipeline.cli.composing import compose
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
+from pipeline.files import read_json, write_yaml
 from pipeline.persistence import checkpoints
-from pipeline.tracking.folder import saved_config, write_config
+from pipeline.tracking.folder import saved_config
 from pipeline.tracking.store import connect, store_uri
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -108,7 +108,7 @@ def test_a_sac_sweep_of_format_1_goes_on_with_the_defaults_that_it_had():
     assert saved_config(folder / "1")["algo"]["scale_rewards"]
     stored = saved_config(folder)
     del stored["sweep"]["format"]
-    write_config(folder, stored)
+    write_yaml(folder / "config.yaml", stored)
     shutil.rmtree(folder / "0")
     shutil.rmtree(folder / "1")
     for steps in (50, 100):  # The jobs start, and then resume.

@@ -419,3 +419,9 @@ def test_inference_plays_until_interrupted_and_changes_nothing():
 def test_a_script_that_the_first_release_installed_still_starts():
     script = "from pipeline.learn.main import main; main()"
     assert b"--run-id" in subprocess.check_output([sys.executable, "-c", script, "--help"])
+
+
+@pytest.mark.parametrize("line", ["num_update: 0", "train_interval:", "train_interval: often"])
+def test_an_older_file_with_an_impossible_rate_of_updates_is_refused(dry, line):
+    with pytest.raises(PipelineError, match=f"default.{line.partition(':')[0]}: should be a num"):
+        dry(f"default:\n  trainer: sac\n  {line}\n")

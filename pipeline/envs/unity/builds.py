@@ -1,5 +1,6 @@
 """Finding and launching a Unity build."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -45,26 +46,22 @@ class Build:
             command += ["-nographics", "-batchmode"]
         command += ["--mlagents-port", str(port)]
         self._logs: list[Path] = []
-        if log_dir is None:
-            self._start(command + list(settings.args), subprocess.DEVNULL)
-            return
-        log_dir.mkdir(parents=True, exist_ok=True)
-        self._logs = [log_dir.absolute() / f"Player-{index}.{end}" for end in ("log", "out")]
-        if "-logfile" not in map(str.lower, settings.args):
-            command += ["-logFile", str(self._logs[0])]
-        with self._logs[1].open("wb") as output:
-            self._start(command + list(settings.args), output.fileno())
-
-    def _start(self, command: list[str], output: int) -> None:
-        try:
-            self.process = processes.start(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
-            )
-        except OSError as error:
-            raise PipelineError(
-                f"Cannot run {command[0]}: {error.strerror}. It must be built for this system, "
-                "and be executable (chmod +x)."
-            ) from None
+        if log_dir is not None:
+            log_dir.mkdir(parents=True, exist_ok=True)
+            self._logs = [log_dir.absolute() / f"Player-{index}.{end}" for end in ("log", "out")]
+            if "-logfile" not in map(str.lower, settings.args):
+                command += ["-logFile", str(self._logs[0])]
+        command += settings.args
+        with open(self._logs[1] if self._logs else os.devnull, "wb") as output:
+            try:
+                self.process = processes.start(
+                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
+                )
+            except OSError as error:
+                raise PipelineError(
+                    f"Cannot run {command[0]}: {error.strerror}. It must be built for this system, "
+                    "and be executable (chmod +x)."
+                ) from None
 
     def log_tail(self) -> str:
         """The end of its log and of its own output."""
