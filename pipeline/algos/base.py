@@ -1,10 +1,11 @@
 """What the training loop asks of an algorithm."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from pipeline.nets.settings import NetworkSettings
 from pipeline.nets.teams import TeamPolicy
 from pipeline.rewards.signal import Metrics, SignalContext
 from pipeline.state import Stateful
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,11 @@ class Learner(Stateful):
 def check_fits_in_memory(spec: BehaviorSpec, rows: int, **extra: int) -> None:
     size = rows * Table.row_bytes(spec, **extra)
     check_fits(size, f"buffer_size: a buffer of {rows:,} rows", "Make it smaller.")
+
+
+def target_network(online: Network) -> Network:
+    """A copy that takes no gradient, and shares the online network's normaliser."""
+    return copy.deepcopy(online, {id(online.inputs): online.inputs}).requires_grad_(False)
 
 
 class MinibatchMetrics:

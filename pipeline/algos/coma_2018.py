@@ -1,6 +1,5 @@
 """Counterfactual multi-agent policy gradients, as first published."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -9,7 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.algos.base import Learner, LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.base import (
+    Learner,
+    LearnerContext,
+    MinibatchMetrics,
+    check_fits_in_memory,
+    target_network,
+)
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import in_chunks
 from pipeline.algos.settings import Schedule, TeamSettings, scheduled
@@ -102,9 +107,7 @@ class COMA(Learner):
         critic: JointQCritic,
     ) -> None:
         super().__init__(settings, context, policy, table)
-        self.settings, self.critic = settings, critic
-        one_normalizer = {id(critic.inputs): critic.inputs}
-        self.target = copy.deepcopy(critic, one_normalizer).requires_grad_(False)
+        self.settings, self.critic, self.target = settings, critic, target_network(critic)
         self.actor_adam = Adam(policy.parameters(), settings.max_grad_norm)
         self.critic_adam = Adam(critic.parameters(), settings.max_grad_norm)
         self.collected = 0  # transitions since the last update

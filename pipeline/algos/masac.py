@@ -1,6 +1,5 @@
 """Soft actor-critic for a team, with an attention critic over its living members."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.algos.base import LearnerContext, check_fits_in_memory
+from pipeline.algos.base import LearnerContext, target_network
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
@@ -102,8 +101,7 @@ class MASAC(TeamLearner):
         critics: TeamQCritics,
     ) -> None:
         super().__init__(settings, context, policy, table)
-        self.critics, one_normalizer = critics, {id(critics.inputs): critics.inputs}
-        self.targets = copy.deepcopy(critics, one_normalizer).requires_grad_(False)
+        self.critics, self.targets = critics, target_network(critics)
         start = torch.full((2,), math.log(settings.init_entcoef), device=self.device)
         self.temperature = nn.ParameterDict({"log_alpha": nn.Parameter(start)})
         actor = [*policy.parameters(), *self.temperature.parameters()]
@@ -115,7 +113,6 @@ class MASAC(TeamLearner):
     def build(cls, settings: MASACSettings, context: LearnerContext) -> Self:
         spec, network = context.spec, settings.network
         policy, critics = context.new_policy(network, "tanh"), TeamQCritics(spec, network)
-        check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
         replay = TeamReplay(spec, settings.buffer_size, memory=network.memory_size)
         return cls(settings, context, policy, replay, critics.to(context.device))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.algos.base import LearnerContext, check_fits_in_memory
+from pipeline.algos.base import LearnerContext
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.settings import scheduled
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
@@ -127,7 +127,6 @@ class QMIX(TeamLearner):
             )
         policy = context.new_policy(network, "clip", greedy=True)
         mixer = SumMixer() if settings.mixer == "sum" else MonotonicMixer(spec, network)
-        check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
         replay = TeamReplay(spec, settings.buffer_size, memory=network.memory_size)
         return cls(settings, context, policy, replay, mixer.to(context.device))
 

@@ -1,6 +1,5 @@
 """Soft actor-critic (Haarnoja et al. 2018), for continuous, discrete and hybrid actions."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.algos.base import LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.base import LearnerContext, MinibatchMetrics, target_network
 from pipeline.algos.reinforcement import ReinforcementLearner, build_signals
 from pipeline.algos.replay import ReplayBatch, ReplayBuffer, States, sample_batch
 from pipeline.algos.reward_scale import RewardScale
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.step import TERMINATED
-from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import tensor
 from pipeline.nets.distributions import Distribution, tanh_log_jacobian
@@ -88,8 +86,7 @@ class SAC(ReinforcementLearner):
     ) -> None:
         super().__init__(settings, context, policy, table, signals)
         self.settings, self.critics, actions = settings, critics, context.spec.actions
-        one_normalizer = {id(critics.inputs): critics.inputs}
-        self.targets = copy.deepcopy(critics, one_normalizer).requires_grad_(False)
+        self.targets = target_network(critics)
         pairs = zip(self.targets.parameters(), critics.parameters(), strict=True)
         self._averaged = [(target.detach(), online.detach()) for target, online in pairs]
 
@@ -119,7 +116,6 @@ class SAC(ReinforcementLearner):
         spec, network = context.spec, settings.network
         policy = context.new_policy(network, "tanh")
         signals = build_signals(settings, context)
-        check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
         replay = ReplayBuffer(spec, settings.buffer_size, memory=network.memory_size)
         critics = QCritics(spec, network, len(signals)).to(context.device)
         return cls(settings, context, policy, replay, signals, critics)
@@ -128,12 +124,8 @@ class SAC(ReinforcementLearner):
         return {"policy": self.policy, "critics": self.critics, "targets": self.targets}
 
     def receive(self, rows: slice) -> int:
-        settings, count = self.settings, rows.stop - rows.start
-        if 4 * count > settings.buffer_size:
-            raise PipelineError(
-                f"buffer_size: {settings.buffer_size} is too small for {count} agents at once."
-            )
-        self.unnormalized_rows += count
+        settings = self.settings
+        self.unnormalized_rows += rows.stop - rows.start
         # Fewer than are completed where the buffer lacks the earlier row, as after a resume.
         stored = int(np.count_nonzero(self.table["previous"][rows] != NONE))
         self.stored += stored

@@ -13,7 +13,6 @@ from pipeline.data.sequences import follow
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.step import ACTIVE, Step
 from pipeline.data.table import Table
-from pipeline.errors import PipelineError
 from pipeline.memory import check_fits
 
 
@@ -50,10 +49,6 @@ class TeamReplay(ReplayBuffer):
         }
 
     def add(self, step: Step, info: StepInfo) -> slice:
-        if 4 * len(step) > self.capacity:
-            raise PipelineError(
-                f"buffer_size: {self.capacity} is too small for {len(step)} agents at once."
-            )
         place, recent = super().add(step, info), self._recent
         self._moments["next"][place], self._moments["age"][place] = NONE, 0
         own = recent.add(replace(step, obs=(), mask=None), info)

@@ -14,8 +14,8 @@ from pydantic import Field
 
 from pipeline.errors import StoppedError
 from pipeline.settings import Count, Settings, Share
-from pipeline.tracking.history import EVALUATION
 from pipeline.tracking.journal import curves
+from pipeline.tracking.views import SCORE
 from pipeline.training.trainer import Trainer
 
 Curve = Sequence[tuple[int, float]]
@@ -60,7 +60,7 @@ class Pruner:
         self._folder, self._thresholds = folder, thresholds
 
     def on_metrics(self, behavior: str | None, values: dict[str, float], step: int) -> None:
-        if EVALUATION not in values or step not in self._thresholds:
+        if SCORE not in values or step not in self._thresholds:
             return
         # The journal has the mean over behaviours, and the evaluations from before a resume.
         scores = dict(evaluations(self._folder))
@@ -72,4 +72,4 @@ class Pruner:
 
 
 def evaluations(folder: Path) -> Curve:
-    return curves(folder).get(EVALUATION, [])
+    return curves(folder).get(SCORE, [])

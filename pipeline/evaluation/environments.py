@@ -38,9 +38,8 @@ class EvalEnvFactory:
 
     def play(self, ours: PlayerFactory, seed: int, episodes: int) -> dict[str, Scores]:
         with self.open(seed, episodes) as env:
-            teams = Teams(env, self.settings)
-            match = Match(env, episodes, ours, None, self.settings.endless_groups, teams=teams)
-            return match.play(self.max_ticks)
+            teams, endless = Teams(env, self.settings), self.settings.endless_groups
+            return Match(env, episodes, ours, None, teams, endless).play(self.max_ticks)
 
     def play_against(
         self, ours: PlayerFactory, theirs: PlayerFactory, seed: int, games: int
@@ -52,7 +51,7 @@ class EvalEnvFactory:
             teams = Teams(env, self.settings)
             for parity, count in enumerate([games - games // 2, games // 2]):
                 rival = Rival(theirs, parity, ranks)
-                match = Match(env, count, ours, rival, self.settings.endless_groups, teams=teams)
+                match = Match(env, count, ours, rival, teams, self.settings.endless_groups)
                 for name, part in match.play(self.max_ticks).items():
                     scores[name] += part
         return dict(scores)

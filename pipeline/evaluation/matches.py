@@ -65,9 +65,9 @@ class Match:
         episodes: int,
         ours: PlayerFactory,
         rival: Rival | None = None,
+        teams: Teams | None = None,
         endless: bool | None = None,
         watcher: StepCallback | None = None,
-        teams: Teams | None = None,
     ) -> None:
         """Without `teams`, each behaviour is scored by itself."""
         self._env, self._wanted, self._rival, self._watcher = env, episodes, rival, watcher

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.mlagents.resolving import our_defaults
+from pipeline.mlagents.resolving import our_defaults, trainers_in
 from pipeline.nested import Block, merged
 from pipeline.settings import Count, Settings, conf_file
 from pipeline.training.settings import RunSettings
@@ -44,9 +44,7 @@ class Checkpointing(Settings):
 
 
 def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) -> RunSettings:
-    trainers = {f"behaviors.{name}": block for name, block in resolved["behaviors"].items()}
-    if resolved["default_settings"]:
-        trainers["default_settings"] = resolved["default_settings"]
+    trainers = trainers_in(resolved)
     intervals = [
         _Intervals.parse({name: block[name] for name in _Intervals.model_fields}, key)
         for key, block in trainers.items()

@@ -11,13 +11,13 @@ from pipeline.documents import read_document
 from pipeline.errors import PipelineError
 from pipeline.mlagents.converting import Checkpointing, convert
 from pipeline.mlagents.legacy import modernised
-from pipeline.mlagents.resolving import resolve
+from pipeline.mlagents.resolving import resolve, trainers_in
 from pipeline.persistence import checkpoints, mlagents_runs
 from pipeline.persistence.sources import is_from_mlagents
 from pipeline.stages.results import publish_models
 from pipeline.tracking.folder import new_folder
 from pipeline.tracking.run import Identity, open_run
-from pipeline.training.reporter import SCORE
+from pipeline.tracking.views import SCORE
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def import_run(source: Path, ours: dict[str, Any], command: str) -> dict[str, st
                     named |= {prefix + SCORE: reward}
                 run.metrics(named, step)
         policies = {key: checkpoint[key] for key in ("steps", "policies")}
-        checkpoints.write(folder / checkpoints.FOLDER / checkpoints.BEST, policies)
+        checkpoints.write(checkpoints.best_path(folder), policies)
         publish_models(run, final=False)
         run.summarise(steps=checkpoint["steps"], eval_return=score)
     for name, behavior in checkpoint["trainer"]["behaviors"].items():
@@ -75,7 +75,7 @@ def _settings(results: Path, source: Path, ours: dict[str, Any]) -> RunSettings:
     else:
         log.warning("%s is missing, so the run has ML-Agents' default settings.", path)
         resolved = resolve({})
-    for trainer in filter(None, [resolved["default_settings"], *resolved["behaviors"].values()]):
+    for trainer in trainers_in(resolved).values():
         trainer["init_path"] = None
     where = Checkpointing.parse(resolved["checkpoint_settings"] | {"run_id": results.name})
     changes = ours | {"continue_from": str(source), "run_name": ours["run_name"] or results.name}

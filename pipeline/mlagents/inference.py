@@ -10,13 +10,14 @@ from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.specs import BehaviorSpec
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
+from pipeline.evaluation.evaluation import player_factory
 from pipeline.evaluation.matches import Match
 from pipeline.fast.acting import make_actor
 from pipeline.interrupts import Interrupts
 from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
 from pipeline.persistence.mlagents_runs import check_images, status_of
-from pipeline.persistence.sources import is_from_mlagents, load_player, read_source
+from pipeline.persistence.sources import is_from_mlagents, policy_in, read_source
 from pipeline.training import machine
 from pipeline.training.settings import RunSettings
 
@@ -43,9 +44,8 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
             log.info(
                 "%s plays the checkpoint at step %s of %s, which %s.", name, steps, weights, scored
             )
-            return load_player(
-                weights, name, spec, settings.output_dir, settings.seed, deterministic
-            )
+            policies = {name: policy_in(checkpoint, name)}
+            return player_factory(policies, settings.seed, deterministic)(name, spec)
         log.warning("%s is untrained. Add --resume to play a run's weights.", name)
         return make_actor(Policy(spec, algo.network, "clip"), settings.seed, deterministic)
 
@@ -57,11 +57,7 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
             if time.monotonic() > due:
                 due = time.monotonic() + _PERIOD
                 for name, scores in match.scores.items():
-                    if scores.score:
-                        log.info(
-                            "%s: reward %.4g over %d episodes",
-                            name,
-                            np.mean(scores.score),
-                            len(scores.score),
-                        )
+                    if count := len(scores.score):
+                        mean = np.mean(scores.score)
+                        log.info("%s: reward %.4g over %d episodes", name, mean, count)
                 match.scores.clear()

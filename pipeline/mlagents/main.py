@@ -17,7 +17,7 @@ from pipeline.documents import block_at, read_document
 from pipeline.errors import PipelineError
 from pipeline.mlagents import flags
 from pipeline.mlagents.legacy import modernised
-from pipeline.mlagents.resolving import resolve
+from pipeline.mlagents.resolving import resolve, trainers_in
 from pipeline.mlagents.run_ids import (
     continuation,
     require_continuation,
@@ -203,8 +203,6 @@ def _with_flags(
             "initialize_from" if fresh else "resume",
         )
     if options.deterministic:
-        for trainer in filter(
-            None, [resolved["default_settings"], *resolved["behaviors"].values()]
-        ):
+        for trainer in trainers_in(resolved).values():
             trainer["network_settings"]["deterministic"] = True
     return resolved

@@ -50,6 +50,13 @@ def resolve(document: Block) -> Block:
     }
 
 
+def trainers_in(resolved: Block) -> dict[str, Block]:
+    """The settings of each behaviour and any default ones, by their key in the file."""
+    trainers = {f"behaviors.{name}": block for name, block in resolved["behaviors"].items()}
+    default = resolved["default_settings"]
+    return trainers | ({"default_settings": default} if default else {})
+
+
 def _filled(where: str, given: Any, defaults: Mapping[str, Any], lenient: bool = False) -> Block:
     """In a `lenient` block ML-Agents silently ignores an unknown key. Here that is a warning."""
     block = block_at(where, given)

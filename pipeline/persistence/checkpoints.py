@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 #: Every later release must open every earlier format. See `migrations`.
 FORMAT = 2
-FOLDER, BEST = "checkpoints", "best.safetensors"
+FOLDER = "checkpoints"
 Checkpoint = dict[str, Any]
 #: In the name of an array that can be as large as memory: a table's observations.
 _LEFT_ON_DISK = "/columns/obs_"
@@ -118,6 +118,10 @@ def path_at(folder: Path, steps: int) -> Path:
     return folder / FOLDER / f"step-{steps:012d}.safetensors"
 
 
+def best_path(folder: Path) -> Path:
+    return folder / FOLDER / "best.safetensors"
+
+
 def listed(folder: Path) -> dict[int, Path]:
     """A run's checkpoints by step, oldest first."""
     named = (re.fullmatch(r"step-(\d+)\.safetensors", p.name) for p in (folder / FOLDER).glob("*"))
@@ -143,10 +147,9 @@ def prune(folder: Path, newest: int, keep: int) -> None:
     kept = [step for step in paths if step <= newest][-keep:]
     for step in paths.keys() - kept:
         remove(paths[step])
-    for leftover in (folder / FOLDER).glob(".tmp*"):  # From a write that was killed.
-        remove(leftover)
-    for leftover in (folder / FOLDER).glob("step-*.partial"):
-        remove(leftover)
+    for pattern in (".tmp*", "step-*.partial"):  # From a write that was killed.
+        for leftover in (folder / FOLDER).glob(pattern):
+            remove(leftover)
 
 
 def _checksum(tree: str, arrays: Mapping[str, Array | StoredArray]) -> str:

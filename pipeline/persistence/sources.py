@@ -32,7 +32,7 @@ def read_source(
     run, which = split_source(str(source))
     folder = find_run(run, output_dir)
     available = {str(step): path for step, path in checkpoints.listed(folder).items()}
-    if (best := folder / checkpoints.FOLDER / checkpoints.BEST).exists():
+    if (best := checkpoints.best_path(folder)).exists():
         available["best"] = best
     if which is not None and which not in available:
         raise PipelineError(f"{folder} has no checkpoint '{which}'. {choices(which, available)}")

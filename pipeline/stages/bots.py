@@ -23,16 +23,15 @@ def export_bots(
     settings: RunSettings, folder: Path, levels: Mapping[str, float], episodes: int
 ) -> None:
     """A level is a share of the way from the worst score, or random play's, to the best."""
-    best = folder / checkpoints.FOLDER / checkpoints.BEST
+    best = checkpoints.best_path(folder)
     kept = map(checkpoints.read, [*checkpoints.listed(folder).values(), *[best] * best.exists()])
     history = {
         each["steps"]: each for each in (*_from_mlagents(settings), *read_history(folder), *kept)
     }
     scores = _scores(settings, folder, dict(sorted(history.items())), episodes)
     low, high = min(scores.values(), default=0), max(scores.values(), default=0)
-    if scores and _has_a_game(
-        settings
-    ):  # A run that began from trained weights has no weak policy.
+    # A run that began from trained weights has no weak policy.
+    if scores and _has_a_game(settings):
         chance = evaluation_of(settings, history[max(history)], folder, episodes, at_random=True)
         low = low if chance.score is None else min(low, chance.score)
     if low == high:
@@ -45,23 +44,12 @@ def export_bots(
     for name, level in (levels or LEVELS).items():
         _, steps = min((abs(share - level), steps) for steps, share in reached.items())
         files = export_all(history[steps], folder / "bots", f"-{safe_name(name, 30)}")
-        bots[name] = {
-            "asked": level,
-            "level": reached[steps],
-            "score": scores[steps],
-            "steps": steps,
-        }
+        score, share, paths = scores[steps], reached[steps], ", ".join(map(str, files.values()))
+        bots[name] = {"asked": level, "level": share, "score": score, "steps": steps}
         log.info(
-            "%s: score %.4g, level %.2f, from step %s: %s",
-            *(
-                name,
-                scores[steps],
-                reached[steps],
-                f"{steps:,}",
-                ", ".join(map(str, files.values())),
-            ),
+            "%s", f"{name}: score {score:.4g}, level {share:.2f}, from step {steps:,}: {paths}"
         )
-        if abs(reached[steps] - level) > _NEAR:
+        if abs(share - level) > _NEAR:
             log.warning("No policy in the history is near level %g.", level)
     listed = [{"steps": steps, "score": score} for steps, score in scores.items()]
     write_json(folder / "bots" / "bots.json", {"bots": bots, "history": listed})

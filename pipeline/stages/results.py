@@ -55,7 +55,7 @@ def publish(runner: Runner) -> None:
 
 def publish_models(run: Run, final: bool = True, best: bool = True) -> None:
     """Export from the checkpoints on disk, which are sound whatever has gone wrong since."""
-    best_path = run.folder / checkpoints.FOLDER / checkpoints.BEST
+    best_path = checkpoints.best_path(run.folder)
     latest = checkpoints.read_latest(run.folder) if final else None
     if latest is not None:
         weights = run.folder / "model.safetensors"

@@ -4,11 +4,9 @@ import contextlib
 import logging
 from pathlib import Path
 
-from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
-from pipeline.errors import PipelineError
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory, random_players
 from pipeline.evaluation.matches import Match, PlayerFactory
@@ -17,20 +15,16 @@ from pipeline.nets.policy import Policy
 from pipeline.persistence.checkpoints import Checkpoint
 from pipeline.seeds import derived_seed
 from pipeline.stages.results import export_all
-from pipeline.training import machine
+from pipeline.training import evaluator, machine
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
 
 def eval_envs_of(settings: RunSettings, folder: Path | None = None) -> EvalEnvFactory:
-    """The run's environment, at its target difficulty."""
-    if settings.env is None:
-        raise PipelineError("The run had no environment. Give one, such as env=gym env.id=NAME.")
+    """For a stage that plays and does not train, so that nothing else has set up the machine."""
     machine.configure(settings)
-    target = Curriculum(settings.curriculum, 0).target()
-    logs = folder and folder / "run_logs" / "evaluation"
-    return EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
+    return evaluator.eval_envs_of(settings, folder)
 
 
 def players_in(checkpoint: Checkpoint, seed: int, deterministic: bool) -> PlayerFactory:
@@ -87,7 +81,7 @@ def record(
                 writers[name] = stack.enter_context(writer)
             writers[name].add(step, age, actions, scored)
 
-        match = Match(env, episodes, players, None, envs.settings.endless_groups, watch)
+        match = Match(env, episodes, players, endless=envs.settings.endless_groups, watcher=watch)
         scores = match.play(envs.max_ticks)
     for name, writer in writers.items():
         returns = scores[name].score

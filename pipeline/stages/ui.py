@@ -1,7 +1,6 @@
 """`stage=ui`: opening MLflow's UI on the score curves."""
 
 import logging
-import re
 from pathlib import Path
 
 from pipeline import shell
@@ -11,7 +10,7 @@ from pipeline.stages.sync import sync
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.folder import CURSOR, mark_if_dead, run_folders, saved_config
 from pipeline.tracking.server import serve_ui
-from pipeline.tracking.store import connect, is_server, store_file, store_uri
+from pipeline.tracking.store import connect, is_server, store_file, store_uri, without_password
 from pipeline.tracking.views import View
 
 log = logging.getLogger(__name__)
@@ -72,6 +71,6 @@ def _view_of(folder: Path) -> tuple[View, str] | None:
 
 
 def _address(uri: str, page: str) -> str:
-    """With no password in it. A service such as Databricks has pages of its own."""
-    server = re.sub(r"(?<=://).*@", "", uri).rstrip("/")
+    """A service such as Databricks has pages of its own."""
+    server = without_password(uri)
     return server + page if uri.startswith(("http://", "https://")) else server

@@ -9,8 +9,8 @@ import numpy as np
 
 from pipeline.data.arrays import Array
 from pipeline.errors import PipelineError, choices
-from pipeline.tracking.store import connect, store_file, store_uri
-from pipeline.tracking.views import TRAINING_MODE
+from pipeline.tracking.store import connect, store_file, store_uri, without_password
+from pipeline.tracking.views import SCORE, TRAINING_MODE
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,7 +24,6 @@ AXES: dict[Axis, str] = {
     "seconds": "Seconds of training",
 }
 _CLOCKS: dict[Axis, str] = {"ticks": "Environment/Ticks", "seconds": "Time/Train Seconds"}
-EVALUATION = "Evaluation/Return"
 #: The file in a search's folder that lists its trials, and the outcome there of a pruned one.
 SEARCH, PRUNED = "search.json", "stopped early"
 
@@ -64,10 +63,8 @@ def read_runs(
         raise PipelineError(f"There is no store at {file}. Train first, or run stage=sync.")
     client = connect(uri, output_dir)
     if parent:
-        number, query = (
-            client.get_run(parent).info.experiment_id,
-            f"tags.`mlflow.parentRunId` = '{parent}'",
-        )
+        number = client.get_run(parent).info.experiment_id
+        query = f"tags.`mlflow.parentRunId` = '{parent}'"
     elif found := client.get_experiment_by_name(experiment):
         number, query = found.experiment_id, ""
     else:
@@ -76,9 +73,7 @@ def read_runs(
     runs = list(page := client.search_runs([number], query))
     while page.token:
         runs += (page := client.search_runs([number], query, page_token=page.token))
-    server = (
-        re.sub(r"(?<=://).*@", "", uri) if uri.startswith("http") else f"http://127.0.0.1:{port}"
-    )
+    server = without_password(uri) if uri.startswith("http") else f"http://127.0.0.1:{port}"
     # A sweep's parent and a tournament have the tag `stage`.
     return [_read(client, r, metric, server) for r in reversed(runs) if "stage" not in r.data.tags]
 
@@ -91,7 +86,7 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
         return np.array(points, float).reshape(-1, 2).T
 
     steps, values = curve(metric)
-    final = data.metrics.get("eval_return") if metric == EVALUATION else None
+    final = data.metrics.get("eval_return") if metric == SCORE else None
     if final is not None and len(values) and final != values[-1]:
         # A run that stops at its target has two evaluations at one step.
         steps, values = np.append(steps, steps[-1]), np.append(values, final)
@@ -106,7 +101,7 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
         if key in params and params[key].rpartition(" then ")[2] != value:
             params[key] += f" then {value}"
     changed = tuple(key for key in params if params[key] != data.params[key])
-    url = f"{server.rstrip('/')}/{run_page(info.experiment_id, info.run_id)}"
+    url = f"{server}/{run_page(info.experiment_id, info.run_id)}"
     fresh = data.tags.get("search") == "confirmation"
     return RunHistory(
         info.run_id, url, info.status, params, x, values, frozenset(data.metrics), changed, fresh

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,10 @@ def store_file(uri: str) -> Path | None:
 def is_server(uri: str) -> bool:
     """Whether the store is a service, with a UI and a place for artifacts of its own."""
     return uri.startswith("databricks") or ("://" in uri and not uri.startswith(_DATABASES))
+
+
+def without_password(uri: str) -> str:
+    return re.sub(r"(?<=://).*@", "", uri).rstrip("/")
 
 
 def artifact_root(uri: str, output_dir: Path) -> str | None:

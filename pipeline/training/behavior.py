@@ -125,7 +125,7 @@ class Behavior(Stateful):
 
     def ended_members(self, report: Report) -> dict[str, Array]:
         """In a team, the rows of each member's learning agents that have just ended."""
-        if not isinstance(spec := self.spec, TeamSpec):
+        if not report.step.ended or not isinstance(spec := self.spec, TeamSpec):
             return {}
         rows = np.arange(report.step.ended)
         rows = rows if report.players is None else rows[report.players[rows] == LEARNER]

@@ -1,11 +1,26 @@
 """Evaluation during a run, and the best model so far."""
 
+from pathlib import Path
+
+from pipeline.curriculum.curriculum import Curriculum
+from pipeline.errors import PipelineError
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory
 from pipeline.evaluation.matches import PlayerFactory, Scores
 from pipeline.persistence import checkpoints
 from pipeline.seeds import derived_seed
-from pipeline.training.reporter import SCORE, Reporter
+from pipeline.tracking.views import SCORE
+from pipeline.training.reporter import Reporter
+from pipeline.training.settings import RunSettings
+
+
+def eval_envs_of(settings: RunSettings, folder: Path | None = None) -> EvalEnvFactory:
+    """The run's environment, at its target difficulty."""
+    if settings.env is None:
+        raise PipelineError("The run had no environment. Give one, such as env=gym env.id=NAME.")
+    target = Curriculum(settings.curriculum, 0).target()
+    logs = folder and folder / "run_logs" / "evaluation"
+    return EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
 
 
 class Evaluator:
@@ -15,7 +30,7 @@ class Evaluator:
         self._reporter, self._trainer = reporter, reporter.trainer
         folder = reporter.run.folder
         # The best model's own file is what counts, since it can be newer than any checkpoint.
-        self._path = folder / checkpoints.FOLDER / checkpoints.BEST
+        self._path = checkpoints.best_path(folder)
         try:
             best = checkpoints.read(self._path)
         except checkpoints.DamagedError:
@@ -26,14 +41,9 @@ class Evaluator:
     @property
     def envs(self) -> EvalEnvFactory | None:
         """Without them, scores are those of the latest training episodes."""
-        settings, logs = (
-            self._trainer.settings,
-            self._reporter.run.folder / "run_logs" / "evaluation",
-        )
-        if settings.env is None or not settings.env.separate_evaluation:
-            return None
-        target = self._trainer.curriculum.target()
-        return EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
+        settings = self._trainer.settings
+        separate = settings.env and settings.env.separate_evaluation
+        return eval_envs_of(settings, self._reporter.run.folder) if separate else None
 
     def players(self, seed: int) -> PlayerFactory:
         trainer = self._trainer

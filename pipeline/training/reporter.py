@@ -8,10 +8,10 @@ from pipeline.errors import choices
 from pipeline.state import Stateful
 from pipeline.tracking.progress import TrainingStatus
 from pipeline.tracking.run import Run
+from pipeline.tracking.views import SCORE
 from pipeline.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-SCORE = "Evaluation/Return"
 _SHOWN = {
     "Environment/Return": "reward",
     "Self-play/ELO": "Elo",
