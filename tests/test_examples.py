@@ -20,6 +20,7 @@ from helpers import (
     weights,
 )
 from pipeline.algos.ppo_loss import PPOLoss
+from pipeline.algos.sac import SAC
 from pipeline.errors import PipelineError
 from pipeline.nets.critics import CounterfactualCritic
 
@@ -28,11 +29,8 @@ OWN = ["algo.critic=my_project.critic.MeanCritic", "algo.loss=my_project.loss.Pe
 
 @pytest.mark.parametrize("own", OWN)
 def test_an_example_changes_the_result_and_still_credits_a_sacrifice(own):
-    def trained(line):
-        made = trainer(f"algo=coma {SMALL} env.num_envs=4 fast_paths=false {line}")
-        return torch.cat([p.flatten() for p in learner_of(advance(made, 300)).policy.parameters()])
-
-    assert (trained(own) - trained("")).abs().max() > 1e-3
+    line = f"algo=coma {SMALL} env.num_envs=4 fast_paths=false "
+    assert (policy_after(line + own) - policy_after(line)).abs().max() > 1e-3
     line = f"{toy('Sacrifice')} algo=coma {SMALL} algo.learning_rate=0.01 max_steps=6000 {own}"
     assert recent_score(line) > 0.8
 
@@ -43,11 +41,73 @@ def test_an_example_changes_the_result_and_still_credits_a_sacrifice(own):
         ("algo.critic=countrfactual", "algo.critic: .*Did you mean 'counterfactual'"),
         ("algo.critic=my_project.loss.PenaltyLoss", "algo.critic: .*subclass of pipeline.nets"),
         ("algo.loss=my_project.los.PenaltyLoss", "algo.loss: cannot import"),
+        (f"{OWN[1]} algo.loss_kwargs.wieght=2", "algo.loss_kwargs: .*PenaltyLoss.*'wieght'"),
+        ("algo.critic_kwargs.heads=2", "algo.critic_kwargs: .*'heads'"),
     ],
 )
 def test_a_wrong_class_is_refused_by_its_key(line, message):
     with pytest.raises(PipelineError, match=message):
         settings(line)
+
+
+class Wider(CounterfactualCritic):
+    def __init__(self, spec, network, streams, layers):
+        super().__init__(spec, network.model_copy(update={"num_layers": layers}), streams)
+
+
+class Joint(PPOLoss):
+    joint_ratio = True
+
+
+def policy_after(line, steps=300):
+    learner = learner_of(advance(trainer(line), steps))
+    return torch.cat([p.flatten() for p in learner.policy.parameters()])
+
+
+def test_a_loss_and_a_critic_take_settings_of_their_own(said):
+    line = f"algo=coma {SMALL} env.num_envs=4 "
+    usual, heavier = (policy_after(f"{line}{OWN[1]} algo.loss_kwargs.weight={w}") for w in (1, 9))
+    assert (usual - heavier).abs().max() > 1e-4
+    assert "so that PenaltyLoss runs as it is written" in said.text
+    line += f"algo.critic={__name__}.Wider max_steps=300 "
+    assert len(learner_of(trainer(line + "algo.critic_kwargs.layers=3")).critic.mlp.layers) == 3
+    folder = train(line + "algo.critic_kwargs.layers=3").folder
+    with pytest.raises(PipelineError, match="algo.critic_kwargs.layers was 3 and is now 2"):
+        stage(f"resume={folder} algo.critic_kwargs.layers=2")
+
+
+def test_a_loss_can_ask_for_a_joint_ratio_itself():
+    line = f"algo=ppo {SMALL} env=vmas env.id=navigation env.num_envs=4 fast_paths=false "
+    own = policy_after(f"{line} algo.loss={__name__}.Joint", 600)
+    assert torch.equal(own, policy_after(f"{line} algo.joint_ratio=true", 600))
+    assert not torch.equal(own, policy_after(line, 600))
+
+
+PENDULUM = "algo=sac env=gym env.id=Pendulum-v1 algo.buffer_init_steps=256 fast_paths=false "
+
+
+def test_the_sac_example_changes_the_result_unless_its_delta_is_huge():
+    own = f"{PENDULUM} algo._target_=my_project.sac.HuberSAC"
+    usual = policy_after(PENDULUM, 320)
+    assert (policy_after(f"{own} algo.delta=0.01", 320) - usual).abs().max() > 1e-4
+    torch.testing.assert_close(policy_after(f"{own} algo.delta=1e6", 320), usual)
+
+
+class WithMetrics(SAC):
+    def policy_loss(self, batch, alpha):
+        return super().policy_loss(batch, alpha)[0], {}
+
+
+class Summed(SAC):
+    def critic_loss(self, *arguments):
+        errors, values = super().critic_loss(*arguments)
+        return errors.sum(), values
+
+
+@pytest.mark.parametrize("name", ["WithMetrics", "Summed"])
+def test_a_sac_loss_that_returns_something_else_is_told_what_is_wanted(name):
+    with pytest.raises(PipelineError, match=f"{name}.*_loss must return two tensors"):
+        policy_after(f"{PENDULUM} algo._target_={__name__}.{name}", 320)
 
 
 class Broadcasting(PPOLoss):

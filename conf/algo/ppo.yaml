@@ -6,8 +6,10 @@ defaults:
 _target_: pipeline.algos.ppo.PPO
 name: ppo
 critic: agent # agent (ppo), group (mappo), counterfactual (coma), or your own Critic class
+critic_kwargs: null # more arguments for your own critic, as in algo.critic_kwargs.heads=2
 shared_critic: false # the critic uses the policy's body
 loss: null # your own subclass of PPOLoss, as package.module.Class
+loss_kwargs: null # more arguments for it, as in algo.loss_kwargs.weight=2
 
 buffer_size: 4096 # transitions collected between two updates
 num_epoch: 4 # passes over those transitions in each update

@@ -89,7 +89,7 @@ class JointQCritic(CounterfactualCritic):
 
 
 class COMA(Learner):
-    """COMA (Foerster et al. 2018): an actor-critic whose baseline sums over the agent's choices.
+    """COMA (Foerster et al. 2018): its counterfactual baseline sums over the agent's choices.
 
     The critic learns TD(lambda) targets from a target network, and then the policy takes one
     gradient step. Unlike in the paper, the critic attends over the living members, and sees the

@@ -1,7 +1,8 @@
 """The on-policy learner. `ppo`, `mappo` and `coma` differ only in their critic."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from pipeline.data.returns import gae, lambda_returns
 from pipeline.data.sequences import chunks
 from pipeline.data.table import Table
 from pipeline.errors import PipelineError, choices
+from pipeline.nested import Block
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch, tensor
 from pipeline.nets.critics import AgentCritic, CounterfactualCritic, Critic, GroupCritic
@@ -44,8 +46,10 @@ CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": Counter
 class PPOSettings(ReinforcementSettings):
     critic: Fixed[str]
     shared_critic: Fixed[bool]
-    # These two have defaults, since the first release's runs do not name them.
+    # These have defaults, since the first release's runs do not name them.
+    critic_kwargs: Fixed[Block | None] = None
     loss: str | None = None
+    loss_kwargs: Block | None = None
     joint_ratio: bool = False
     num_epoch: Count
     lambd: Share
@@ -64,6 +68,14 @@ class PPOSettings(ReinforcementSettings):
         keys += self.reward_signals.keys() - {"extrinsic", "curiosity", "rnd"}
         return f"{min(keys)} works on one behaviour at a time" if keys else None
 
+    @property
+    def critic_class(self) -> Any:
+        return CRITICS.get(self.critic) or locate(self.critic)
+
+    @property
+    def loss_class(self) -> Any:
+        return locate(self.loss) if self.loss else PPOLoss
+
     @field_validator("critic")
     @classmethod
     def _a_critic(cls, name: str) -> str:
@@ -77,10 +89,19 @@ class PPOSettings(ReinforcementSettings):
         return name and subclass_of(PPOLoss, name)
 
     @model_validator(mode="after")
-    def _only_an_agent_shares(self) -> Self:
+    def _parts_agree(self) -> Self:
         if self.shared_critic and self.critic != "agent":
             raise invalid("shared_critic", "only ppo's critic can share the policy's body.")
+        _check_keywords("critic_kwargs", self.critic_class, 3, self.critic_kwargs)
+        _check_keywords("loss_kwargs", self.loss_class, 2, self.loss_kwargs)
         return self
+
+
+def _check_keywords(key: str, part: type, positional: int, keywords: Block | None) -> None:
+    try:
+        inspect.signature(part).bind(*[None] * positional, **keywords or {})
+    except TypeError as error:
+        raise invalid(key, f"should fit the arguments of {part.__name__}: {error}.") from None
 
 
 class PPO(ReinforcementLearner):
@@ -105,8 +126,8 @@ class PPO(ReinforcementLearner):
     ) -> None:
         super().__init__(settings, context, policy, table, signals)
         self.settings, self.critic = settings, critic
-        self.loss: PPOLoss = (locate(settings.loss) if settings.loss else PPOLoss)(policy, critic)
-        self.loss.joint_ratio = settings.joint_ratio
+        self.loss: PPOLoss = settings.loss_class(policy, critic, **settings.loss_kwargs or {})
+        self.loss.joint_ratio |= settings.joint_ratio  # A subclass may have set it.
         self.adam = Adam([*policy.parameters(), *critic.parameters()], settings.max_grad_norm)
         self.collected = 0  # transitions since the last update
 
@@ -117,8 +138,8 @@ class PPO(ReinforcementLearner):
         signals = build_signals(settings, context)
         if settings.shared_critic and len(spec.sensors) > len(policy.spec.sensors):
             raise PipelineError("shared_critic: a critic-only sensor needs a critic of its own.")
-        kind = CRITICS.get(settings.critic) or locate(settings.critic)
-        critic = kind(spec, network, len(signals), *[policy] * settings.shared_critic)
+        arguments = (spec, network, len(signals), *[policy] * settings.shared_critic)
+        critic = settings.critic_class(*arguments, **settings.critic_kwargs or {})
         critic.to(context.device).head.initialize(settings.optimistic_critic)
         columns = {
             "raw": spec.actions.continuous,

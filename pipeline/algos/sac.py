@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018), for continuous, discrete and hybrid actions."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from pipeline.algos.reward_scale import RewardScale
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.step import TERMINATED
+from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import tensor
 from pipeline.nets.distributions import Distribution, tanh_log_jacobian
@@ -193,13 +195,23 @@ class SAC(ReinforcementLearner):
         self, batch: ReplayBatch, reward: Tensor, discounts: Array, alpha: Tensor
     ) -> tuple[Tensor | list[float], Tensor | list[float]]:
         errors, values = self.critic_loss(batch, reward, discounts, alpha)
+        self._check_shapes("critic_loss", (errors, values), [[2], [len(self.signals)]])
         self.critic_adam.differentiate(errors.sum())
         return errors.detach(), values
 
     def policy_gradients(self, batch: ReplayBatch, alpha: Tensor) -> tuple[Tensor | float, Tensor]:
         loss, entropies = self.policy_loss(batch, alpha)
+        self._check_shapes("policy_loss", (loss, entropies), [[], [len(alpha)]])
         self.actor_adam.differentiate(loss, list(self.policy.parameters()))
         return loss.detach(), entropies
+
+    def _check_shapes(self, method: str, results: Iterable[Any], wanted: list[list[int]]) -> None:
+        found = [list(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in results]
+        if found != wanted:
+            raise PipelineError(
+                f"{type(self).__name__}.{method} must return two tensors of the shapes {wanted}, "
+                f"but it returned {found}. docs/python.md says what they hold."
+            )
 
     def critic_loss(
         self, batch: ReplayBatch, reward: Tensor, discounts: Array, alpha: Tensor
@@ -219,7 +231,11 @@ class SAC(ReinforcementLearner):
             target = reward + (discount * bonus)[:-1].sum(0) + discount[-1] * value
         q = self.critics(batch.first.features(self.critics), batch.action)
         taken = q[:, :, 0] if batch.one_hot is None else (q * batch.one_hot).sum(2) / self.branches
-        return 0.5 * (taken - target).square().mean((1, 2)), value.mean(0)
+        return self.td_loss(taken, target.expand_as(taken)).mean((1, 2)), value.mean(0)
+
+    def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Each estimate's loss. All three are [twins, N, streams]."""
+        return 0.5 * (q - target).square()
 
     def policy_loss(self, batch: ReplayBatch, alpha: Tensor) -> tuple[Tensor, Tensor]:
         """Minus the first twin's Q and the entropy bonus. Also the entropies [temperatures]."""

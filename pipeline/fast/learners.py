@@ -1,5 +1,7 @@
 """Putting fast paths in place of a learner's methods."""
 
+import logging
+
 from pipeline.algos.base import Learner
 from pipeline.algos.ppo import PPO
 from pipeline.algos.sac import SAC
@@ -8,6 +10,8 @@ from pipeline.fast.networks import is_plain
 from pipeline.fast.ppo import FastPPO
 from pipeline.fast.sac import FastSAC
 
+log = logging.getLogger(__name__)
+
 
 def accelerate(learner: Learner) -> bool:
     """Returns whether the learner now has work for the helper thread."""
@@ -15,8 +19,16 @@ def accelerate(learner: Learner) -> bool:
     if not isinstance(learner, PPO | SAC):
         return False
     loss = [learner.loss] if isinstance(learner, PPO) else []
+    parts = [learner, *loss, *learner.networks().values()]
+    own = [type(part).__name__ for part in parts if not part.__module__.startswith("pipeline.")]
+    if own and switch.enabled:
+        log.info(
+            "The fast paths are off, so that %s runs as it is written. For an ablation, give the "
+            "other runs fast_paths=false.",
+            own[0],
+        )
     # All or none, so that acting cannot differ from the code that a changed loss differentiates.
-    switch.enabled = switch.applies_to(learner, *loss, *learner.networks().values())
+    switch.enabled = switch.applies_to(*parts)
     if policy.device.type != "cpu" or not switch.enabled:
         return False
     if isinstance(learner, SAC):
