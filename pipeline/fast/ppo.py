@@ -10,11 +10,10 @@ from torch import Tensor
 from pipeline.algos.ppo import PPO
 from pipeline.algos.ppo_loss import RolloutBatch
 from pipeline.algos.reinforcement import in_chunks
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import Array
 from pipeline.fast import threads
 from pipeline.fast.group_critic import FusedGroupCritic
 from pipeline.fast.networks import FusedNetwork, is_plain
-from pipeline.nets.adam import gradients_of
 from pipeline.nets.critics import AgentCritic, GroupCritic
 from pipeline.nets.distributions import LOG_ROOT_TWO_PI
 from pipeline.nets.layers import MASKED
@@ -23,6 +22,7 @@ from pipeline.rewards.signal import Metrics
 
 #: With fewer rows times weights than this, handing a job to the helper costs more than it saves.
 _WORTH_SHARING = 2**23
+Job = Callable[[], Metrics]
 
 
 class FastPPO:
@@ -45,42 +45,27 @@ class FastPPO:
 
     def map_chunks(self, function: Callable[[Array], Tensor], rows: Array) -> list[Tensor]:
         jobs = [partial(function, chunk) for chunk in in_chunks(rows)]
-        return threads.run(jobs, len(rows) * self._weights >= _WORTH_SHARING)
+        return threads.run(jobs, self._is_worth_sharing(rows))
 
     def compute_gradients(
         self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
     ) -> Metrics:
-        sharing = len(minibatch.rows) * self._weights >= _WORTH_SHARING
-        policy = partial(self._policy_gradients, batch, minibatch, epsilon, beta)
-        if self.fused_critic is not None:
-            critic = partial(self._value_gradients, self.fused_critic, batch, minibatch)
-            more, metrics = threads.run([critic, policy], sharing)
-            return metrics | more
+        critic: Job = partial(self._value_gradients, batch, minibatch)
+        policy: Job = partial(self._policy_gradients, batch, minibatch, epsilon, beta)
+        more, metrics = threads.run([critic, policy], self._is_worth_sharing(minibatch.rows))
+        return metrics | more
+
+    def _is_worth_sharing(self, rows: Array) -> bool:
+        return len(rows) * self._weights >= _WORTH_SHARING
+
+    def _value_gradients(self, batch: RolloutBatch, minibatch: Sequences) -> Metrics:
+        """Of `PPOLoss.value_loss`."""
         if self.group_critic is not None and self.group_critic.suits(batch.credit):
-            critic = partial(self.group_critic.value_gradients, batch, minibatch.rows)
-            metrics, more = threads.run([policy, critic], sharing)
-            return metrics | more
-
-        # A critic with baselines is many times the policy's work, so it is cut in two. That holds
-        # even with no helper, so that the number of cores does not change the rounding.
-        parts = _halves(minibatch) if sharing and self._critic.outputs > 1 else [minibatch]
-        gradients: dict[int, tuple[Tensor, ...]] = {}
-
-        def critic_on(index: int) -> Metrics:
-            loss, metrics = self._loss.value_loss(batch, parts[index])
-            share = len(parts[index].rows) / len(minibatch.rows)
-            gradients[index] = gradients_of(share * loss, self._of_critic)
-            return {name: share * value for name, value in metrics.items()}
-
-        jobs = [partial(critic_on, index) for index in range(len(parts))]
-        *shares, metrics = threads.run([*jobs, policy], sharing)
-        self._adam.write(self._of_critic, *(gradients[index] for index in range(len(parts))))
-        return metrics | {name: sum(each[name] for each in shares) for name in shares[0]}
-
-    def _value_gradients(
-        self, network: FusedNetwork, batch: RolloutBatch, minibatch: Sequences
-    ) -> Metrics:
-        """Of `PPOLoss.value_loss`, for an `AgentCritic`."""
+            return self.group_critic.value_gradients(batch, minibatch.rows)
+        if (network := self.fused_critic) is None:
+            loss, metrics = self._loss.value_loss(batch, minibatch)
+            self._adam.differentiate(loss, self._of_critic)
+            return metrics
         target, *inputs = _columns(minibatch.rows, batch.target, *batch.critic_inputs)
         memory = batch.critic_memory
         history = (minibatch, minibatch.starts(memory)[:, 0]) if self._critic.memory else None
@@ -157,10 +142,3 @@ def _mean(values: Array) -> float:
 def _columns(rows: Array, *tensors: Tensor) -> list[Array]:
     """Those rows of each [R, features], as [features, N]."""
     return [np.ascontiguousarray(each.numpy().take(rows, 0).T) for each in tensors]
-
-
-def _halves(sequences: Sequences) -> list[Sequences]:
-    matrix = np.full(len(sequences.first) * sequences.length, NONE)
-    matrix[sequences.place] = sequences.rows
-    parts = np.array_split(matrix.reshape(-1, sequences.length), 2)
-    return [Sequences.of(part) for part in parts if len(part)]

@@ -16,10 +16,6 @@ from pipeline.state import Stateful
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
-def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(loss, parameters, materialize_grads=True)
-
-
 class Adam(Stateful):
     """Adam (Kingma and Ba 2015). A gradient longer than `max_norm` is first scaled down."""
 
@@ -44,7 +40,7 @@ class Adam(Stateful):
     def differentiate(self, loss: Tensor, parameters: Sequence[Tensor] | None = None) -> None:
         """Write the gradients of `parameters` (by default all). No other is computed."""
         parameters = parameters or self.parameters
-        self.write(parameters, gradients_of(loss, parameters))
+        self.write(parameters, torch.autograd.grad(loss, parameters, materialize_grads=True))
 
     def write(self, parameters: Sequence[Tensor], *gradients: tuple[Tensor, ...]) -> None:
         """Write the sum of these gradients."""
