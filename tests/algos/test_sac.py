@@ -261,7 +261,7 @@ def test_no_update_is_drawn_from_a_replay_with_no_transition(tmp_path):
     assert (len(learner.table), len(learner.table.transitions())) == (16, 0)
 
 
-@pytest.mark.parametrize("ring", [40, 77, 100, 300])
+@pytest.mark.parametrize("ring", [50, 77, 100, 300])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_ring_of_another_size_keeps_the_newest_rows_and_their_links(seed, ring):
     lives, before, after = Lives(seed, ticks=70), ReplayBuffer(SPEC, 100), ReplayBuffer(SPEC, ring)
@@ -318,3 +318,8 @@ def test_observations_that_stay_on_disk_are_checked_all_the_same(tmp_path):
     path.write_bytes(path.read_bytes()[:-1] + b"\0")
     with pytest.raises(checkpoints.DamagedError, match="checksum"):
         checkpoints.read(path)
+
+
+def test_a_replay_buffer_that_one_tick_would_overrun_is_refused():
+    with pytest.raises(PipelineError, match="256 is too small for 300 agents"):
+        advance(trainer("algo=sac algo.buffer_size=256 env.num_envs=100"), 1)
