@@ -11,6 +11,9 @@ import sys
 from common import BARE, HERE, PLAYER, measured, scratch, spread
 from slow_twins import WITHOUT
 
+sys.path.append(str(PLAYER))
+from race import race
+
 CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 max_steps=1e5"
 DUNGEON = "algo=coma max_steps=5e4"
 PENDULUM = "algo=sac env=gym env.id=Pendulum-v1 algo.policy_delay=1 max_steps=2200"
@@ -24,6 +27,7 @@ WORK = {
     "group-critic": [DUNGEON],
     "numpy-acting": [CARTPOLE],
     "numpy-lstm": ["recall-lstm"],
+    "one-hot-goals": ["sensors-ppo", "sensors-wide"],
     "flat-adam": [CARTPOLE, PENDULUM],
     "http2": ["reach-ppo", "recall-lstm"],
 }
@@ -34,8 +38,8 @@ def microseconds(work: str, without: str, seed: int) -> float:
     python = [sys.executable, str(HERE / "slow_twins.py"), without]
     if "=" not in work:
         trainer = shlex.join([*python, "pipeline.learn", "--offline"])
-        race = [sys.executable, PLAYER / "race.py", work, "--trainer", trainer, f"--seed={seed}"]
-        return json.loads(measured(race)[0].splitlines()[-1])["trainer_us_per_decision"]
+        (config,) = (*HERE.glob(f"conf/{work}.yaml"), *PLAYER.glob(f"configs/{work}.yaml"))
+        return race(trainer, config, work.split("-")[0], seed=seed)["trainer_us_per_decision"]
     with scratch() as folder:
         measured(
             [*python, "pipeline", *f"{BARE} {work} seed={seed}".split(), f"output_dir={folder}"]

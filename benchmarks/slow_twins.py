@@ -13,6 +13,7 @@ import torch
 from pipeline.envs.unity import server, worker
 from pipeline.fast import acting, group_critic, learners, ppo, switch
 from pipeline.nets.adam import Adam
+from pipeline.nets.layers import HyperLayer
 from pipeline.training import trainer
 
 
@@ -74,6 +75,7 @@ WITHOUT = {
     "group-critic": (group_critic, "LARGEST_GROUP", 0),
     "numpy-acting": (acting, "FEW", 0),
     "numpy-lstm": (acting, "is_plain", with_no_lstm),
+    "one-hot-goals": (learners, "one_hot_forward", HyperLayer.forward),
     "flat-adam": (Adam, "step", step_with_torch_optim),
     "http2": (worker, "Server", GrpcioServer),
 }

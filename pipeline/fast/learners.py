@@ -1,14 +1,19 @@
 """Putting fast paths in place of a learner's methods."""
 
 import logging
+from functools import partial
+
+from torch import nn
 
 from pipeline.algos.base import Learner
 from pipeline.algos.ppo import PPO
 from pipeline.algos.sac import SAC
 from pipeline.fast import switch
+from pipeline.fast.goals import one_hot_forward
 from pipeline.fast.networks import is_plain
 from pipeline.fast.ppo import FastPPO
 from pipeline.fast.sac import FastSAC
+from pipeline.nets.layers import HyperLayer
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +36,9 @@ def accelerate(learner: Learner) -> bool:
     switch.enabled = switch.applies_to(*parts)
     if policy.device.type != "cpu" or not switch.enabled:
         return False
+    for layer in nn.ModuleList(learner.networks().values()).modules():
+        if isinstance(layer, HyperLayer):  # Not a bound method, which could not be sent to Ray.
+            vars(layer).update(forward=partial(one_hot_forward, layer))
     if isinstance(learner, SAC):
         if is_plain(policy, spec.sensors) and not (spec.actions.branches or policy.memory):
             sac = FastSAC(learner)

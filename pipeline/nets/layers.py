@@ -50,9 +50,13 @@ class HyperLayer(nn.Module):
         self.weights = linear(outputs, inputs * outputs, 1 / math.sqrt(3 * inputs))
         self.bias = nn.Parameter(torch.zeros(outputs))
 
+    def weights_for(self, goal: Tensor) -> Tensor:
+        """[N, inputs, outputs]"""
+        weights: Tensor = self.weights(layer_norm(self.code(goal), self.outputs))
+        return weights.reshape(-1, self.inputs, self.outputs)
+
     def forward(self, x: Tensor, goal: Tensor) -> Tensor:
-        weights = self.weights(layer_norm(self.code(goal), self.outputs))
-        y = x.reshape(-1, 1, self.inputs) @ weights.reshape(-1, self.inputs, self.outputs)
+        y = x.reshape(-1, 1, self.inputs) @ self.weights_for(goal)
         return functional.silu(y.reshape(-1, self.outputs) + self.bias)
 
 

@@ -59,4 +59,4 @@ def configure(settings: RunSettings) -> None:
     choose_threads(settings.threads)
     # glibc hands freed arrays back to the system, to be paged in again at each gradient step, until
     # it has seen a larger one freed. That would take two fifths of the group critic's time.
-    np.empty(2**24, np.uint8)
+    np.empty(31 * 2**20, np.uint8)

@@ -100,7 +100,7 @@ class Runner:
         self._clock = time.perf_counter()
         self.rollout.tick()
         steps = trainer.steps
-        self._count_time()
+        self._count_time(steps)
 
         def due(period: int) -> bool:
             return bool(period) and steps // period > before // period
@@ -121,7 +121,7 @@ class Runner:
             overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
             if (overdue or due(settings.checkpoint_interval)) and not finished:
                 self.save()
-        self._count_time()
+        self._count_time(steps)
 
     def _steer(self) -> None:
         for answer, request in self._steering.requests():
@@ -137,9 +137,9 @@ class Runner:
             self.save()
             write_json(answer, {"refused": False, "text": text})
 
-    def _count_time(self) -> None:
+    def _count_time(self, steps: int) -> None:
         before, self._clock = self._clock, time.perf_counter()
-        if self.trainer.steps:  # Waiting for a game to connect is not training.
+        if steps:  # Waiting for a game to connect is not training.
             self.reporter.train_seconds += self._clock - before
 
     def _evaluate(self, step: int) -> None:

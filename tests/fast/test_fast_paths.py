@@ -1,9 +1,11 @@
 """Each fast path against the readable code, and the ways in which it steps aside."""
 
+import copy
 import inspect
 import math
 import multiprocessing
 import os
+import pickle
 import threading
 from functools import partialmethod
 from unittest import mock
@@ -22,6 +24,7 @@ from pipeline.algos.sac import SAC
 from pipeline.fast import ppo, switch, threads
 from pipeline.fast.acting import NumpyActor, make_actor
 from pipeline.nets.distributions import Distribution
+from pipeline.nets.layers import HyperLayer
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 
@@ -250,3 +253,22 @@ def test_a_subclass_of_the_policy_acts_for_itself():
     policy = learner_of(trainer(CARTPOLE)).policy
     own = type("Own", (Policy,), {})(policy.spec, policy.settings, "clip")
     assert type(make_actor(own, 0)) is Actor
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.parametrize("kind", ["one-hot", "soft", "blank", "learnt"])
+def test_one_hot_goals_give_the_general_layers_outputs_and_gradients(algo, kind, monkeypatch):
+    layer = learner_of(trainer(f"{toy('Goal')} algo={algo} {SMALL}")).policy.body.hyper
+    layer = pickle.loads(pickle.dumps(copy.deepcopy(layer)))  # As a collector gets it.
+    goals = layer.code.layers[0].in_features
+    goal, x = torch.eye(goals)[torch.randint(goals, (40,))], torch.randn(40, layer.inputs)
+    goal[7] = {"soft": 1 / goals, "blank": 0}.get(kind, goal[7])
+    wrt = [x.requires_grad_(), *layer.parameters()]
+    wrt += [goal.requires_grad_()] if kind == "learnt" else []
+    made, weights_for = [], layer.weights_for
+    monkeypatch.setattr(layer, "weights_for", lambda g: made.append(len(g)) or weights_for(g))
+    fast, plain = layer(x, goal), HyperLayer.forward(layer, x, goal)
+    assert made == [goals if kind == "one-hot" else 40, 40]
+    assert_close(fast, plain)
+    ours, theirs = (torch.autograd.grad(y.square().mean(), wrt) for y in (fast, plain))
+    assert_close(ours, theirs)
