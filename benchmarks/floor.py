@@ -11,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from common import settings_of
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
-from pipeline.fast import switch
 from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
 
@@ -41,7 +40,7 @@ def peak_rate() -> float:
 
 
 def start(line: str, fast_paths: bool) -> Lockstep:
-    settings, switch.enabled = settings_of(f"{line} device=cpu threads=1"), fast_paths
+    settings = settings_of(f"{line} device=cpu threads=1 fast_paths={fast_paths}")
     context = EnvContext(0, settings.curriculum.names)
     rollout = Lockstep(Trainer(settings), make_environment(settings.env, context))
     rollout.add_new_behaviors()

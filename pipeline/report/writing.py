@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from pipeline.files import write_text
 from pipeline.report import figures, tables
 from pipeline.report.comparison import (
@@ -111,6 +109,8 @@ class Report:
 
     def write(self, folder: Path, title: str) -> list[Path]:
         """Replace any earlier report in `folder`, and return the new one's files."""
+        import jinja2  # Only now, since every command imports this module for its settings.
+
         folder.mkdir(parents=True, exist_ok=True)
         for name in (*AXES, "aggregate", "search"):
             for suffix in ("png", "pdf", "csv"):
