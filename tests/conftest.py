@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from pipeline.processes import collect_garbage_seldom
 from pipeline.tracking.store import ENVIRONMENT
 
-collect_garbage_seldom()
 os.environ |= ENVIRONMENT | {"SDL_VIDEODRIVER": "dummy", "PLAYER_PYTHON": sys.executable}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Commands that the tests start must find the toy environments and the examples.
