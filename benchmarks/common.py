@@ -78,9 +78,9 @@ def measured(command: Sequence[Any], **options: Any) -> tuple[str, float, float]
     return text, seconds, peak
 
 
-def trained(line: str, output_dir: Path) -> dict[str, Any]:
+def trained(line: str, output_dir: Path, **options: Any) -> dict[str, Any]:
     """The summary of one run of `python -m pipeline`, with its folder, wall time and memory."""
-    text, seconds, peak = measured(pipeline_command(line, f"output_dir={output_dir}"))
+    text, seconds, peak = measured(pipeline_command(line, f"output_dir={output_dir}"), **options)
     folder = Path(text.partition("Run folder: ")[2].splitlines()[0])
     summary = json.loads((folder / "summary.json").read_text())
     return summary | {"folder": folder, "wall_seconds": seconds, "peak_mb": peak}

@@ -7,7 +7,6 @@ network namespace that has nothing but loopback.
 """
 
 import argparse
-import json
 import os
 import pickle
 import statistics
@@ -24,7 +23,6 @@ from common import (
     OFFLINE,
     PLAYER,
     checked_out,
-    measured,
     scratch,
     settings_of,
     spread,
@@ -46,9 +44,7 @@ def main_job(seed: int) -> tuple[Figures, Figures]:
 
     def run(source: Path) -> Figures:
         with scratch() as folder:
-            command = [sys.executable, "-m", "pipeline", *OFFLINE.split(), f"seed={seed}"]
-            measured([*command, f"output_dir={folder}"], cwd=source)
-            summary = json.loads(next(folder.glob("*/summary.json")).read_text())
+            summary = trained(f"{OFFLINE} seed={seed}", folder, cwd=source)
         rate = summary["steps"] / summary["train_seconds"]
         return {"steps/s": rate, "score": summary["eval_return"]}
 

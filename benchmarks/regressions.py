@@ -12,9 +12,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from common import BARE, HERE, PLAYER, checked_out, measured, pipeline_command, scratch, spread
+from common import BARE, HERE, PLAYER, checked_out, measured, scratch, spread, trained
+from phases import CARTPOLE
 
-CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 algo.batch_size=2048 algo.num_epoch=3"
 SAC = "algo=sac env=gym env.id=Pendulum-v1 env.num_envs=1 algo.n_step=1 max_steps=1600"
 UNITY = ("reach-ppo", "rescue-poca", "recall-lstm", "noughts-selfplay", "sensors-ppo", "reach-sac")
 #: A run's overrides, or else the name of a Unity player's config.
@@ -47,9 +47,7 @@ def microseconds(work: str, source: Path, seed: int) -> float:
     if "algo=sac" in work and "policy_delay" in (source / "conf/algo/sac.yaml").read_text():
         work += " algo.policy_delay=1"  # The same work as a commit that has no such setting.
     with scratch() as folder:
-        command = pipeline_command(f"{work} {BARE} seed={seed}", f"output_dir={folder}")
-        measured(command, env=env, cwd=source)
-        summary = json.loads(next(folder.glob("*/summary.json")).read_text())
+        summary = trained(f"{work} {BARE} seed={seed}", folder, env=env, cwd=source)
     return 1e6 * summary["train_seconds"] / summary["steps"]
 
 

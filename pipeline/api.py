@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.cli.command import Command
-from pipeline.cli.composing import compose, plain
+from pipeline.cli.composing import compose, is_multirun, plain
 from pipeline.cli.overrides import GROUPS, command_for, literal, normalised
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
@@ -121,7 +121,7 @@ def _command(
     ready = list(map(normalised, typed))
     folder = os.path.abspath(config_dir) if config_dir else None
     config = compose(ready, folder)
-    if str(config.hydra.mode).endswith("MULTIRUN"):
+    if is_multirun(config):
         raise PipelineError("A sweep or a search runs only as a command: python -m pipeline -m.")
     return Command.of(plain(config), ready), command_for(ready, folder)
 

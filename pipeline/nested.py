@@ -34,7 +34,7 @@ def within(key: str, blocks: Iterable[str]) -> bool:
 
 
 def value_at(block: Any, path: Sequence[str | int]) -> Any:
-    """None if nothing is there."""
+    """None where a key is missing. A list's entry that is missing is an error."""
     for part in path:
         if not isinstance(block, list | dict):
             return None

@@ -76,6 +76,11 @@ def _check_choices(overrides: Sequence[str], config_dir: str | None) -> None:
                 raise PipelineError(f"{group}: there is no '{choice}'. {choices(choice, valid)}")
 
 
+def is_multirun(config: DictConfig) -> bool:
+    """Whether the configuration itself asks for a sweep, as a search's does."""
+    return str(config.hydra.mode).endswith("MULTIRUN")
+
+
 def plain(config: DictConfig) -> dict[str, Any]:
     """As Python values, without Hydra's own part."""
     try:

@@ -10,7 +10,7 @@ from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
 from pipeline import shell
-from pipeline.cli.composing import compose, plain
+from pipeline.cli.composing import compose, is_multirun, plain
 from pipeline.cli.config_files import checked_files
 from pipeline.cli.overrides import key_of, normalised, parsed
 from pipeline.processes import collect_garbage_seldom
@@ -56,7 +56,7 @@ def run(arguments: Sequence[str]) -> None:
     ]
     searching = any(key_of(override) in ("search", "hydra.mode") for override in overrides)
     config = compose(fixed if options.multirun or searching else overrides, options.config_dir)
-    if options.multirun or str(config.hydra.mode).endswith("MULTIRUN"):
+    if options.multirun or is_multirun(config):
         sweep.start(overrides, options.config_dir, typed)
     else:
         command = Command.of(plain(config), overrides)

@@ -87,18 +87,23 @@ def _action_reader(space: Space, used: dict[str, int]) -> Callable[[Actions], An
     if isinstance(space, spaces.Tuple):
         parts = [_action_reader(part, used) for part in space]
         return lambda actions: tuple(read(actions) for read in parts)
-    box, whole = isinstance(space, spaces.Box) and space, np.issubdtype(space.dtype, np.integer)
-    kind, shape = "continuous" if box else "discrete", space.shape or ()
+    kind, shape = "continuous" if isinstance(space, spaces.Box) else "discrete", space.shape or ()
     columns = slice(used[kind], used[kind] + math.prod(shape))
-    used[kind], first = columns.stop, getattr(space, "start", 0)
+    used[kind] = columns.stop
 
-    def read(actions: Actions) -> Any:
-        values = getattr(actions, kind)[:, columns].reshape(len(actions.discrete), *shape)
-        if box:
-            return (values.round() if whole else values).clip(box.low, box.high).astype(box.dtype)
-        return (values + first).astype(space.dtype)
+    def take(values: Array) -> Array:
+        return values[:, columns].reshape(len(values), *shape)
 
-    return read
+    if not isinstance(space, spaces.Box):
+        first = getattr(space, "start", 0)
+        return lambda actions: (take(actions.discrete) + first).astype(space.dtype)
+    whole = np.issubdtype(space.dtype, np.integer)
+
+    def read_box(actions: Actions) -> Any:
+        values = take(actions.continuous)
+        return (values.round() if whole else values).clip(space.low, space.high).astype(space.dtype)
+
+    return read_box
 
 
 def _split(batched: Any) -> list[Any]:
