@@ -1,11 +1,6 @@
-"""`python -m pipeline.learn`: the command of `pipeline.mlagents`."""
+"""`python -m pipeline.learn`, which is also installed as `pipeline-learn`."""
 
-import sys
-
-from pipeline.mlagents import main
-
-# A `pipeline-learn` script that an earlier release installed imports this name.
-sys.modules["pipeline.learn.main"] = main
+from pipeline.mlagents.main import main
 
 if __name__ == "__main__":
-    main.main()
+    main()

@@ -48,17 +48,3 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")
     return folder
-
-
-@pytest.fixture
-def released_examples(monkeypatch):
-    """The first release's `examples/`, unchanged, in place of today's. Gives its config folder."""
-
-    def forget():
-        for name in [name for name in sys.modules if name.startswith("my_project")]:
-            del sys.modules[name]
-
-    forget()
-    monkeypatch.syspath_prepend(HERE / "released" / "examples")
-    yield HERE / "released" / "examples" / "conf"
-    forget()

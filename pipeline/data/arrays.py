@@ -34,3 +34,15 @@ def counts_up(lengths: Array) -> Array:
     """0, 1, ... length - 1 for each length in turn."""
     starts: Array = np.repeat(lengths.cumsum() - lengths, lengths)
     return np.arange(len(starts)) - starts
+
+
+def discounted_sum(term: Array, decay: Array, next_row: Array) -> Array:
+    """Solve x = term + decay * x[next_row], all [R]. `decay` is 0 where a chain ends.
+
+    Each pass doubles the reach, so chains of length L take log2(L) passes.
+    """
+    while decay.any():
+        term = term + decay * term[next_row]
+        decay = decay * decay[next_row]
+        next_row = next_row[next_row]
+    return term

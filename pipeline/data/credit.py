@@ -4,9 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from pipeline.aliases import released_names, with_released_keywords
-from pipeline.data.arrays import NONE, Array, counts_up
-from pipeline.data.returns import discounted_sum
+from pipeline.data.arrays import NONE, Array, counts_up, discounted_sum
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.data.table import Table
 
@@ -36,7 +34,6 @@ class AgentCredit:
         self.linked = (self.next != NONE) & (self.next[self.next] != NONE)
         self.over = table["status"] == TERMINATED
 
-    @with_released_keywords
     def pooled(self, own: Array, shared: Array | float = 0.0) -> Array:
         return own + shared
 
@@ -132,6 +129,3 @@ class GroupCredit:
 #: By status, how well a row stands for its moment: a decision best, and then a time limit.
 _PREFERENCE = np.empty(3, np.int8)
 _PREFERENCE[[TERMINATED, TRUNCATED, ACTIVE]] = 0, 1, 2
-
-
-__getattr__ = released_names(__name__)

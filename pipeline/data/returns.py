@@ -1,26 +1,10 @@
 """Lambda-returns and generalised advantage estimation (GAE)."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from pipeline.data.arrays import Array
+from pipeline.data.arrays import Array, discounted_sum
+from pipeline.data.credit import Credit
 from pipeline.data.table import Table
-
-if TYPE_CHECKING:
-    from pipeline.data.credit import Credit
-
-
-def discounted_sum(term: Array, decay: Array, next_row: Array) -> Array:
-    """Solve x = term + decay * x[next_row], all [R]. `decay` is 0 where a chain ends.
-
-    Each pass doubles the reach, so chains of length L take log2(L) passes.
-    """
-    while decay.any():
-        term = term + decay * term[next_row]
-        decay = decay * decay[next_row]
-        next_row = next_row[next_row]
-    return term
 
 
 def td_lambda(reward: Array, value: Array, discount: Array, trace: Array, next_row: Array) -> Array:
@@ -43,7 +27,7 @@ def gae(returns: Array, baseline: Array, rows: Array) -> Array:
 
 def lambda_returns(
     table: Table,
-    credit: "Credit",
+    credit: Credit,
     reward: Array,
     value: Array,
     *,

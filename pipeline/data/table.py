@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.aliases import with_released_keywords
 from pipeline.data.arrays import NONE, Array, grown, required_length
 from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
@@ -68,7 +67,6 @@ class Table:
         """The newest rows."""
         return np.arange(self._cursor - min(count, self._size), self._cursor) % max(self._size, 1)
 
-    @with_released_keywords
     def add(self, step: Step, info: StepInfo) -> slice:
         """Store these reports, each linked to its agent's previous row. Returns their rows."""
         place = self._reserve(len(step))

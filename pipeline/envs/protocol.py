@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkabl
 
 from pydantic import BeforeValidator
 
-from pipeline.aliases import released_names
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec, Sensor
 from pipeline.data.step import Actions, Step
@@ -180,6 +179,3 @@ class EnvSettings(Component):
 
 
 AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]
-
-
-__getattr__ = released_names(__name__)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.aliases import with_released_methods
 from pipeline.data.arrays import Array
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.teams import TeamSpec
@@ -70,7 +69,6 @@ class OneHot(nn.Module):
         return (gap * gap < 0.25).float()
 
 
-@with_released_methods
 class Preprocessor(nn.Module):
     """Normalises vectors, if asked to, and makes categories one-hot. Images stay as they are.
 

@@ -9,7 +9,6 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from pipeline.aliases import released_names, with_released_keywords, with_released_methods
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
@@ -72,14 +71,12 @@ class SignalContext:
     device: torch.device
 
 
-@with_released_methods
 class RewardSignal(Stateful):
     """One stream of rewards. `rows` are always rows of `table` that have an outcome."""
 
     #: False for a reward that a termination does not end, such as novelty.
     episodic = True
 
-    @with_released_keywords
     def __init__(self, settings: SignalSettings, context: SignalContext) -> None:
         self.gamma, self.strength = settings.gamma, settings.strength
         self.device = context.device
@@ -148,6 +145,3 @@ class LearnedSignal(RewardSignal):
 
     def check(self) -> None:
         self.adam.check(f"the {type(self).__name__} reward")
-
-
-__getattr__ = released_names(__name__)

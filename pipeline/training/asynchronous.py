@@ -7,12 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipeline.algos import learner as first_release
 from pipeline.data.arrays import Array, required_length
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import members_of, spec_from_plain
 from pipeline.envs.protocol import Environment
-from pipeline.errors import PipelineError
 from pipeline.persistence.checkpoints import Checkpoint
 from pipeline.self_play.remote import Standings
 from pipeline.training.remote import Blueprint, PlayedTick, Request, Segment, weights_of
@@ -141,11 +139,6 @@ class Asynchronous(Rollout):
         for name, behavior in trainer.behaviors.items():
             learner = behavior.learner
             if name not in link.blueprints:
-                if isinstance(learner, first_release.Learner):
-                    raise PipelineError(
-                        f"rollout: {type(learner).__name__} acts for itself, so it needs lockstep. "
-                        "Derive it from pipeline.algos.base.Learner instead."
-                    )
                 blueprints[name] = Blueprint.of(behavior.recording_actor(learner.policy))
             elif link.versions[name] != learner.version:
                 tensors = weights_of(learner.policy)

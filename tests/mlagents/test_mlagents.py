@@ -416,9 +416,6 @@ def test_inference_plays_until_interrupted_and_changes_nothing():
     assert before == {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}
 
 
-def test_a_script_that_the_first_release_installed_still_starts():
-    script = "from pipeline.learn.main import main; main()"
-    assert b"--run-id" in subprocess.check_output([sys.executable, "-c", script, "--help"])
 
 
 @pytest.mark.parametrize("line", ["num_update: 0", "train_interval:", "train_interval: often"])

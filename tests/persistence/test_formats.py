@@ -27,7 +27,7 @@ def arrays(state):
 
 
 @pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_stored_run_resumes_with_all_that_it_held(stored, monkeypatch, released_examples):
+def test_a_stored_run_resumes_with_all_that_it_held(stored, monkeypatch):
     folder = Path(shutil.copytree(stored, "old"))
     shutil.copytree(ROOT / "tests" / "format_1" / "demos", "demos")
     with monkeypatch.context() as patch:
@@ -48,7 +48,7 @@ def test_a_stored_run_resumes_with_all_that_it_held(stored, monkeypatch, release
 
 
 @pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_stored_model_plays(stored, released_examples):
+def test_a_stored_model_plays(stored):
     for behavior in checkpoints.read(stored / "model.safetensors")["policies"]:
         policy = pipeline.load_policy(stored / "model.safetensors", behavior)
         actions = policy.act([np.ones((3, *sensor.shape)) for sensor in policy.spec.sensors])

@@ -1,1 +1,0 @@
-"""An environment, an encoder and an algorithm that live outside `pipeline`."""
