@@ -15,10 +15,12 @@ from typing import Any
 
 import psutil
 
-from pipeline.cli.command import Command
-from pipeline.cli.composing import compose, plain
-from pipeline.cli.overrides import normalised
+from pipeline.settings.groups import Groups
+from pipeline.settings.overrides import Override
+from pipeline.stages.command import Command
+from pipeline.stages.sources import Sources
 from pipeline.training.settings import RunSettings
+from pipeline.training.trainer import Trainer
 
 HERE = Path(__file__).resolve().parent
 PLAYER = HERE.parent / "tests" / "unity_player"
@@ -46,8 +48,11 @@ def pipeline_command(line: str, *more: str) -> list[str]:
 
 
 def settings_of(line: str) -> RunSettings:
-    overrides = list(map(normalised, line.split()))
-    return Command.of(plain(compose(overrides)), overrides).settings
+    return Command.of(Groups(), list(map(Override.read, line.split()))).settings
+
+
+def trainer_of(settings: RunSettings) -> Trainer:
+    return Trainer(settings, Sources.of(settings))
 
 
 def resident_mb(process: psutil.Process) -> float:

@@ -9,7 +9,7 @@ from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import ACTIVE, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvContext, EnvSettings, Tick
-from pipeline.settings import Count
+from pipeline.settings.base import Count
 
 SENSES, CHOICES, EPISODE = 16, 5, 50
 

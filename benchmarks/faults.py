@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from common import measured, pipeline_command, resident_mb, scratch, trained
-from pipeline.files import read_json
-from pipeline.persistence import checkpoints
-from pipeline.tracking.journal import curves
+from pipeline.runs import checkpoints
+from pipeline.runs.journal import curves
+from pipeline.system.files import read_json
 from pipeline.tracking.store import connect, store_uri
 
 SHARED = "evaluation.gif=false evaluation={final_episodes:4,episodes:4} summary_freq=500"

@@ -18,8 +18,8 @@ from unittest.mock import patch
 import pipeline
 from common import BARE, OFFLINE, PLAYER, measured, scratch, trained
 from pipeline.findings.evidence import Evidence
-from pipeline.settings import CONF
-from pipeline.tracking.journal import curves
+from pipeline.runs.journal import curves
+from pipeline.settings.defaults import CONF
 from pipeline.training.findings import Findings
 from pipeline.training.runner import Runner
 

@@ -8,11 +8,10 @@ import time
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import settings_of
+from common import settings_of, trainer_of
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
 from pipeline.training.rollout import Lockstep
-from pipeline.training.trainer import Trainer
 
 PPO = "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384"
 SAC = (
@@ -42,7 +41,7 @@ def peak_rate() -> float:
 def start(line: str, fast_paths: bool) -> Lockstep:
     settings = settings_of(f"{line} device=cpu threads=1 fast_paths={fast_paths}")
     context = EnvContext(0, settings.curriculum.names)
-    rollout = Lockstep(Trainer(settings), make_environment(settings.env, context))
+    rollout = Lockstep(trainer_of(settings), make_environment(settings.env, context))
     rollout.add_new_behaviors()
     return rollout
 

@@ -16,13 +16,12 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from common import scratch, settings_of
+from common import scratch, settings_of, trainer_of
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
-from pipeline.persistence import checkpoints
+from pipeline.runs import checkpoints
 from pipeline.stages.results import export_all
 from pipeline.training.rollout import Lockstep
-from pipeline.training.trainer import Trainer
 
 SHAPE = (84, 84, 3)
 
@@ -55,7 +54,7 @@ def new_rollout(rows: int) -> Lockstep:
     settings = settings_of(
         f"algo=sac env=gym env.id=Camera-v0 env.num_envs=4 algo.buffer_size={rows} device=cpu"
     )
-    rollout = Lockstep(Trainer(settings), make_environment(settings.env, EnvContext(0, ())))
+    rollout = Lockstep(trainer_of(settings), make_environment(settings.env, EnvContext(0, ())))
     rollout.add_new_behaviors()
     return rollout
 

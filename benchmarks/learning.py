@@ -16,8 +16,8 @@ import onnxruntime
 
 from common import OFFLINE, PLAYER, measured, pipeline_command, scratch, settings_of, trained
 from pipeline.nets.players import RandomPlayer
+from pipeline.runs.journal import curves
 from pipeline.stages.trained import eval_envs_of
-from pipeline.tracking.journal import curves
 
 GYM = f"{OFFLINE} evaluation.interval=0 env=gym env.id="
 TWO_STEP = (

@@ -27,12 +27,12 @@ from common import (
     settings_of,
     spread,
     trained,
+    trainer_of,
 )
 from pipeline.envs.protocol import EnvContext
-from pipeline.tracking.journal import curves
+from pipeline.runs.journal import curves
 from pipeline.training.asynchronous import Asynchronous, Link
 from pipeline.training.remote import RemoteCollector, Request, Segment
-from pipeline.training.trainer import Trainer
 
 RELEASED = "19f01db"
 PEERS = ("reach-ppo", "cartpole", "navigation")
@@ -99,7 +99,7 @@ class Wired(Asynchronous):
 
     def __init__(self, line: str) -> None:
         settings = settings_of(f"{line} device=cpu")
-        super().__init__(Trainer(settings), settings.env.build(EnvContext(0)))
+        super().__init__(trainer_of(settings), settings.env.build(EnvContext(0)))
         self._collector = RemoteCollector(self.env, self.trainer.may_team, 0)
         self._requests: deque[bytes] = deque()
         self.playing_seconds, self.sent, self.received = 0.0, 0, 0

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from common import BARE, HERE, OFFLINE, PLAYER, measured, scratch, spread, trained
-from pipeline.tracking.journal import curves
+from pipeline.runs.journal import curves
 
 Result = dict[str, float]
 Pair = tuple[Result, Result]

@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping
 
 from pipeline.data.step import Actions
-from pipeline.envs import gym
+from pipeline.envs.gym import making as gym
+from pipeline.envs.gym.third_party import ArenaSettings
 from pipeline.envs.protocol import EnvContext, Environment, Tick
-from pipeline.envs.third_party import ArenaSettings
 
 
 def make(settings: ArenaSettings, context: EnvContext) -> Environment:

@@ -8,11 +8,11 @@ memory:
 # algo.reward_signals.NAME. Each has its own value head; null turns one off.
 reward_signals:
   extrinsic:
-    _target_: pipeline.rewards.signal.Extrinsic
+    _target_: extrinsic
     gamma: 0.99 # the discount of this signal's return
     strength: 1.0 # what this signal's rewards are multiplied by
   gail:
-    _target_: pipeline.rewards.gail.GAIL
+    _target_: gail
     gamma: 0.99
     strength: 1.0
     # demo_path is required: a .demo file, or a folder of them
@@ -27,13 +27,13 @@ reward_signals:
       goal_conditioning_type: none
       encoders: {}
   curiosity:
-    _target_: pipeline.rewards.curiosity.Curiosity
+    _target_: curiosity
     gamma: 0.99
     strength: 0.02
     learning_rate: 3.0e-4
     network: *network # the same keys and defaults as gail's
   rnd:
-    _target_: pipeline.rewards.rnd.RND
+    _target_: rnd
     gamma: 0.99
     strength: 0.01
     learning_rate: 1.0e-4
@@ -62,6 +62,10 @@ self_play:
   initial_elo: 1200.0 # the rating that a policy starts with
   elo_k: 1.0 # the most that one game moves a rating
 
+# A lesson
+lesson:
+  completion_criteria: null # only the last lesson can do without
+
 # The end of a lesson
 completion_criteria:
   # One of progress, reward, group_reward, return, elo, win_rate, or a reported statistic's name
@@ -82,7 +86,10 @@ auto:
   window: 25 # episodes between two changes
 
 # Samplers, by sampler_type
-constant: {value: 0.0}
-uniform: {min_value: 0.0, max_value: 1.0}
-gaussian: {mean: 1.0, st_dev: 1.0}
-multirangeuniform: {intervals: [[0.0, 1.0]]}
+constant: {sampler_type: constant, value: 0.0, seed: -1}
+uniform: {sampler_type: uniform, min_value: 0.0, max_value: 1.0, seed: -1}
+gaussian: {sampler_type: gaussian, mean: 1.0, st_dev: 1.0, seed: -1}
+multirangeuniform: {sampler_type: multirangeuniform, intervals: [[0.0, 1.0]], seed: -1}
+
+# levels, for stage=bots, unless any are given
+levels: {easy: 0.4, normal: 0.7, hard: 1.0}

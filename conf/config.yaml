@@ -21,6 +21,7 @@ summary_freq: 10000 # steps between two points of a curve
 
 # RUN is a run's folder or its MLflow id. All but resume also take RUN@best, RUN@STEP or a file.
 resume: null # a run or a sweep to go on with
+fork: null # a checkpoint, as RUN@STEP, that a new run goes on from with all its state
 init_from: null # a run whose weights a new run starts from
 continue_from: null # one of ML-Agents' runs, whose steps and lessons are taken too
 run: null # the run that another stage works on
@@ -30,7 +31,7 @@ checkpoint_interval: 500000 # steps between two checkpoints
 checkpoint_minutes: 10 # the most minutes between two checkpoints
 keep_checkpoints: 5 # how many of the newest are kept, besides the best; 0 keeps all
 
-experiment: pipeline # the MLflow experiment
+experiment: ${oc.env:MLFLOW_EXPERIMENT_NAME,pipeline} # the MLflow experiment
 run_name: null # the run's name; by default the algorithm and the environment
 output_dir: outputs # the run folders, and the store unless MLFLOW_TRACKING_URI is set
 tracking:
@@ -48,6 +49,8 @@ ray:
   address: null # the cluster's head; by default RAY_ADDRESS, or else a cluster on this machine
   collectors: null # how many, each with env.num_envs copies; by default they fill the cluster
   cpus: 1.0 # the cores that Ray reserves for each collector
+
+callbacks: null # your own hooks into the run, as [package.module.Class]
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:
@@ -71,7 +74,7 @@ curriculum:
 
 episodes: 100 # for stage=evaluate, record and bots, and for each pair in a tournament
 lesson: {} # for resume and stage=steer: the lesson to go to, as lesson.LIST=number or name
-levels: {} # for stage=bots, as NAME: 0 (the worst score) to 1; by default easy 0.4, normal 0.7, hard 1
+levels: {} # for stage=bots, as NAME: 0 (the worst score) to 1; by default those in blocks.yaml
 players: [] # for stage=tournament: runs, checkpoints, ONNX files, module:function or random
 port: 5000 # the port of stage=ui
 report:

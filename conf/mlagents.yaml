@@ -1,4 +1,43 @@
-# For `python -m pipeline.learn`: every key of an ML-Agents file, with its default there.
+# All that `pipeline-learn` knows of the keys of an ML-Agents file.
+
+# Where each is among our settings. The first row that a key begins with applies, and the rest of the
+# key stays as it is. A word in capitals stands for any name. null is for what the command itself reads.
+keys:
+  env_settings.env_path: env.path
+  env_settings.env_args: env.args
+  env_settings.seed: seed
+  env_settings.timeout_wait: env.restarts.timeout_wait
+  env_settings.max_lifetime_restarts: env.restarts.max_lifetime_restarts
+  env_settings.restarts_rate_limit_n: env.restarts.restarts_rate_limit_n
+  env_settings.restarts_rate_limit_period_s: env.restarts.restarts_rate_limit_period_s
+  env_settings: env
+  engine_settings: env.engine
+  torch_settings.device: device
+  torch_settings: null
+  checkpoint_settings.run_id: run_name
+  checkpoint_settings.results_dir: output_dir
+  checkpoint_settings: null
+  debug: null
+  environment_parameters.NAME.curriculum.N.value: curriculum.lessons.NAME.N.parameters.NAME
+  environment_parameters.NAME.curriculum: curriculum.lessons.NAME
+  environment_parameters: curriculum.parameters
+
+# The same inside `behaviors.NAME`, and inside `default_settings`, which is our `algo`.
+trainer_keys:
+  hyperparameters: ""
+  network_settings: network
+  init_path: init_from
+  reward_signals.extrinsic.network_settings: null
+  reward_signals.NAME.network_settings.memory: null
+  reward_signals.NAME.network_settings.deterministic: null
+  reward_signals.NAME.network_settings: reward_signals.NAME.network
+  trainer_type: null
+  checkpoint_interval: null
+  keep_checkpoints: null
+  even_checkpoints: null
+  threaded: null
+
+# Every key, with ML-Agents' default. `ours` marks one that it lacks, and that has our default.
 run:
   env_settings:
     env_path: null
@@ -11,12 +50,11 @@ run:
     max_lifetime_restarts: 10
     restarts_rate_limit_n: 1
     restarts_rate_limit_period_s: 60
-    # Not in ML-Agents; see env/unity.yaml.
-    host: null
-    float_image_order: auto
-    max_message_mb: 256
-    side_channels: []
-    endless_groups: null
+    host: ours
+    float_image_order: ours
+    max_message_mb: ours
+    side_channels: ours
+    endless_groups: ours
   engine_settings:
     width: 84
     height: 84
@@ -113,12 +151,11 @@ self_play:
   window: 10
   play_against_latest_model_ratio: 0.5
   initial_elo: 1200.0
-  # Not in ML-Agents; see blocks.yaml.
-  elo_k: 1.0
+  elo_k: ours
   sampling: prioritized # ML-Agents draws uniformly
-  opponents: []
-  anchors: [random]
-  anchor_share: 0.02
+  opponents: ours
+  anchors: ours
+  anchor_share: 0.02 # ML-Agents has no anchors
 
 completion_criteria:
   behavior: null

@@ -1,6 +1,5 @@
 """Training, playing and recording from a script or a notebook."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pipeline.cli.command import Command
-from pipeline.cli.composing import compose, is_multirun, plain
-from pipeline.cli.overrides import GROUPS, command_for, literal, normalised
 from pipeline.data.arrays import Array
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
@@ -19,9 +15,18 @@ from pipeline.fast.acting import make_actor
 from pipeline.fast.threads import restoring_threads
 from pipeline.nets.players import Script, ScriptedPlayer
 from pipeline.nets.policy import Policy
-from pipeline.persistence.sources import policy_in, read_source
+from pipeline.runs.sources import policy_in
+from pipeline.settings.groups import BUILT_IN_GROUPS, Groups
+from pipeline.settings.overrides import Override
 from pipeline.stages import trained
-from pipeline.tracking.console import show_log
+from pipeline.stages.command import Command, command_line
+from pipeline.stages.dispatch import run_stage
+from pipeline.stages.sources import Sources
+from pipeline.sweeps.sweep import is_asked_for
+from pipeline.system.console import show_log
+from pipeline.training.callbacks import Callback, Training
+
+__all__ = ["Callback", "Training", "load_policy", "record", "train"]
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,27 @@ class Result:
 
 
 @restoring_threads()
-def train(*overrides: str, config_dir: str | Path | None = None, **settings: Any) -> Result:
-    """Train as `python -m pipeline` would with these overrides. Keywords are more of them."""
+def train(
+    *overrides: str,
+    config_dir: str | Path | None = None,
+    callbacks: Sequence[Callback | str] = (),
+    **settings: Any,
+) -> Result:
+    """Train as `python -m pipeline` would with these overrides. Keywords are more of them.
+
+    A callback that is given by its class's name is stored with the run, and one that is an object
+    is not.
+    """
+    objects = [each for each in callbacks if isinstance(each, Callback)]
+    names = [each for each in callbacks if isinstance(each, str)]
+    if len(objects) + len(names) < len(callbacks):
+        raise PipelineError("callbacks: each should be a pipeline.Callback, or a class's name.")
+    if names:
+        settings["callbacks"] = names
     command, typed = _command(overrides, config_dir, settings)
     if command.stage.stage != "train":
         raise PipelineError("train() runs only stage=train.")
-    summary = command.run(command.identity(typed))
+    summary = run_stage(command, typed, objects)
     figures = (summary[key] for key in ("run_id", "steps", "train_seconds", "eval_return"))
     return Result(Path(summary["folder"]), *figures)
 
@@ -106,7 +126,7 @@ def load_policy(
     output_dir: str | Path = "outputs",
 ) -> TrainedPolicy:
     """`run` is a run's folder or MLflow id, perhaps with `@best` or `@STEP`, or a checkpoint."""
-    checkpoint = read_source(run, Path(output_dir))
+    checkpoint = Sources(Path(output_dir)).read(str(run))
     return TrainedPolicy(policy_in(checkpoint, behavior), deterministic, seed)
 
 
@@ -114,23 +134,10 @@ def _command(
     overrides: Sequence[str], config_dir: str | Path | None, settings: dict[str, Any]
 ) -> tuple[Command, str]:
     show_log()
-    typed = [
-        *overrides,
-        *(f"{k}={v if k in GROUPS else _as_override(v)}" for k, v in settings.items()),
-    ]
-    ready = list(map(normalised, typed))
-    folder = os.path.abspath(config_dir) if config_dir else None
-    config = compose(ready, folder)
-    if is_multirun(config):
+    groups, given = Groups(config_dir), list(map(Override.read, overrides))
+    for key, value in settings.items():
+        is_a_choice = key in BUILT_IN_GROUPS and isinstance(value, str)
+        given.append(Override(key, value) if is_a_choice else Override.of(key, value))
+    if is_asked_for(groups, given):
         raise PipelineError("A sweep or a search runs only as a command: python -m pipeline -m.")
-    return Command.of(plain(config), ready), command_for(ready, folder)
-
-
-def _as_override(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_as_override, value)) + "]"
-    if isinstance(value, str | os.PathLike):
-        return literal(os.fspath(value))
-    return "null" if value is None else str(value)
+    return Command.of(groups, given), command_line(given, groups.config_dir)

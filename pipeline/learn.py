@@ -1,6 +1,6 @@
 """`python -m pipeline.learn`, which is also installed as `pipeline-learn`."""
 
-from pipeline.mlagents.main import main
+from pipeline.cli.learn import main
 
 if __name__ == "__main__":
     main()

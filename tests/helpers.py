@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,13 +14,16 @@ import numpy as np
 import torch
 
 import pipeline
-from pipeline.cli.command import Command
-from pipeline.cli.composing import compose, plain
-from pipeline.cli.overrides import normalised
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
-from pipeline.persistence import checkpoints
-from pipeline.tracking.journal import curves
+from pipeline.runs import checkpoints
+from pipeline.runs.journal import curves
+from pipeline.settings.groups import Groups
+from pipeline.settings.load import load
+from pipeline.settings.overrides import Override
+from pipeline.stages.command import Command
+from pipeline.stages.dispatch import run_stage
+from pipeline.stages.sources import Sources
 from pipeline.training.overlap import Overlap
 from pipeline.training.rollout import Lockstep
 from pipeline.training.trainer import Trainer
@@ -52,9 +56,22 @@ def build(name="Game"):
     return name
 
 
-def settings(line=""):
-    overrides = [normalised(word) for word in (QUIET + line).split()]
-    return Command.of(plain(compose(overrides)), overrides).settings
+def command_of(line, config_dir=None):
+    words = line.split() if isinstance(line, str) else line
+    return Command.of(Groups(config_dir), list(map(Override.read, words)))
+
+
+def composed(*words, config_dir=None):
+    """Plain values, before they are checked."""
+    return load(Groups(config_dir), list(map(Override.read, words)))
+
+
+def settings(line="", config_dir=None):
+    return command_of(QUIET + line, config_dir).settings
+
+
+def trainer_of(chosen):
+    return Trainer(chosen, Sources.of(chosen))
 
 
 def environment(line, seed=0):
@@ -66,7 +83,7 @@ class Training(Trainer):
     """A trainer and its rollout as one object, with no run around them."""
 
     def __init__(self, chosen):
-        super().__init__(chosen)
+        super().__init__(chosen, Sources.of(chosen))
         self.env = make_environment(chosen.env, EnvContext(chosen.seed, chosen.curriculum.names))
         self.rollout = rollout = (Overlap if chosen.rollout == "overlap" else Lockstep)(
             self, self.env
@@ -103,10 +120,8 @@ def train(line):
     return pipeline.train(*(QUIET + line).split())
 
 
-def stage(line):
-    overrides = [normalised(word) for word in line.split()]
-    command = Command.of(plain(compose(overrides)), overrides)
-    return command.run(command.identity(line))
+def stage(line, config_dir=None):
+    return run_stage(command_of(line, config_dir), line)
 
 
 def values(result, key):
@@ -120,9 +135,17 @@ def weights(folder):
     )
 
 
+def _heed_signals():
+    """Under nohup, or in the background, a child would inherit that they are ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def start(*arguments, module="pipeline", **options):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
+    if sys.platform != "win32":
+        options.setdefault("preexec_fn", _heed_signals)
     return subprocess.Popen(command, encoding="utf-8", **options)
 
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from pipeline import processes
+from pipeline.system import processes
 
 HEAD = "127.0.0.1:6379"
 

@@ -7,8 +7,8 @@ import urllib.request
 from pathlib import Path
 
 from helpers import wait_until
-from pipeline import processes
-from pipeline.tracking.journal import curves
+from pipeline.runs.journal import curves
+from pipeline.system import processes
 from pipeline.tracking.store import connect, store_uri
 
 

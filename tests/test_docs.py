@@ -6,7 +6,7 @@ import pytest
 
 import make_settings
 from helpers import ROOT, settings
-from pipeline.cli.command import StageSettings
+from pipeline.stages.command import StageSettings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

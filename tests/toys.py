@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.data.state import Stateful
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Step
 from pipeline.envs.protocol import Statistic, Tick
-from pipeline.state import Stateful
 
 
 def vector_spec(size, continuous=0, branches=()):

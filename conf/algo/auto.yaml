@@ -4,7 +4,7 @@ defaults:
   - shared/rewards@_here_
   - _self_
 
-_target_: pipeline.training.auto.choose
+_target_: auto
 name: auto
 learning_rate: null # null chooses it
 learning_rate_schedule: null # null chooses it

@@ -4,7 +4,7 @@ defaults:
   - _self_
   - override /env@_global_.env: none
 
-_target_: pipeline.algos.bc.make
+_target_: bc
 name: bc
 learning_rate_schedule: constant
 batch_size: 128

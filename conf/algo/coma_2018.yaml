@@ -4,7 +4,7 @@ defaults:
   - shared/rewards@_here_
   - _self_
 
-_target_: pipeline.algos.coma_2018.COMA
+_target_: coma_2018
 name: coma_2018
 learning_rate: 3.0e-3
 max_grad_norm: 10.0

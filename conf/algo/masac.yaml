@@ -4,7 +4,7 @@ defaults:
   - shared/rewards@_here_
   - _self_
 
-_target_: pipeline.algos.masac.MASAC
+_target_: masac
 name: masac
 learning_rate_schedule: constant
 max_grad_norm: 10.0

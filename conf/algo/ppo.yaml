@@ -3,7 +3,7 @@ defaults:
   - shared/rewards@_here_
   - _self_
 
-_target_: pipeline.algos.ppo.PPO
+_target_: ppo
 name: ppo
 critic: agent # agent (ppo), group (mappo), counterfactual (coma), or your own Critic class
 critic_kwargs: null # more arguments for your own critic, as in algo.critic_kwargs.heads=2

@@ -4,7 +4,7 @@ defaults:
   - shared/rewards@_here_
   - _self_
 
-_target_: pipeline.algos.qmix.QMIX
+_target_: qmix
 name: qmix
 mixer: monotonic # monotonic (qmix) or sum (vdn)
 learning_rate_schedule: constant

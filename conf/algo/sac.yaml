@@ -3,7 +3,7 @@ defaults:
   - shared/rewards@_here_
   - _self_
 
-_target_: pipeline.algos.sac.SAC
+_target_: sac
 name: sac
 learning_rate_schedule: constant
 batch_size: 256

@@ -2,7 +2,7 @@ defaults:
   - shared/base@_here_
   - _self_
 
-_target_: pipeline.envs.games.baton.Baton
+_target_: baton
 name: baton
 num_envs: 64
 

@@ -2,7 +2,7 @@ defaults:
   - shared/base@_here_
   - _self_
 
-_target_: pipeline.envs.games.dungeon.Dungeon
+_target_: dungeon
 name: dungeon
 num_envs: 64
 

@@ -4,5 +4,5 @@ defaults:
   - shared/third_party@_here_
   - _self_
 
-_target_: pipeline.envs.gym.make
+_target_: gym
 name: gym

@@ -4,5 +4,5 @@ defaults:
   - shared/third_party@_here_
   - _self_
 
-_target_: pipeline.envs.pettingzoo.make
+_target_: pettingzoo
 name: pettingzoo

@@ -3,7 +3,7 @@ defaults:
   - shared/base@_here_
   - _self_
 
-_target_: pipeline.envs.games.soccer.Soccer
+_target_: soccer
 name: soccer
 num_envs: 256
 

@@ -2,7 +2,7 @@ defaults:
   - shared/base@_here_
   - _self_
 
-_target_: pipeline.envs.unity.worker.make
+_target_: unity
 name: unity
 path: null # the path of a build; with none, wait for Play in the Editor
 args: [] # command-line arguments for the build

@@ -3,7 +3,7 @@ defaults:
   - shared/base@_here_
   - _self_
 
-_target_: pipeline.envs.vmas.Vmas
+_target_: vmas
 name: vmas
 num_envs: 60
 

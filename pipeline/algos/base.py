@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from pipeline.algos.recording import RecordingActor
 from pipeline.algos.settings import AlgoSettings, scheduled
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.state import Stateful
 from pipeline.data.table import Table
 from pipeline.data.teams import TeamSpec, members_of
-from pipeline.memory import check_fits
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy, Squash
 from pipeline.nets.settings import NetworkSettings
 from pipeline.nets.teams import TeamPolicy
 from pipeline.rewards.signal import Metrics, SignalContext
-from pipeline.state import Stateful
+from pipeline.system.memory import check_fits
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -53,7 +53,7 @@ class LearnerContext(SignalContext):
 
 
 class Learner(Stateful):
-    """Improves a policy from the rows that a collector writes to its table.
+    """Improves a policy from the rows that are written to its table.
 
     It is handed its parts, and knows no environment. `build` makes the usual parts from settings.
     """
@@ -88,7 +88,7 @@ class Learner(Stateful):
         return scheduled(*self._rate, 1e-10, self.progress)
 
     def reconfigure(self, settings: AlgoSettings) -> None:
-        """Take up settings that differ only in `learning_rate` or `beta`."""
+        """Take up settings that differ only in those that are `Steerable`."""
         self._rate = (settings.learning_rate_schedule, settings.learning_rate)
         if isinstance(vars(self).get("settings"), type(settings)):
             vars(self)["settings"] = settings
@@ -98,7 +98,7 @@ class Learner(Stateful):
         return {"policy": self.policy}
 
     def recording_actor(self, actor: Actor) -> RecordingActor:
-        """What a collector acts and writes rows with, given an actor that plays the policy."""
+        """What a collector acts with, given an actor that plays the policy."""
         return RecordingActor(actor, self.table)
 
     def published(self) -> dict[str, float]:

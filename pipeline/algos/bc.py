@@ -8,7 +8,7 @@ import torch
 
 from pipeline.algos.base import Learner, LearnerContext, MinibatchMetrics, check_fits_in_memory
 from pipeline.algos.cloning import cloning_loss, predict, shuffled
-from pipeline.algos.recording import RecordingActor
+from pipeline.algos.recording import DecisionRecord, RecordingActor
 from pipeline.algos.settings import AlgoSettings
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.sequences import chunks
@@ -19,12 +19,14 @@ from pipeline.nets.adam import Adam
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
-from pipeline.settings import Count, Fixed, Share
+from pipeline.settings.base import Count, Fixed, Share
 
 _HELD_OUT_LOSS = "Cloning/Held-out Loss"
 
 
 class BCSettings(AlgoSettings):
+    off_policy = True
+
     held_out: Share
     patience: Count
     teacher: Fixed[str | None]
@@ -151,12 +153,11 @@ class TeacherActor(RecordingActor):
     def demonstrated(self, arena: Array) -> Array:
         return np.asarray(arena % 2 == 1)
 
-    def act(self, step: Step, age: Array) -> Actions:
+    def act(self, step: Step, age: Array) -> tuple[Actions, DecisionRecord]:
         actions, labels = self.actor.act(step, age), self.teacher.act(step, age)
-        self.table.decide(step.slot, labels, version=self.version)
         demonstrated = self.demonstrated(step.arena)
         actions[demonstrated] = labels[demonstrated]
-        return actions
+        return actions, DecisionRecord(step.slot, labels, self.version)
 
 
 class DAgger(_CloningLearner):

@@ -10,6 +10,7 @@ from pipeline.algos.base import MinibatchMetrics
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import Array
 from pipeline.data.sequences import chunks
+from pipeline.data.state import Stateful
 from pipeline.data.table import Table
 from pipeline.demos.reading import load_demonstrations
 from pipeline.nets.adam import Adam
@@ -18,7 +19,6 @@ from pipeline.nets.distributions import Distribution
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.rewards.signal import Metrics
-from pipeline.state import Stateful
 
 
 def predict(policy: Policy, table: Table, sequences: Sequences) -> tuple[Distribution, Batch]:

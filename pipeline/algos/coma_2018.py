@@ -34,14 +34,14 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor, best_allowed
 from pipeline.nets.policy import Policy
 from pipeline.nets.settings import NetworkSettings
-from pipeline.settings import Count, NonNegative, Share
+from pipeline.settings.base import Count, NonNegative, Share, Steerable
 
 
 class COMASettings(TeamSettings):
     num_epoch: Count
     lambd: Share
     target_update_interval: Count
-    beta: NonNegative
+    beta: Steerable[NonNegative]
     beta_schedule: Schedule
 
 

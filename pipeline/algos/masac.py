@@ -26,12 +26,12 @@ from pipeline.nets.preprocessing import preprocessor_for
 from pipeline.nets.settings import NetworkSettings
 from pipeline.nets.teams import TeamPolicy
 from pipeline.rewards.signal import Metrics
-from pipeline.settings import Positive, Share
+from pipeline.settings.base import Initial, Positive, Share
 
 
 class MASACSettings(TeamReplaySettings):
     tau: Share
-    init_entcoef: Positive
+    init_entcoef: Initial[Positive]
     entropy_share: Share
 
 

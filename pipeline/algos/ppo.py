@@ -20,7 +20,6 @@ from pipeline.data.returns import gae, lambda_returns
 from pipeline.data.sequences import chunks
 from pipeline.data.table import Table
 from pipeline.errors import PipelineError, choices
-from pipeline.nested import Block
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch, tensor
 from pipeline.nets.critics import AgentCritic, CounterfactualCritic, Critic, GroupCritic
@@ -29,16 +28,9 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 from pipeline.rewards.signal import Metrics, RewardSignal
-from pipeline.settings import (
-    Count,
-    Fixed,
-    NonNegative,
-    Positive,
-    Share,
-    invalid,
-    locate,
-    subclass_of,
-)
+from pipeline.settings.base import Count, Fixed, NonNegative, Positive, Share, Steerable, invalid
+from pipeline.settings.components import locate, subclass_of
+from pipeline.settings.nested import Block
 
 CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": CounterfactualCritic}
 
@@ -46,26 +38,27 @@ CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": Counter
 class PPOSettings(ReinforcementSettings):
     critic: Fixed[str]
     shared_critic: Fixed[bool]
-    # These have defaults, since the first release's runs do not name them.
-    critic_kwargs: Fixed[Block | None] = None
-    loss: str | None = None
-    loss_kwargs: Block | None = None
-    joint_ratio: bool = False
+    critic_kwargs: Fixed[Block | None]
+    loss: str | None
+    loss_kwargs: Block | None
+    joint_ratio: bool
     num_epoch: Count
     lambd: Share
     time_horizon: Count | None
     epsilon: Positive
     epsilon_schedule: Schedule
-    beta: NonNegative
+    beta: Steerable[NonNegative]
     beta_schedule: Schedule
     normalize_values: bool
     optimistic_critic: bool
 
     @property
     def obstacle_to_teams(self) -> str | None:
-        keys = ["shared_critic"] * self.shared_critic
-        keys += ["behavioral_cloning"] * bool(self.behavioral_cloning)
-        keys += self.reward_signals.keys() - {"extrinsic", "curiosity", "rnd"}
+        keys = self.reward_signals.keys() - {"extrinsic", "curiosity", "rnd"}
+        if self.shared_critic:
+            keys.add("shared_critic")
+        if self.behavioral_cloning:
+            keys.add("behavioral_cloning")
         return f"{min(keys)} works on one behaviour at a time" if keys else None
 
     @property
@@ -138,7 +131,9 @@ class PPO(ReinforcementLearner):
         signals = build_signals(settings, context)
         if settings.shared_critic and len(spec.sensors) > len(policy.spec.sensors):
             raise PipelineError("shared_critic: a critic-only sensor needs a critic of its own.")
-        arguments = (spec, network, len(signals), *[policy] * settings.shared_critic)
+        arguments: list[Any] = [spec, network, len(signals)]
+        if settings.shared_critic:
+            arguments.append(policy)
         critic = settings.critic_class(*arguments, **settings.critic_kwargs or {})
         critic.to(context.device).head.initialize(settings.optimistic_critic)
         columns = {

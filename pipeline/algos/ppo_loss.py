@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.credit import Credit
+from pipeline.data.state import Stateful
 from pipeline.errors import PipelineError
 from pipeline.nets.batch import select_rows, tensor
 from pipeline.nets.critics import Critic
@@ -15,7 +16,6 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import Policy
 from pipeline.nets.teams import TeamPolicy
 from pipeline.rewards.signal import Metrics
-from pipeline.state import Stateful
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.algos.base import LearnerContext
-from pipeline.algos.recording import GroupRecordingActor, RecordingActor
+from pipeline.algos.recording import DecisionRecord, GroupRecordingActor, RecordingActor
 from pipeline.algos.settings import scheduled
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
@@ -26,7 +26,7 @@ from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import preprocessor_for
 from pipeline.nets.settings import NetworkSettings
 from pipeline.rewards.signal import Metrics
-from pipeline.settings import Count, Fixed, Positive, Share
+from pipeline.settings.base import Count, Fixed, Positive, Share
 
 _MIXING_UNITS = 32  # As in the paper.
 
@@ -79,13 +79,12 @@ class EpsilonGreedyActor(GroupRecordingActor):
 
     epsilon = 1.0
 
-    def act(self, step: Step, age: Array) -> Actions:
-        decision, rng, spec = self.actor.decide(step, age), self.actor.rng, self.table.spec.actions
+    def act(self, step: Step, age: Array) -> tuple[Actions, DecisionRecord]:
+        decision, rng, spec = self.actor.decide(step, age), self.actor.rng, self.spec.actions
         actions, anything = decision.actions, rng.random((len(step), spec.choices))
         explores = rng.random(actions.discrete.shape) < self.epsilon
         actions.discrete[explores] = best_allowed(anything, step.mask, spec)[explores]
-        self.table.decide(step.slot, actions, self.version, memory=decision.memory)
-        return actions
+        return actions, self.record_of(step, decision)
 
 
 class QMIX(TeamLearner):

@@ -9,12 +9,9 @@ from torch import Tensor
 
 from pipeline.algos.base import check_fits_in_memory
 from pipeline.data.arrays import NONE, Array
-from pipeline.data.episodes import StepInfo
 from pipeline.data.sequences import follow
 from pipeline.data.specs import BehaviorSpec
-from pipeline.data.step import Step
 from pipeline.data.table import Table
-from pipeline.errors import PipelineError
 from pipeline.nets.batch import Batch, read, select_rows, tensor
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import Policy
@@ -29,13 +26,6 @@ class ReplayBuffer(Table):
     def __init__(self, spec: BehaviorSpec, ring: int, **extra: int) -> None:
         check_fits_in_memory(spec, ring, **extra)
         super().__init__(spec, ring, **extra)
-
-    def add(self, step: Step, info: StepInfo) -> slice:
-        if 4 * len(step) > self.capacity:
-            raise PipelineError(
-                f"buffer_size: {self.capacity} is too small for {len(step)} agents at once."
-            )
-        return super().add(step, info)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         columns, cursor = state["columns"], state["cursor"]

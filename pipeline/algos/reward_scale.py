@@ -4,10 +4,10 @@ import numpy as np
 
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.sequences import follow
+from pipeline.data.state import Stateful
 from pipeline.data.table import Table
 from pipeline.nets.preprocessing import Normalizer
 from pipeline.rewards.signal import SignalSettings
-from pipeline.state import Stateful
 
 _MOST_ROWS, _MOST_STEPS_BACK = 256, 256
 

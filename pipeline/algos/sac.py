@@ -23,7 +23,7 @@ from pipeline.nets.distributions import Distribution, tanh_log_jacobian
 from pipeline.nets.policy import Policy
 from pipeline.nets.q_critics import QCritics
 from pipeline.rewards.signal import Metrics, RewardSignal
-from pipeline.settings import Count, Fixed, Natural, Positive, Share
+from pipeline.settings.base import Count, Fixed, Initial, Natural, Positive, Share
 
 _NORMALISE_EVERY = 64
 #: A branch aims at this share of the most entropy that its legal choices allow.
@@ -31,18 +31,19 @@ _ENTROPY_SHARE = 0.2
 
 
 class SACSettings(ReinforcementSettings):
+    off_policy = True
+
     buffer_init_steps: Natural
     steps_per_update: Positive
     reward_signal_steps_per_update: Positive | None
     tau: Share
-    init_entcoef: Positive
+    init_entcoef: Initial[Positive]
     n_step: Count
     burn_in: Natural
     save_replay_buffer: bool
-    # These defaults are those of a stored run, or of a user's file, that lacks the key.
-    policy_delay: Count = 1
-    target_entropy: float = -1.0
-    scale_rewards: Fixed[bool] = False
+    policy_delay: Count
+    target_entropy: float
+    scale_rewards: Fixed[bool]
 
 
 @dataclass(slots=True)
@@ -92,14 +93,15 @@ class SAC(ReinforcementLearner):
         pairs = zip(self.targets.parameters(), critics.parameters(), strict=True)
         self._averaged = [(target.detach(), online.detach()) for target, online in pairs]
 
-        targets = [settings.target_entropy * actions.continuous] * bool(actions.continuous)
+        targets = [settings.target_entropy * actions.continuous] if actions.continuous else []
         targets += [_ENTROPY_SHARE * math.log(size) for size in actions.branches]
         self._unmasked_target = torch.tensor(targets, device=self.device)
         self.log_alpha = nn.Parameter(self._unmasked_target * 0 + math.log(settings.init_entcoef))
         self.temperature = nn.ParameterDict({"log_alpha": self.log_alpha})
         self.branches = max(len(actions.branches), 1)
         # A value averages over the branches, so their entropies are averaged too.
-        shares = [1.0] * bool(actions.continuous) + [1 / self.branches] * len(actions.branches)
+        shares = [1.0] if actions.continuous else []
+        shares += [1 / self.branches] * len(actions.branches)
         self.shares = torch.tensor(shares, device=self.device)
         self.gammas = np.array([signal.gamma for signal in self.signals.values()], np.float32)
         self.episodic = np.array([signal.episodic for signal in self.signals.values()])

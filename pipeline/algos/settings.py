@@ -1,6 +1,6 @@
 """The settings that learners share. `conf/algo/` explains each."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
@@ -8,19 +8,19 @@ from pipeline.data.specs import ActionSpec
 from pipeline.errors import PipelineError
 from pipeline.nets.settings import NetworkSettings
 from pipeline.rewards.signal import Extrinsic, Signals
-from pipeline.settings import (
-    Component,
+from pipeline.settings.base import (
     Count,
     Fixed,
+    Initial,
     Natural,
     NonNegative,
     Positive,
     Settings,
     Share,
-    as_declared_by_target,
+    Steerable,
     invalid,
-    locate,
 )
+from pipeline.settings.components import Component, as_declared_by_target, locate_target
 
 Schedule = Literal["linear", "constant"]
 
@@ -32,11 +32,14 @@ def scheduled(schedule: Schedule, start: float, end: float, progress: float) -> 
 class AlgoSettings(Component):
     """The target is a `Learner` class, or a `target(settings, context)` that gives one."""
 
+    #: Whether it learns from rows of any age, so that `max_lag` means nothing to it.
+    off_policy: ClassVar[bool] = False
+
     name: str
     max_steps: Count | None
     summary_freq: Count | None
-    init_from: str | None
-    learning_rate: NonNegative
+    init_from: Initial[str | None]
+    learning_rate: Steerable[NonNegative]
     learning_rate_schedule: Schedule
     max_grad_norm: Positive | None
     batch_size: Count
@@ -89,7 +92,7 @@ class SelfPlaySettings(Settings):
     swap_steps: Natural
     window: Count
     play_against_latest_model_ratio: Share
-    initial_elo: float
+    initial_elo: Initial[float]
     elo_k: Positive
     sampling: Literal["uniform", "prioritized"]
     opponents: Fixed[tuple[str, ...]]
@@ -139,10 +142,12 @@ class TeamSettings(ReinforcementSettings):
         keys = [
             f"reward_signals.{name}"
             for name, signal in signals
-            if name != "extrinsic" or locate(signal.target) is not Extrinsic
+            if name != "extrinsic" or locate_target(signal.target) is not Extrinsic
         ]
-        keys += ["behavioral_cloning"] * bool(self.behavioral_cloning)
-        keys += ["network.deterministic"] * self.network.deterministic
+        if self.behavioral_cloning:
+            keys.append("behavioral_cloning")
+        if self.network.deterministic:
+            keys.append("network.deterministic")
         if keys:
             raise invalid(keys[0], f"{self.name} does not support it. Use coma or mappo.")
         return self

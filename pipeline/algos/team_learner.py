@@ -18,13 +18,15 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 from pipeline.rewards.signal import Metrics
-from pipeline.settings import Count, Fixed, Natural, Positive
+from pipeline.settings.base import Count, Fixed, Natural, Positive
 
 #: New rows are indexed and normalised this many at a time, which spreads the cost of a call.
 _INDEX_EVERY = 256
 
 
 class TeamReplaySettings(TeamSettings):
+    off_policy = True
+
     buffer_size: Fixed[Count]
     buffer_init_steps: Natural
     steps_per_update: Positive

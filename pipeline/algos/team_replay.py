@@ -13,7 +13,7 @@ from pipeline.data.sequences import follow
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.step import ACTIVE, Step
 from pipeline.data.table import Table
-from pipeline.memory import check_fits
+from pipeline.system.memory import check_fits
 
 
 @dataclass(slots=True)

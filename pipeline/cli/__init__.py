@@ -1,1 +1,1 @@
-"""The Hydra front end. Only this package imports Hydra."""
+"""The two commands, `python -m pipeline` and `pipeline-learn`."""

@@ -10,11 +10,11 @@ from pipeline.curriculum.schedules import AdaptiveSchedule, LessonSchedule, Prog
 from pipeline.curriculum.settings import CurriculumSettings
 from pipeline.data.arrays import Array, grown, required_length
 from pipeline.data.episodes import Episodes, StepInfo
+from pipeline.data.state import Stateful
 from pipeline.data.step import Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Statistic
 from pipeline.errors import PipelineError, choices
-from pipeline.state import Stateful
 
 log = logging.getLogger(__name__)
 

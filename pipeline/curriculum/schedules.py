@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.curriculum.settings import AutoSettings, Criteria, Lesson
+from pipeline.curriculum.settings import AdaptiveSettings, Criteria, Lesson
 from pipeline.data.arrays import Array
+from pipeline.data.state import Stateful
 from pipeline.envs.parameters import Constant, Sampler, Uniform
-from pipeline.state import Stateful
 
 Progress = Callable[[str | None], float]
 """The share of its steps that a behaviour has taken."""
@@ -102,7 +102,7 @@ class AdaptiveSchedule(Stateful):
     saved = ("names", "level", "levels", "failures", "moving", "window", "success")
     name, in_phases, max_level = "auto", False, 1.0
 
-    def __init__(self, settings: AutoSettings) -> None:
+    def __init__(self, settings: AdaptiveSettings) -> None:
         self.settings, self.level = settings, 0.0  # the mean of `levels`
         self.names = list(settings.parameters)
         self.levels, self.failures = np.zeros((2, len(self.names)))
@@ -124,9 +124,10 @@ class AdaptiveSchedule(Stateful):
             own = now if level == self.level else np.interp(level, [0, self.level, 1], [0, now, 1])
             ends = np.atleast_1d(span.target) * own + span.easy * (1 - own)
             low, high = float(ends.min()), float(ends.max())
-            parameters[name] = (
-                Uniform(min_value=low, max_value=high) if low < high else Constant(value=low)
-            )
+            if low < high:
+                parameters[name] = Uniform.parse({"min_value": low, "max_value": high})
+            else:
+                parameters[name] = Constant.parse({"value": low})
         return parameters
 
     def measure(self) -> tuple[str, str | None]:

@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.envs.parameters import AnySampler, Span
-from pipeline.settings import Count, Natural, Positive, Settings, Share, invalid
+from pipeline.envs.parameters import AnySampler, Constant, Span
+from pipeline.settings.base import Count, Natural, Positive, Settings, Share, Steerable, invalid
 
 
 class Criteria(Settings):
@@ -25,12 +25,14 @@ class Criteria(Settings):
 
 
 class Lesson(Settings):
+    block = "lesson"
+
     name: str
     parameters: dict[str, AnySampler]
-    completion_criteria: Criteria | None = None
+    completion_criteria: Criteria | None
 
 
-class AutoSettings(Settings):
+class AdaptiveSettings(Settings):
     block = "auto"
     parameters: dict[str, Span]
     behavior: str | None
@@ -49,14 +51,16 @@ class AutoSettings(Settings):
 
 
 class CurriculumSettings(Settings):
-    parameters: dict[str, AnySampler]
+    parameters: Steerable[dict[str, AnySampler]]
     lessons: dict[str, Annotated[tuple[Lesson, ...], Field(min_length=1)]]
-    auto: AutoSettings | None
+    auto: AdaptiveSettings | None
     revisit: Annotated[float, Field(ge=0, lt=1)]
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        owners = [set(self.parameters), set(self.auto.parameters if self.auto else ())]
+        owners = [set(self.parameters)]
+        if self.auto:
+            owners.append(set(self.auto.parameters))
         for name, lessons in self.lessons.items():
             for index, lesson in enumerate(lessons):
                 key = f"lessons.{name}.{index}"
@@ -76,4 +80,17 @@ class CurriculumSettings(Settings):
     def names(self) -> tuple[str, ...]:
         """Every parameter that is ever set."""
         first = [name for lessons in self.lessons.values() for name in lessons[0].parameters]
-        return (*self.parameters, *first, *(self.auto.parameters if self.auto else ()))
+        adaptive = list(self.auto.parameters) if self.auto else []
+        return (*self.parameters, *first, *adaptive)
+
+    def hardest(self, name: str) -> tuple[str, object]:
+        """The key that gives one of `names` its last value, and that value."""
+        if self.auto and name in self.auto.parameters:
+            return f"curriculum.auto.parameters.{name}.target", self.auto.parameters[name].target
+        key, sampler = f"curriculum.parameters.{name}", self.parameters.get(name)
+        for schedule, lessons in self.lessons.items():
+            for index, lesson in enumerate(lessons):
+                if name in lesson.parameters:
+                    key = f"curriculum.lessons.{schedule}.{index}.parameters.{name}"
+                    sampler = lesson.parameters[name]
+        return key, sampler.value if isinstance(sampler, Constant) else sampler

@@ -7,9 +7,9 @@ import numpy as np
 
 from pipeline.data.arrays import NONE, Array, every, grown, required_length
 from pipeline.data.group_rewards import GroupRewardCounter
+from pipeline.data.state import Stateful
 from pipeline.data.step import Step
 from pipeline.errors import PipelineError
-from pipeline.state import Stateful
 
 #: Groups count as endless once they have replaced their members this many times without ending.
 _TURNOVERS = 5

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.data.arrays import Array, every, grown, required_length
-from pipeline.state import Stateful
+from pipeline.data.state import Stateful
 
 
 class GroupRewardCounter(Stateful):

@@ -15,6 +15,9 @@ _REDUCTIONS: dict[str, dict[str, Any]] = {
     "distribution": {"": np.mean, " Std": np.std, " Min": np.min, " Max": np.max},
 }
 
+#: The curve that runs are scored by.
+SCORE = "Evaluation/Return"
+
 
 class MetricAccumulator:
     """Gathers values by name, and reduces them to one point of each curve when asked."""

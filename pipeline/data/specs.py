@@ -38,7 +38,8 @@ class Sensor:
         return self.kind == "entities" and bool(self.channels_last)
 
     def __str__(self) -> str:
-        marks = "critic-only " * (self.role == "critic") + "goal " * self.goal
+        marks = "critic-only " if self.role == "critic" else ""
+        marks += "goal " if self.goal else ""
         return f"{self.name} ({marks}{self.kind} {list(self.shape)})"
 
 
@@ -80,8 +81,11 @@ class ActionSpec:
         return sum(self.branches)
 
     def __str__(self) -> str:
-        parts = [f"{self.continuous} continuous"] * bool(self.continuous)
-        parts += [f"discrete {list(self.branches)}"] * bool(self.branches)
+        parts = []
+        if self.continuous:
+            parts.append(f"{self.continuous} continuous")
+        if self.branches:
+            parts.append(f"discrete {list(self.branches)}")
         return " and ".join(parts) or "none"
 
 

@@ -10,6 +10,7 @@ from pipeline.data.arrays import NONE, Array, grown, required_length
 from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, Actions, Step
+from pipeline.errors import PipelineError
 
 #: Rows that were learnt from stay at most this many ticks for a groupmate that has not reported.
 CONTEXT = 128
@@ -69,6 +70,11 @@ class Table:
 
     def add(self, step: Step, info: StepInfo) -> slice:
         """Store these reports, each linked to its agent's previous row. Returns their rows."""
+        if self.ring is not None and 4 * len(step) > self.ring:
+            raise PipelineError(
+                f"buffer_size: {self.ring} is too small for {len(step)} agents at once. Make it "
+                f"at least {4 * len(step)}."
+            )
         place = self._reserve(len(step))
         rows, columns = np.arange(place.start, place.stop), self._columns
         self._pending = pending = grown(self._pending, required_length(step.slot), NONE)

@@ -1,14 +1,15 @@
 """One `.demo` file. `docs/imitation.md` has the format."""
 
+import io
 import json
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from google.protobuf.proto import parse_length_prefixed
 
 from pipeline.data.arrays import Array
 from pipeline.data.specs import ActionSpec, BehaviorSpec
@@ -18,7 +19,7 @@ from pipeline.envs.unity.actions import action_spec
 from pipeline.envs.unity.agents import split_key
 from pipeline.envs.unity.observations import ObservationDecoder, Order
 from pipeline.errors import PipelineError
-from pipeline.memory import check_fits
+from pipeline.system.memory import check_fits
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def parse(path: Path, order: Order = "auto") -> Demonstration:
         with path.open("rb") as file:
             meta = _metadata(file.read(HEADER_BYTES))
             check_fits(path.stat().st_size, "it")
-            return _parse(path, meta, memoryview(file.read()), order)
+            return _parse(path, meta, io.BytesIO(file.read()), order)
     except PipelineError as error:
         raise PipelineError(f"{path}: {error}") from None
     except DecodeError:
@@ -56,40 +57,30 @@ def parse(path: Path, order: Order = "auto") -> Demonstration:
         raise PipelineError(f"{path}: {error.strerror}.") from None
 
 
-def _delimited(data: memoryview) -> Iterator[memoryview]:
-    """Messages that each follow their length, for as long as they are whole."""
-    position = 0
-    while True:
-        length = 0
-        for shift, byte in enumerate(data[position : position + 5]):
-            length |= (byte & 0x7F) << 7 * shift
-            if byte < 0x80:
-                break
-        else:
-            return
-        position += shift + 1 + length
-        if position > len(data) or not length:
-            return
-        yield data[position - length : position]
+def _next(kind: Any, data: io.BytesIO) -> Any:
+    """The message that follows its length. None at the end, or where the file was cut short."""
+    try:
+        return parse_length_prefixed(kind, data)
+    except (DecodeError, ValueError, OverflowError):
+        if data.read(1):
+            raise DecodeError from None
+        return None
 
 
 def _metadata(header: bytes) -> Any:
     if header.startswith(b"version https://git-lfs"):
         raise PipelineError("it is a Git LFS pointer. Run `git lfs pull` to get the recording.")
-    found = next(_delimited(memoryview(header)), None)
-    if len(header) < HEADER_BYTES or (found is None and header[0]):
+    meta = _next(messages.DemonstrationMeta, io.BytesIO(header))
+    if len(header) < HEADER_BYTES or meta is None:
         raise PipelineError("it is not a .demo file, or its header is cut short.")
-    meta = messages.DemonstrationMeta.FromString(bytes(found or b""))
     if meta.api_version not in (0, 1) or meta.number_steps < 0:
         raise PipelineError(f"api_version: expected 0 or 1, found {meta.api_version}.")
     return meta
 
 
-def _parse(path: Path, meta: Any, body: memoryview, order: Order) -> Demonstration:
-    parts, pairs = _delimited(body), list[Any]()
-    brain = messages.BrainParameters.FromString(bytes(next(parts, b"")))
-    for part in parts:
-        pair = messages.AgentInfoActionPair.FromString(bytes(part))
+def _parse(path: Path, meta: Any, body: io.BytesIO, order: Order) -> Demonstration:
+    brain, pairs = _next(messages.BrainParameters, body), list[Any]()
+    while (pair := _next(messages.AgentInfoActionPair, body)) and pair.ByteSize():
         if not pair.agent_info:
             raise PipelineError(f"record {len(pairs)} is corrupt.")
         pairs.append(pair)

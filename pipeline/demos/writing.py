@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from google.protobuf.proto import serialize_length_prefixed
 from PIL import Image
 
 from pipeline.data.arrays import Array
@@ -45,7 +46,7 @@ class DemoWriter:
         self._file = path.open("xb")
         self._file.write(self._header() + _delimited(brain))
 
-    def add(self, step: Step, age: Array, actions: Actions | None, wanted: Array) -> None:
+    def add(self, step: Step, age: Array, actions: Actions, wanted: Array) -> None:
         """`actions` are the deciding agents'. Only lives that are `wanted` [N] are kept."""
         for index in np.flatnonzero(wanted).tolist():
             slot = int(step.slot[index])
@@ -56,7 +57,6 @@ class DemoWriter:
             self._lives.setdefault(slot, []).append(record)
             self._reward += float(step.reward[index] + step.group_reward[index])
             if step.status[index] == ACTIVE:
-                assert actions is not None
                 self._last[slot] = actions[index - step.ended : index - step.ended + 1]
             else:
                 life = self._lives.pop(slot)
@@ -102,8 +102,8 @@ class DemoWriter:
 
 
 def _delimited(message: Any) -> bytes:
-    data: bytes = message.SerializeToString()
-    return messages.varint(len(data)) + data
+    serialize_length_prefixed(message, data := io.BytesIO())
+    return data.getvalue()
 
 
 def _observation(sensor: Sensor, values: Array) -> dict[str, Any]:

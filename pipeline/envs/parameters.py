@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import BeforeValidator, model_validator
 
 from pipeline.data.arrays import Array
-from pipeline.settings import NonNegative, Settings, invalid
+from pipeline.settings.base import NonNegative, Settings, invalid
 
 
 class Sampler(Settings):
     #: Only Unity uses this: it does its own sampling. -1 derives one from the run's seed.
-    seed: int = -1
+    seed: int
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         raise NotImplementedError
@@ -23,7 +23,7 @@ class Sampler(Settings):
 
 class Constant(Sampler):
     block = "constant"
-    sampler_type: Literal["constant"] = "constant"
+    sampler_type: Literal["constant"]
     value: float
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
@@ -35,7 +35,7 @@ class Constant(Sampler):
 
 class Uniform(Sampler):
     block = "uniform"
-    sampler_type: Literal["uniform"] = "uniform"
+    sampler_type: Literal["uniform"]
     min_value: float
     max_value: float
 
@@ -54,7 +54,7 @@ class Uniform(Sampler):
 
 class Gaussian(Sampler):
     block = "gaussian"
-    sampler_type: Literal["gaussian"] = "gaussian"
+    sampler_type: Literal["gaussian"]
     mean: float
     st_dev: NonNegative
 
@@ -69,7 +69,7 @@ class MultiRange(Sampler):
     """Uniform over several intervals, so each is chosen in proportion to its length."""
 
     block = "multirangeuniform"
-    sampler_type: Literal["multirangeuniform"] = "multirangeuniform"
+    sampler_type: Literal["multirangeuniform"]
     intervals: tuple[tuple[float, float], ...]
 
     @model_validator(mode="after")
@@ -105,7 +105,7 @@ def _sampler(given: Any) -> Any:
     if isinstance(given, Sampler):
         return given
     if not isinstance(given, Mapping):
-        return Constant(value=given)
+        return Constant.model_validate({"value": given})
     flat = dict(given)
     nested = flat.pop("sampler_parameters", None) or {}
     if not isinstance(nested, Mapping):

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkable
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec, Sensor
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters, Span
 from pipeline.errors import PipelineError
-from pipeline.settings import Component, Count, Natural, Positive, Settings, as_declared_by_target
+from pipeline.settings.base import Count, Fixed, Natural, Positive, Settings
+from pipeline.settings.components import Component, as_declared_by_target
 
 
 @dataclass(slots=True)
@@ -125,6 +126,7 @@ class EnvSettings(Component):
     #: True where a number in `Step.group` means the same group in every behaviour.
     groups_span_behaviors: ClassVar[bool] = False
 
+    target: str = Field(alias="_target_")  # A resume can change it, if the behaviours still fit.
     name: str
     num_envs: Count
     num_workers: Natural
@@ -132,11 +134,10 @@ class EnvSettings(Component):
     kwargs: dict[str, Any]
     difficulty: dict[str, Span]
     restarts: Restarts
-    # These have defaults, since users' own YAML files need not name them.
-    endless_groups: bool | None = None
-    global_state: bool = False
-    agent_id: bool = False
-    share_policy: bool = True
+    endless_groups: bool | None
+    global_state: Fixed[bool]
+    agent_id: Fixed[bool]
+    share_policy: Fixed[bool]
 
     @property
     def label(self) -> str:

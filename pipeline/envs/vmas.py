@@ -11,10 +11,10 @@ from gymnasium import spaces
 
 from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
+from pipeline.envs.gym.spaces import Spaces
+from pipeline.envs.gym.third_party import explaining_kwargs, kind_of
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvContext, EnvSettings, Tick, agent_id_sensor
-from pipeline.envs.spaces import Spaces
-from pipeline.envs.third_party import explaining_kwargs, kind_of
 from pipeline.errors import PipelineError, choices
 
 
@@ -70,9 +70,10 @@ class Vmas:
                 self._ids |= zip(agents, np.eye(len(agents), dtype=np.float32), strict=True)
         self._spaces = {name: self._spaces_of(name) for name in self._members}
         self.specs = {name: each.spec for name, each in self._spaces.items()}
-        for name, spec in self.specs.items() if self._ids else ():
-            sensor = agent_id_sensor(len(self._ids[self._members[name][0]]))
-            self.specs[name] = replace(spec, sensors=(*spec.sensors, sensor))
+        if self._ids:
+            for name, spec in self.specs.items():
+                sensor = agent_id_sensor(len(self._ids[self._members[name][0]]))
+                self.specs[name] = replace(spec, sensors=(*spec.sensors, sensor))
 
     def set_parameters(self, parameters: Parameters) -> None:
         if parameters:

@@ -24,7 +24,7 @@ from pipeline.envs.parameters import Parameters
 from pipeline.envs.pool import Inbox, Pool, WorkerLostError
 from pipeline.envs.protocol import EnvContext, Environment, EnvSettings, Tick
 from pipeline.errors import PipelineError
-from pipeline.processes import start_module, stop
+from pipeline.system.processes import start_module, stop
 
 
 def make_environment(settings: EnvSettings, context: EnvContext) -> Environment:

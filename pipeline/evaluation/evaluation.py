@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
 from pipeline.evaluation.environments import EvalEnvFactory
@@ -12,7 +13,6 @@ from pipeline.evaluation.matches import PlayerFactory, Scores
 from pipeline.fast.acting import make_actor
 from pipeline.nets.players import Player, RandomPlayer
 from pipeline.nets.policy import Policy
-from pipeline.seeds import derived_seed
 from pipeline.self_play.sides import RESULTS
 
 

@@ -8,22 +8,23 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pipeline.data.arrays import Array
-from pipeline.data.episodes import EpisodeTracker, StepInfo
+from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.data.teams import members_of
-from pipeline.envs.protocol import Environment, Tick
+from pipeline.envs.protocol import Environment
 from pipeline.envs.teams import Teams
 from pipeline.errors import PipelineError
 from pipeline.nets.players import Player, act_by_player
 from pipeline.nets.teams import player_for
 from pipeline.self_play.sides import Sides, sides_of
+from pipeline.training.collector import Collector, Experience
 
 log = logging.getLogger(__name__)
 
 PlayerFactory = Callable[[str, BehaviorSpec], Player]
 """Makes the player of a behaviour."""
-StepCallback = Callable[[str, Step, Array, Actions | None, Array], None]
+StepCallback = Callable[[str, Step, Array, Actions, Array], None]
 """Sees a behaviour's step, its agents' ages, their actions, and which of them are scored."""
 
 
@@ -70,18 +71,16 @@ class Match:
         watcher: StepCallback | None = None,
     ) -> None:
         """Without `teams`, each behaviour is scored by itself."""
-        self._env, self._wanted, self._rival, self._watcher = env, episodes, rival, watcher
+        self._wanted, self._rival, self._watcher = episodes, rival, watcher
         self._factories = [ours] if rival is None else [ours, rival.player_factory]
-        self._teams, self._endless = teams or Teams(env), endless
-        self._teams.form_declared()
+        self._collector = Collector(env, teams or Teams(env), endless)
+        self._collector.teams.form_declared()
         self._start()
 
     def _start(self) -> None:
-        endless = self._endless
         self._players: dict[str, list[Player]] = {}
         self._played: set[int] = set()  # the factories that have played
         self._one_sided = 0  # ticks on which agents ended before all of them had
-        self._trackers: dict[str, EpisodeTracker] = defaultdict(lambda: EpisodeTracker(endless))
         self._open: dict[str, set[int]] = defaultdict(set)  # scored episodes that have not ended
         self._sides = Sides()
         # By side, the behaviours of scored episodes whose teammates still play.
@@ -90,16 +89,11 @@ class Match:
 
     def ticks(self) -> Iterator[None]:
         """Yields whenever the environment is in a new state, until the episodes have ended."""
-        teams = self._teams
-        teams.form(tick := self._env.reset(), reset=True)
         while True:
-            actions = teams.split(self._act(teams.join(tick)))
+            self._tick()
             if self._enough() and not any(self._open.values()) and not self._undecided:
                 return
             yield
-            if teams.form(tick := self._env.step(actions), reset=False):
-                self._start()  # The scores so far were of parts of a team.
-                teams.form(tick := self._env.reset(), reset=True)
 
     def play(self, max_ticks: int) -> dict[str, Scores]:
         """`max_ticks` is how long to go on with no scored episode ending."""
@@ -119,7 +113,8 @@ class Match:
 
     def _score_unfinished(self) -> None:
         for name, episodes in self._open.items():
-            for episode, score, length in zip(*self._trackers[name].unfinished(), strict=True):
+            unfinished = self._collector.tracker(name).unfinished()
+            for episode, score, length in zip(*unfinished, strict=True):
                 if episode in episodes:
                     self.scores[name] += Scores([float(score)], [int(length)], [0.5])
         self._record_results(dict.fromkeys(self._undecided, 0.5))
@@ -130,35 +125,42 @@ class Match:
     def _enough(self) -> bool:
         return any(self._begun(name) >= self._wanted for name in self._players) or not self._wanted
 
-    def _act(self, tick: Tick) -> dict[str, Actions]:
-        for name, slots in tick.lost.items():
-            self._trackers[name].abandon(slots)
-            self._open[name].intersection_update(self._trackers[name].unfinished()[0].tolist())
-            self._record_results(dict.fromkeys(self._sides.abandon(name, slots), 0.5))
-        reports = {}
-        for name, step in tick.steps.items():
-            step.check(spec := self._teams.specs[name], f"Behaviour '{name}'")
+    def _tick(self) -> None:
+        collector = self._collector
+        experience = collector.observe(collector.advance())
+        if collector.was_reset:
+            self._start()  # Any scores so far were of parts of a team that has now formed.
+        else:
+            self._drop_lost_episodes(experience)
+        reports = {name: (each.step, each.info) for name, each in experience.behaviors.items()}
+        for name, (_, info) in reports.items():
             if name not in self._players:
+                spec = collector.teams.specs[name]
                 self._players[name] = [player_for(name, spec, make) for make in self._factories]
                 self.scores[name].team = tuple(members_of(name, spec))
-            reports[name] = step, (info := self._trackers[name].record(step))
             self._open[name].difference_update(info.merged.tolist())
         # A behaviour that first decides later in a game, as the second player does, gets its share.
         admitting = not self._enough() or any(self._open.values())
         actions = {
             name: self._score_and_act(name, *both, admitting) for name, both in reports.items()
         }
+        collector.act(experience, lambda name, _: actions[name])
         if self._rival:
             changes = self._sides.record(reports)
             self._record_results(dict.fromkeys(changes.emptied, 0.5) | changes.results)
-            self._one_sided += len(self._played) < 2 and any(s.ended for s in tick.steps.values())
+            self._one_sided += len(self._played) < 2 and any(s.ended for s, _ in reports.values())
             if self._one_sided > self._wanted:
                 raise PipelineError("A match needs a game of two teams, and this one has only one.")
-        return {name: answer for name, answer in actions.items() if answer is not None}
 
-    def _score_and_act(
-        self, name: str, step: Step, info: StepInfo, admitting: bool
-    ) -> Actions | None:
+    def _drop_lost_episodes(self, experience: Experience) -> None:
+        for name, slots in experience.lost.items():
+            whole = self._collector.tracker(name).unfinished()[0].tolist()
+            if observed := experience.behaviors.get(name):  # Some may have ended in this tick.
+                whole += observed.info.episode.tolist()
+            self._open[name].intersection_update(whole)
+            self._record_results(dict.fromkeys(self._sides.abandon(name, slots), 0.5))
+
+    def _score_and_act(self, name: str, step: Step, info: StepInfo, admitting: bool) -> Actions:
         """Score the episodes that end, take up those that begin, and decide."""
         side = self._rival.plays(step.team) if self._rival else np.zeros(len(step), np.int64)
         self._played.update(side[info.starters].tolist())
@@ -175,12 +177,12 @@ class Match:
             episodes = info.finished[scored[info.finished.last]]
             running.difference_update(info.episode[episodes.last].tolist())
             self.scores[name] += Scores(episodes.score.tolist(), episodes.length.tolist())
-            for each in sides_of(step)[episodes.last].tolist() if self._rival else ():
-                self._undecided[each].append(name)
+            if self._rival:
+                for each in sides_of(step)[episodes.last].tolist():
+                    self._undecided[each].append(name)
             admit(info.restarted)
-        actions, players, spec = None, self._players[name], self._teams.specs[name]
-        if len(step) > step.ended:
-            actions = act_by_player(players.__getitem__, side, step, info.age, spec)
+        players, spec = self._players[name], self._collector.teams.specs[name]
+        actions = act_by_player(lambda n, *seen: players[n].act(*seen), side, step, info.age, spec)
         if self._watcher and scored is not None:
             self._watcher(name, step, info.age, actions, scored)
         return actions

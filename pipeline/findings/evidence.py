@@ -28,14 +28,14 @@ class SensorRange:
     high: float = -np.inf
 
 
-class Block(NamedTuple):
+class ScoreBlock(NamedTuple):
     """The scores of some consecutive episodes."""
 
     step: int
     mean: float
     error: float  # the standard error of the mean
 
-    def exceeds(self, other: "Block", errors: float) -> bool:
+    def exceeds(self, other: "ScoreBlock", errors: float) -> bool:
         return bool(self.mean - other.mean > errors * np.hypot(self.error, other.error))
 
 
@@ -53,7 +53,7 @@ class Evidence:
         self.shortest, self.longest = np.inf, 0  # of single episodes
         self.worst, self.best = np.inf, -np.inf  # of single episodes
         self.paid_groups = self.paid_without_a_member = 0
-        self.blocks: list[Block] = []  # since the lesson last changed
+        self.blocks: list[ScoreBlock] = []  # since the lesson last changed
         self._scores: list[Array] = []
         self._counted = self._phase = 0
         self.actions: deque[Array] = deque(maxlen=64)  # samples [N, continuous], in -1..1
@@ -126,7 +126,9 @@ class Evidence:
         if len(scores) >= _EPISODES_IN_A_BLOCK and since * _BLOCKS_IN_A_RUN >= min(
             self.budget, 1e7
         ):
-            self.blocks.append(Block(self.steps, scores.mean(), scores.std() / len(scores) ** 0.5))
+            self.blocks.append(
+                ScoreBlock(self.steps, scores.mean(), scores.std() / len(scores) ** 0.5)
+            )
             self._scores, self._counted = [], 0
 
     def note_update(self, metrics: dict[str, float]) -> None:

@@ -26,7 +26,9 @@ def constant_observation(e: Evidence) -> str | None:
 
 
 def observation_scale(e: Evidence) -> str | None:
-    for seen in e.sensors if e.steps >= 5_000 else ():
+    if e.steps < 5_000:
+        return None
+    for seen in e.sensors:
         sensor, size = seen.sensor, max(abs(seen.low), abs(seen.high))
         can_be = sensor.kind == "vector" and not sensor.goal
         unsampled = seen.low > seen.high  # As bytes always are.
@@ -99,7 +101,7 @@ def actions_at_bounds(e: Evidence) -> str | None:
     if assumed.size and (share := (np.stack([low, high], 1) * assumed).sum(1).max()) > 0.2:
         return (
             f"{share:.0%} of the latest actions are at a limit that the game did not set. Give "
-            "its action space true bounds, or raise env.action_limit."
+            "its action space true bounds, or start a new run with a larger env.action_limit."
         )
     if np.maximum(high, low).min() > 0.95 and not e.spec.actions.branches:
         return (

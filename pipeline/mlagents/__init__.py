@@ -1,1 +1,1 @@
-"""The front end that takes the flags and files of `mlagents-learn`."""
+"""All that knows of ML-Agents' flags, trainer files, checkpoints and results folders."""

@@ -1,14 +1,22 @@
-"""From a resolved ML-Agents file to the settings that Hydra would have made."""
+"""From a resolved trainer file to a run's settings: a new run's, or those of one that resumes."""
 
+import copy
 import logging
-import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.mlagents.resolving import our_defaults, trainers_in
-from pipeline.nested import Block, merged
-from pipeline.settings import Count, Settings, conf_file
+from pipeline.mlagents.keys import Keys
+from pipeline.mlagents.resolving import trainers_in
+from pipeline.settings.amend import amend
+from pipeline.settings.base import Count, Settings
+from pipeline.settings.changes import Change
+from pipeline.settings.defaults import conf_file
+from pipeline.settings.groups import Groups
+from pipeline.settings.load import defaults_of, load
+from pipeline.settings.nested import Block, Place, put, value_at
+from pipeline.settings.overrides import Override
+from pipeline.training.auto import AutoSettings
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -43,131 +51,128 @@ class Checkpointing(Settings):
     train_model: bool
 
 
-def convert(resolved: Block, where: Checkpointing, seed: int, changes: Block) -> RunSettings:
+def convert(resolved: Block, more: Sequence[Change], stored: Block | None = None) -> RunSettings:
+    """Our defaults, or the `stored` settings of a run that resumes, under the file and `more`.
+
+    What the file has no key for stays as it is.
+    """
+    resolved = _as_we_take_it(resolved)
+    keys, base = Keys(resolved), stored or _defaults()
+    given: Block = {"algo": None, "behaviors": {}, "curriculum": {"parameters": {}, "lessons": {}}}
+    changes = []
+    try:
+        for place, learner in _learners(resolved, keys, stored):
+            put(given, place, learner)
+        for place, value in keys.values.items():
+            if place[0] == "curriculum":
+                put(given, place, value)
+            elif place[0] not in given:
+                changes.append(Change(place, value, "replace"))
+        lessons = given["curriculum"]["lessons"]
+        changes += [
+            Change(("algo",), given["algo"], "replace"),
+            Change(("behaviors",), given["behaviors"], "replace"),
+            Change(("curriculum", "parameters"), given["curriculum"]["parameters"], "replace"),
+            Change(
+                ("curriculum", "lessons"), {k: [*v.values()] for k, v in lessons.items()}, "replace"
+            ),
+            *_of_the_whole_run(resolved, resuming=stored is not None),
+        ]
+        return amend(RunSettings, base, [*changes, *more])
+    except PipelineError as error:
+        raise PipelineError(keys.in_their_words(str(error))) from None
+
+
+def _defaults() -> Block:
+    values = load(Groups(), [Override("env", "unity")])
+    return {key: value for key, value in values.items() if key in RunSettings.model_fields}
+
+
+def _learners(resolved: Block, keys: Keys, stored: Block | None) -> Iterator[tuple[Place, Block]]:
+    """The block of each behaviour, and `algo` for any default settings."""
+    trainers: dict[Place, Block] = {("behaviors", n): b for n, b in resolved["behaviors"].items()}
+    if resolved["default_settings"]:
+        trainers["algo",] = resolved["default_settings"]
+    for place, trainer in trainers.items():
+        kind = trainer["trainer_type"]
+        block = defaults_of("algo", kind) | conf_file("mlagents")["matching"].get(kind, {})
+        earlier = value_at(stored, place)
+        if earlier and earlier["name"] == block["name"]:
+            block = earlier
+        block = copy.deepcopy(block) | {"reward_signals": {}}
+        for at, value in keys.values.items():
+            if at[: len(place)] == place:
+                put(block, at[len(place) :], value)
+        if stored and kind == "auto":  # It has chosen, and teammates share the choice.
+            choice = earlier or stored["algo"] or next(iter(stored["behaviors"].values()))
+            block = AutoSettings.parse(block, ".".join(place)).over(choice)
+        if earlier:  # As in ML-Agents, only a run's start reads it.
+            block["init_from"] = earlier["init_from"]
+        yield place, block
+
+
+def _of_the_whole_run(resolved: Block, resuming: bool) -> Iterator[Change]:
     trainers = trainers_in(resolved)
     intervals = [
         _Intervals.parse({name: block[name] for name in _Intervals.model_fields}, key)
         for key, block in trainers.items()
     ]
-    for kind in {block["trainer_type"] for block in trainers.values() if block["time_horizon"]}:
-        if "time_horizon" not in our_defaults(kind)["algo"]:
-            log.info("time_horizon does not apply to %s, which has its own bootstrapping.", kind)
-
-    base = {k: v for k, v in our_defaults("ppo").items() if k in RunSettings.model_fields}
     kept = [each.keep_checkpoints for each in intervals]
-    default = resolved["default_settings"]
-    values = base | {
-        "seed": seed,
+    values = {
         "max_steps": max(each.max_steps for each in intervals),
         "summary_freq": min(each.summary_freq for each in intervals),
         "checkpoint_interval": min(each.interval for each in intervals),
         "keep_checkpoints": max(kept) if min(kept) > 0 else 0,
         "rollout": "overlap" if any(each.threaded for each in intervals) else "lockstep",
-        "run_name": where.run_id,
-        "output_dir": where.results_dir,
-        "device": _device(resolved["torch_settings"]["device"]),
-        "algo": default and _algo(default),
-        "behaviors": {name: _algo(block) for name, block in resolved["behaviors"].items()},
-        "env": _environment(base["env"], resolved),
-        "curriculum": base["curriculum"] | _curriculum(resolved["environment_parameters"]),
     }
-    try:
-        return RunSettings.parse(merged(values, changes))
-    except PipelineError as error:
-        raise PipelineError("\n".join(map(_with_mlagents_key, str(error).splitlines()))) from None
+    may_have_chosen = any(each["hyperparameters"].get("overlap") for each in trainers.values())
+    if resuming and may_have_chosen and values["rollout"] == "lockstep":
+        del values["rollout"]  # `auto` decided it.
+    return (Change((key,), value, "replace") for key, value in values.items())
 
 
-def _device(name: Any) -> Any:
-    if name == "mps":
+def _as_we_take_it(resolved: Block) -> Block:
+    """A copy without the values that ML-Agents reads in ways of its own."""
+    resolved = copy.deepcopy(resolved)
+    env, torch_settings = resolved["env_settings"], resolved["torch_settings"]
+    if env["seed"] == -1:  # The caller draws one, or the run has one.
+        del env["seed"]
+    if env["env_path"] is None and env["env_args"]:
+        log.warning("env_args has no effect in the Editor, as in ML-Agents.")
+    if env["env_path"] is None or not env["env_args"]:
+        env["env_args"] = []
+    if isinstance(env["env_args"], list):
+        env["env_args"] = [
+            str(word) if isinstance(word, bool) else word for word in env["env_args"]
+        ]
+    if env["env_path"] is None and env["base_port"] == 5005:  # ML-Agents' default, for builds.
+        env["base_port"] = None
+    if torch_settings["device"] == "mps":
         log.warning("Apple's mps device is not supported, so the run uses the CPU.")
-    return "cpu" if name == "mps" else name or "auto"
+        torch_settings["device"] = "cpu"
+    torch_settings["device"] = torch_settings["device"] or "auto"
+
+    trainers = trainers_in(resolved).values()
+    for kind in {trainer["trainer_type"] for trainer in trainers if trainer["time_horizon"]}:
+        if "time_horizon" not in defaults_of("algo", kind):
+            log.info("time_horizon does not apply to %s, which has its own bootstrapping.", kind)
+    for trainer in trainers:
+        _adapt_trainer(trainer)
+    return resolved
 
 
-def _algo(trainer: Block) -> Block:
-    kind = trainer["trainer_type"]
-    algo = (
-        our_defaults(kind)["algo"]
-        | conf_file("mlagents")["matching"].get(kind, {})
-        | trainer["hyperparameters"]
-    )
-    algo |= {key: trainer[key] for key in ("max_steps", "summary_freq", "self_play")}
-    sizes = algo["batch_size"], algo.get("buffer_size")
+def _adapt_trainer(trainer: Block) -> None:
+    if "time_horizon" not in defaults_of("algo", trainer["trainer_type"]):
+        del trainer["time_horizon"]
+    numbers = trainer["hyperparameters"]
+    sizes = numbers["batch_size"], numbers.get("buffer_size")
     if all(isinstance(size, int | float) for size in sizes) and sizes[0] > sizes[1] > 0:
         log.warning("batch_size (%d) is above buffer_size (%d), which is raised to it.", *sizes)
-        algo["buffer_size"] = sizes[0]
-    if "time_horizon" in algo:
-        algo["time_horizon"] = trainer["time_horizon"]
-    algo["init_from"] = trainer["init_path"]
-    algo["network"] = _network(trainer["network_settings"])
-    algo["reward_signals"] = {}
-    for name, signal in trainer["reward_signals"].items():
-        own = {key: v for key, v in signal.items() if key != "network_settings" and v is not None}
-        if name != "extrinsic":
-            own["network"] = _network(signal["network_settings"])
-            del own["network"]["memory"], own["network"]["deterministic"]
-        algo["reward_signals"][name] = own
-    if (cloning := trainer["behavioral_cloning"]) is not None:
-        algo["behavioral_cloning"] = {key: v for key, v in cloning.items() if v is not None}
-    return dict(algo)
-
-
-def _network(network: Block) -> Block:
-    layers = 1 if network["num_layers"] == 0 else network["num_layers"]  # It always builds one.
-    return network | {"num_layers": layers, "encoders": {}}
-
-
-def _environment(base: Block, resolved: Block) -> Block:
-    given = {key: value for key, value in resolved["env_settings"].items() if key != "seed"}
-    restarts = {key: given.pop(key) for key in base["restarts"]}
-    given["path"], given["args"] = given.pop("env_path"), given.pop("env_args") or []
-    if given["path"] is None and given["args"]:
-        log.warning("env_args has no effect in the Editor, as in ML-Agents.")
-        given["args"] = []
-    if isinstance(given["args"], list):
-        given["args"] = [str(word) if isinstance(word, bool) else word for word in given["args"]]
-    if given["path"] is None and given["base_port"] == 5005:  # ML-Agents' default, for builds.
-        given["base_port"] = None
-    return base | given | {"restarts": restarts, "engine": resolved["engine_settings"]}
-
-
-def _curriculum(parameters: Block) -> Block:
-    fixed, schedules = {}, {}
-    for name, value in parameters.items():
-        if isinstance(value, dict) and "curriculum" in value:
-            schedules[name] = [
-                {
-                    "name": lesson["name"],
-                    "parameters": {name: lesson["value"]},
-                    "completion_criteria": lesson["completion_criteria"],
-                }
-                for lesson in value["curriculum"]
-            ]
-        else:
-            fixed[name] = value
-    return {"parameters": fixed, "lessons": schedules}
-
-
-def _with_mlagents_key(line: str) -> str:
-    """Name an error's key as it stands in the user's file."""
-    key, _, problem = line.partition(": ")
-    numbers = "|".join(
-        {k for keys in conf_file("mlagents")["hyperparameters"].values() for k in keys}
-    )
-    for ours, theirs in (
-        (r"^algo\b", "default_settings"),
-        (rf"^(default_settings|behaviors\.[^.]+)\.({numbers})$", r"\1.hyperparameters.\2"),
-        (r"\.network\.", ".network_settings."),
-        (
-            r"^curriculum\.lessons\.(.+?)\.(\d+)\.parameters\.\1",
-            r"environment_parameters.\1.curriculum.\2.value",
-        ),
-        (r"^curriculum\.lessons\.(.+?)\.(\d+)", r"environment_parameters.\1.curriculum.\2"),
-        (r"^curriculum\.parameters", "environment_parameters"),
-        (r"^env\.engine", "engine_settings"),
-        (r"^env\.(path|args)", r"env_settings.env_\1"),
-        (r"^env(\.restarts)?\.", "env_settings."),
-        (r"^seed$", "env_settings.seed"),
-        (r"^device$", "torch_settings.device"),
-    ):
-        key = re.sub(ours, theirs, key)
-    return f"{key}: {problem}"
+        numbers["buffer_size"] = sizes[0]
+    signals = list(trainer["reward_signals"].values())
+    for holder in (trainer, *signals):
+        if holder["network_settings"]["num_layers"] == 0:  # It always builds one.
+            holder["network_settings"]["num_layers"] = 1
+    for block in filter(None, (*signals, trainer["behavioral_cloning"])):
+        for key in [key for key, value in block.items() if value is None]:
+            del block[key]  # Ours applies.

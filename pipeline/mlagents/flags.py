@@ -1,11 +1,12 @@
 """The flags of `mlagents-learn`. Each is a key of the file, and overrides it."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.settings import conf_file
+from pipeline.settings.defaults import conf_file
 
 _RENAMED = {
     "env_path": "env",
@@ -13,6 +14,8 @@ _RENAMED = {
     "train_model": "train",
     "device": "torch-device",
 }
+#: A word such as evaluation.target=5. One that ends as a file of settings does is such a file.
+_OVERRIDE = re.compile(r"[+~]*[A-Za-z_][^=/\\]*=.*(?<!\.yaml)(?<!\.yml)(?<!\.json)", re.IGNORECASE)
 _TYPES = {"base_port": int, "time_scale": float, "timeout_wait": float, "max_message_mb": float}
 _HELP = {
     "env_path": "a Unity build; with none, wait for Play in the Editor",
@@ -22,6 +25,8 @@ _HELP = {
     "host": "the address to listen on; by default loopback",
     "float_image_order": "auto, chw or hwc",
     "side_channels": "your own classes, as package.module.Class",
+    "max_message_mb": "the largest message that the game may send",
+    "endless_groups": "true or false: whether a group's members end one at a time",
     "resume": "go on with this run id, even if ML-Agents began it; --resume=FILE.pt names its file",
     "force": "start this run id again; the old folder is kept under another name",
     "inference": "act without learning, until Ctrl-C",
@@ -41,8 +46,8 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]
     add(
         "files",
         nargs="*",
-        type=Path,
-        help="a trainer file, and any older curriculum or sampler files",
+        help="a trainer file, any older curriculum or sampler files, and any of our own settings "
+        "as key=value",
     )
     add("--curriculum", type=Path, help="an older curriculum file, or a folder of them")
     add("--sampler", type=Path, help="an older sampler file")
@@ -81,8 +86,13 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]
     # Only with an equals sign, since in `--resume config.yaml` the file is not the flag's.
     end = arguments.index("--env-args") if "--env-args" in arguments else len(arguments)
     named = [word for word in arguments[:end] if word.startswith("--resume=")]
-    options_given = parser.parse_args(["--resume" if w in named else w for w in arguments])
+    options_given = parser.parse_intermixed_args(
+        ["--resume" if w in named else w for w in arguments]
+    )
     options_given.resume_from = Path(named[-1].partition("=")[2]) if named else None
+    words = options_given.files
+    options_given.overrides = [word for word in words if _OVERRIDE.fullmatch(word)]
+    options_given.files = [Path(word) for word in words if word not in options_given.overrides]
     given: dict[str, Any] = {}
     for name, value in vars(options_given).items():
         block, dotted, key = name.partition(".")

@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from pipeline.documents import block_at
 from pipeline.errors import PipelineError
-from pipeline.nested import Block
-from pipeline.settings import conf_file
+from pipeline.settings.defaults import conf_file
+from pipeline.settings.documents import block_at
+from pipeline.settings.nested import Block
 
 log = logging.getLogger(__name__)
 _MODERN = {"behaviors", "default_settings", "environment_parameters", "debug"}

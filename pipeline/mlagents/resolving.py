@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
-from pipeline.documents import block_at
 from pipeline.errors import PipelineError, choices
-from pipeline.nested import Block, merged
-from pipeline.settings import CONF, conf_file
+from pipeline.settings.defaults import CONF, conf_file
+from pipeline.settings.documents import block_at
+from pipeline.settings.nested import Block, merged
 
 log = logging.getLogger(__name__)
+
+#: In place of a default, for a key that ML-Agents lacks: unless it is given, ours applies.
+OURS = "ours"
 
 
 def resolve(document: Block) -> Block:
@@ -66,15 +68,7 @@ def _filled(where: str, given: Any, defaults: Mapping[str, Any], lenient: bool =
             raise PipelineError(f"{problem}. {choices(key, defaults)}")
         log.warning("%s, so it has no effect, as in ML-Agents. %s", problem, choices(key, defaults))
         del block[key]
-    return {**defaults, **block}
-
-
-@cache
-def our_defaults(algo: str) -> Block:
-    """A whole run's."""
-    from pipeline.cli.composing import compose, plain  # Only now, since Hydra is slow to import.
-
-    return plain(compose([f"algo={algo}", "env=unity"]))
+    return {key: value for key, value in defaults.items() if value != OURS} | block
 
 
 def _defaults_for(where: str, kind: str) -> Block:
@@ -86,7 +80,9 @@ def _defaults_for(where: str, kind: str) -> Block:
     if kind not in kinds:
         hint = choices(kind, kinds)
         raise PipelineError(f"{where}.trainer_type: '{kind}' is not supported. {hint}")
-    algo = our_defaults(kind)["algo"]
+    from pipeline.settings.load import defaults_of  # Only now, since Hydra is slow to import.
+
+    algo = defaults_of("algo", kind)
     elsewhere = {"_target_", "name", "network", "init_from", *known["trainer"]}
     ours = {
         "trainer": {"time_horizon": None},

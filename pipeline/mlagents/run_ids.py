@@ -2,13 +2,15 @@
 
 import contextlib
 import logging
+import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from pipeline.errors import PipelineError
-from pipeline.files import patiently, safe_name
-from pipeline.tracking.folder import is_run, locked, saved_config
-from pipeline.tracking.journal import JOURNAL
+from pipeline.runs.folder import is_run, is_unused, locked, saved_config
+from pipeline.runs.journal import JOURNAL
+from pipeline.system.files import patiently, safe_name
 
 log = logging.getLogger(__name__)
 
@@ -46,21 +48,22 @@ def require_continuation(folder: Path, source: Path) -> None:
     """Refuse a folder of that name which holds some other run."""
     own = (folder / JOURNAL).exists() and saved_config(folder).get("continue_from")
     own = own and Path(own).name == source.name  # The results may have been moved.
-    if (
-        not own
-        and folder.exists()
-        and any(p.name not in ("run.lock", "run_logs") for p in folder.iterdir())
-    ):
+    if not own and not is_unused(folder):
         raise PipelineError(
             f"--resume: the run would go on in {folder}, which holds another. Rename that, "
             "or give another --run-id."
         )
 
 
-def set_aside(folder: Path, force: bool) -> Path | None:
-    """With `force`, move an earlier run out of the folder, and return where it has gone."""
-    if not folder.exists() or not any(path.name != "run.lock" for path in folder.iterdir()):
-        return None
+@contextlib.contextmanager
+def set_aside(folder: Path, force: bool) -> Iterator[Path | None]:
+    """With `force`, move an earlier run out of the folder, and give the place that it has gone to.
+
+    It comes back if the block fails before a new run has opened there.
+    """
+    if is_unused(folder):
+        yield None
+        return
     if not force:
         raise PipelineError(
             f"{folder} holds an earlier run. Add --resume to go on with it, add --force to start "
@@ -77,4 +80,11 @@ def set_aside(folder: Path, force: bool) -> Path | None:
             "such as TensorBoard, or give another --run-id."
         ) from None
     log.info("The earlier run is now in %s.", aside)
-    return aside
+    try:
+        yield aside
+    except BaseException:
+        if is_unused(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            patiently(lambda: aside.rename(folder))
+            log.info("It is back in %s, since the new run did not start.", folder)
+        raise

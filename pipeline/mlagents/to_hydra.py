@@ -2,17 +2,15 @@
 
 import logging
 import re
-from pathlib import Path
-from typing import Any
 
-import yaml
-
-from pipeline import shell
-from pipeline.cli.overrides import can_be_typed
-from pipeline.cli.trainer_file import TrainerFile
 from pipeline.errors import PipelineError
-from pipeline.files import write_text
-from pipeline.nested import Block, flattened
+from pipeline.mlagents.invocation import Invocation
+from pipeline.mlagents.keys import Keys
+from pipeline.mlagents.trainer_file import TrainerFile
+from pipeline.settings.interpolation import escaped
+from pipeline.settings.nested import Block
+from pipeline.system import shell
+from pipeline.system.files import write_text, yaml_text
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -29,9 +27,12 @@ _KEPT = (
 
 
 def write_hydra(
-    settings: RunSettings, document: Block, resolved: Block, stem: str, folder: Path, force: bool
+    settings: RunSettings, document: Block, resolved: Block, invocation: Invocation
 ) -> None:
     """`document` is what the user's files say, and `resolved` is that with every default."""
+    folder, given = invocation.options.to_hydra, invocation.options.files
+    stem = given[0].stem if given else "defaults"
+    force = invocation.flagged.get("checkpoint_settings", {}).get("force", False)
     name, values = "mlagents_" + re.sub(r"\W", "_", stem, flags=re.ASCII), settings.plain()
     algo, behaviors = values["algo"], values["behaviors"]
     if len(behaviors) + bool(algo) == 1:  # Then `algo.learning_rate=...` and `max_steps=...` work.
@@ -53,9 +54,10 @@ def write_hydra(
 
     learners = [f"behaviors.{behavior}" for behavior in behaviors] or ["algo"]
     start = ("--config-dir", folder.absolute(), f"preset={name}")
-    sweep = f"{learners[0]}.learning_rate=1e-4,3e-4" if can_be_typed(learners[0]) else "seed=0,1"
+    can_be_typed = not any(re.search(r"[.=@/]", behavior) for behavior in behaviors)
+    sweep = f"{learners[0]}.learning_rate=1e-4,3e-4" if can_be_typed else "seed=0,1"
     log.info("Wrote the settings to %s.", folder)
-    if all(map(can_be_typed, learners)):
+    if can_be_typed:
         log.info("To search for better ones: %s", shell.command(*start, "search=optuna"))
     log.info("To sweep them: %s", shell.command(*start, "-m", sweep))
 
@@ -64,20 +66,18 @@ def _trainer_file(
     stem: str, document: Block, resolved: Block, merged_into_algo: bool
 ) -> TrainerFile:
     """The user's file, with the place in it of each of a learner's settings."""
-    trainers = {f"behaviors.{name}": ["behaviors", name] for name in resolved["behaviors"]}
     if resolved["default_settings"]:
-        trainers["algo"] = ["default_settings"]
         # A search changes the default alone, so the behaviours must not inherit from it.
         document = document | {"behaviors": resolved["behaviors"]}
-    places = {}
-    for prefix, path in trainers.items():
-        block = resolved[path[0]] if len(path) == 1 else resolved[path[0]][path[1]]
-        for key in flattened(block):
-            ours = key.removeprefix("hyperparameters.").replace("network_settings", "network")
-            places[f"{'algo' if merged_into_algo else prefix}.{ours}"] = [*path, *key.split(".")]
+    keys, places = Keys(resolved), {}
+    for ours in keys.values:
+        if ours[0] in ("algo", "behaviors") and ours != ("behaviors",):
+            moved = ours[0] == "behaviors" and merged_into_algo
+            key = ".".join(("algo", *ours[2:]) if moved else ours)
+            places[key] = list(keys.places[".".join(ours)])
     return TrainerFile(f"{stem}.yaml", document, places)
 
 
-def _text(block: dict[str, Any]) -> str:
+def _text(block: Block) -> str:
     """Hydra would take `${` in a name for the start of an interpolation."""
-    return yaml.safe_dump(block, sort_keys=False, allow_unicode=True).replace("${", r"\${")
+    return yaml_text(escaped(block))

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from pipeline.data.state import Stateful
 from pipeline.errors import NotFiniteError
-from pipeline.state import Stateful
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 

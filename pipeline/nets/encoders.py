@@ -11,7 +11,7 @@ from pipeline.data.specs import Sensor
 from pipeline.errors import PipelineError, choices
 from pipeline.nets.layers import HEADS, MASKED, MLP, HyperLayer, concat, layer_norm, linear
 from pipeline.nets.settings import BodySettings
-from pipeline.settings import locate
+from pipeline.settings.components import locate
 
 #: The smallest side that each takes, and its convolutions as (channels, kernel, stride).
 _CONVOLUTIONS = {

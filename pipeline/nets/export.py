@@ -12,9 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from pipeline.errors import PipelineError
-from pipeline.files import replacing
 from pipeline.nets.layers import MASKED, concat
 from pipeline.nets.policy import Policy
+from pipeline.system.files import replacing
 
 #: The only opset that both of Unity's inference engines are known to load.
 OPSET, IR_VERSION = 9, 4

@@ -11,11 +11,11 @@ import torch
 
 from pipeline.data.arrays import Array, grown, required_length
 from pipeline.data.specs import ActionSpec, BehaviorSpec
+from pipeline.data.state import Stateful
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
 from pipeline.nets.batch import tensor
 from pipeline.nets.policy import Policy
-from pipeline.state import Stateful
 
 
 class Player(Protocol):
@@ -30,7 +30,11 @@ class Player(Protocol):
 
 
 def act_by_player(
-    player_of: Callable[[int], Player], numbers: Array, step: Step, age: Array, spec: BehaviorSpec
+    act: Callable[[int, Step, Array], Actions],
+    numbers: Array,
+    step: Step,
+    age: Array,
+    spec: BehaviorSpec,
 ) -> Actions:
     """Decide for the agents of `step` that ask, in one batch for each of the `numbers` [N]."""
     order = numbers[step.ended :].argsort(kind="stable")  # So that each one's agents are a slice.
@@ -38,7 +42,7 @@ def act_by_player(
     deciding, age, actions, start = step[rows], age[rows], Actions.zeros(len(rows), spec), 0
     for number, count in Counter(numbers[rows].tolist()).items():
         own, start = slice(start, start + count), start + count
-        actions[order[own]] = player_of(number).act(deciding[own], age[own])
+        actions[order[own]] = act(number, deciding[own], age[own])
     return actions
 
 

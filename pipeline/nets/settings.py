@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pipeline.settings import Count, Fixed, Settings
+from pipeline.settings.base import Count, Fixed, Settings
 
 
 class BodySettings(Settings):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.state import Stateful
 from pipeline.data.step import Actions, Step
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.nets.batch import tensor
@@ -15,7 +16,6 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import ActionPreprocessor, Preprocessor
-from pipeline.state import Stateful
 
 
 class TeamPolicy(Policy):

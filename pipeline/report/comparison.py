@@ -94,7 +94,7 @@ class Comparison:
         """Who won, or how many more seeds it would take to tell."""
         name, score = self.leader.label, self.written(self.leader.score.value)
         tasks = len(self.leader.by_task)
-        scope = f" across {tasks} tasks" * (tasks > 1)
+        scope = f" across {tasks} tasks" if tasks > 1 else ""
         if not self.challenges:
             return f"There is only {name}, which scores {score}{scope}."
         second = (self.rivals or self.groups[1:])[0]

@@ -11,9 +11,9 @@ import numpy as np
 
 from pipeline.data.arrays import Array
 from pipeline.report.comparison import Comparison
+from pipeline.report.pictures import new_figure, thousands
 from pipeline.report.statistics import Estimate, performance_profile, stratified_bootstrap
 from pipeline.tracking.history import AXES, PRUNED, Axis
-from pipeline.tracking.pictures import new_figure, thousands
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
-from pipeline.nested import within
+from pipeline.settings.nested import within
 from pipeline.tracking.history import RunHistory
 from pipeline.training.settings import RunSettings
 
@@ -24,7 +24,7 @@ class LabelledRun:
     @property
     def note(self) -> str:
         """What a reader should know about the run, if anything."""
-        keys = [key for key in self.run.changed if not within(key, RunSettings.incidental)]
+        keys = [key for key in self.run.changed if not RunSettings.is_incidental(key)]
         changes = ", ".join(f"{key}={self.run.params[key]}" for key in keys)
         return self.left_out or (changes and f"resumed ({changes}), so not pooled with fresh runs")
 
@@ -39,7 +39,7 @@ def label_runs(
     """
     groups: dict[frozenset[tuple[str, str]], list[RunHistory]] = defaultdict(list)
     for run in runs:
-        params = {k: v for k, v in run.params.items() if not within(k, RunSettings.incidental)}
+        params = {k: v for k, v in run.params.items() if not RunSettings.is_incidental(k)}
         if params.get("max_ticks", "None") != "None":  # That was its budget.
             params.pop("max_steps", None)
         params |= {k: run.params[k] for k in swept.get(run.run_id, ()) if k in run.params}

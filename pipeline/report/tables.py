@@ -13,7 +13,7 @@ from pipeline.data.arrays import Array
 from pipeline.report.comparison import Comparison, Group, normalised
 from pipeline.report.grouping import LabelledRun
 from pipeline.report.statistics import Estimate
-from pipeline.tracking.description import markdown_text
+from pipeline.runs.description import markdown_text
 from pipeline.tracking.history import AXES, Axis
 
 #: Rows of cells, with the heading first.

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.files import write_text
 from pipeline.report import figures, tables
 from pipeline.report.comparison import (
     Comparison,
@@ -17,8 +16,9 @@ from pipeline.report.comparison import (
     score_range,
 )
 from pipeline.report.grouping import LabelledRun
-from pipeline.settings import Settings
-from pipeline.tracking.description import markdown_text
+from pipeline.runs.description import markdown_text
+from pipeline.settings.base import Settings
+from pipeline.system.files import write_text
 from pipeline.tracking.history import AXES, PRUNED, Axis
 
 PAGE = "report.html"
@@ -43,7 +43,7 @@ class Section:
     groups: Sequence[Group] = ()
 
 
-class Report:
+class ReportPages:
     """A section for each task and one across them, or for a search one section of its trials.
 
     `missing` describes the jobs that have no run. `search` is the record that a search keeps.

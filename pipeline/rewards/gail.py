@@ -15,7 +15,7 @@ from pipeline.nets.batch import tensor
 from pipeline.nets.encoders import Encoder
 from pipeline.nets.layers import MLP, linear
 from pipeline.rewards.signal import LearnedSettings, LearnedSignal, Metrics, SignalContext
-from pipeline.settings import Fixed
+from pipeline.settings.base import Fixed
 
 _PENALTY, _CODE, _INFORMATION, _BETA_RATE = 10.0, 128, 0.5, 0.0005
 

@@ -11,22 +11,17 @@ from torch import Tensor, nn
 
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.state import Stateful
 from pipeline.data.table import Table
 from pipeline.errors import choices
-from pipeline.nested import merged
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import read, tensor
 from pipeline.nets.preprocessing import ActionPreprocessor, preprocessor_for
 from pipeline.nets.settings import BodySettings
-from pipeline.settings import (
-    Component,
-    NonNegative,
-    Share,
-    as_declared_by_target,
-    conf_file,
-    invalid,
-)
-from pipeline.state import Stateful
+from pipeline.settings.base import NonNegative, Share, invalid
+from pipeline.settings.components import Component, as_declared_by_target
+from pipeline.settings.defaults import conf_file
+from pipeline.settings.nested import merged
 
 Metrics = dict[str, float | Tensor]
 

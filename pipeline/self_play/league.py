@@ -1,15 +1,15 @@
 """The run's side of self-play: which team learns, the opponent pools, and the Elo ratings."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from pipeline.algos.base import Learner
 from pipeline.data.metrics import MetricAccumulator
+from pipeline.data.state import Stateful
 from pipeline.self_play.opponents import OpponentPool
 from pipeline.self_play.sides import RESULTS
-from pipeline.state import Stateful
 
 
 class Competitor(Protocol):
@@ -21,8 +21,26 @@ class Competitor(Protocol):
 
 
 @dataclass(slots=True)
-class Game:
-    """One rated game, for one behaviour of the side that learnt."""
+class GameResult:
+    """How a game ended for the team that learnt in it."""
+
+    team: int
+    opponents: Mapping[str, int]  # by behaviour, the number of the one that it met
+    arena: int
+    result: float  # 1 won, 0.5 drawn, 0 lost
+
+
+@dataclass(slots=True)
+class LeagueNews:
+    """What a collector tells the league of one tick."""
+
+    members: set[tuple[int, str]] = field(default_factory=set)  # (team, behaviour) of newcomers
+    results: list[GameResult] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class RatedGame:
+    """One game, for one behaviour of the side that learnt."""
 
     behavior: str
     arena: int
@@ -48,8 +66,27 @@ class League(Stateful):
         self.team = self.changed_at = 0  # the team that learns, and since which step
         self.members: dict[int, list[str]] = {}  # each team's behaviours
 
-    def includes(self, name: str) -> bool:
-        return self._behaviors[name].opponents is not None
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.change_team()  # A larger budget may have given a team its turn back.
+
+    def take(self, news: LeagueNews, in_play: Callable[[str], set[int]]) -> list[RatedGame]:
+        """Rate the games that have ended, and take the snapshots that are due.
+
+        `in_play` gives a behaviour's opponents that are in mid-game, and so must be kept.
+        """
+        # A collector may not have heard yet that a behaviour has become part of a team.
+        known = self._behaviors.keys()
+        games = []
+        for each in news.results:
+            if each.opponents.keys() <= known:
+                games += self.rate(each.team, each.opponents, each.arena, each.result)
+        if members := {pair for pair in news.members if pair[1] in known}:
+            self.register(members)
+        for name, behavior in self._behaviors.items():
+            if behavior.opponents is not None:
+                behavior.opponents.refresh(behavior.learner.steps, partial(in_play, name))
+        return games
 
     def pool(self, name: str) -> OpponentPool:
         pool = self._behaviors[name].opponents
@@ -71,7 +108,7 @@ class League(Stateful):
 
     def rate(
         self, team: int, opponents: Mapping[str, int], arena: int, result: float
-    ) -> list[Game]:
+    ) -> list[RatedGame]:
         """Record the learning team's result against these opponents, given by behaviour."""
         ours = {name: self.pool(name) for name in self.members.get(team, ())}
         theirs = [self.pool(name).opponents[number] for name, number in opponents.items()]
@@ -93,20 +130,13 @@ class League(Stateful):
         for name, pool in ours.items():
             pool.elo += change
             self._behaviors[name].metrics.add("Self-play/Win Rate", result == 1)
-        return [Game(name, arena, result, pool.elo) for name, pool in ours.items()]
+        return [RatedGame(name, arena, result, pool.elo) for name, pool in ours.items()]
 
-    def refresh(self, in_play: Callable[[str], set[int]]) -> None:
-        """Take snapshots, and let the next team learn, when it is time to.
-
-        `in_play` gives a behaviour's opponents that are in mid-game, and so must be kept.
-        """
-        total = 0
-        for name, behavior in self._behaviors.items():
-            if behavior.opponents is not None:
-                total += behavior.learner.steps
-                behavior.opponents.refresh(behavior.learner.steps, partial(in_play, name))
+    def change_team(self) -> None:
+        """Let the next team learn, if it is time to."""
         if self.team not in self.members:
             return
+        total = sum(each.learner.steps for each in self._behaviors.values() if each.opponents)
         settings = self.pool(self.members[self.team][0]).settings
         due = total - self.changed_at >= (settings.team_change or 5 * settings.save_steps)
         unfinished = [

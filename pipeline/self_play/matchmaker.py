@@ -1,57 +1,90 @@
 """A collector's side of self-play: who plays each agent."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Protocol
 
 from pipeline.data.arrays import NONE, Array, grown, required_length
-from pipeline.self_play.league import Game, League
+from pipeline.data.state import Stateful
+from pipeline.nets.players import Player
+from pipeline.self_play.league import GameResult, LeagueNews
 from pipeline.self_play.opponents import LEARNER
 from pipeline.self_play.sides import TEAMS, Reports, Sides
-from pipeline.state import Stateful
 
 log = logging.getLogger(__name__)
 
+#: In an array of players: an opponent that has yet to be drawn.
+_UNDRAWN = -2
+
+
+class Opponents(Protocol):
+    """Those that one behaviour can meet, by number."""
+
+    def draw(self) -> int: ...
+
+    def player(self, number: int) -> Player: ...
+
 
 class Matchmaker(Stateful):
-    """An arena gets its learning team and its opponents when a game begins, and keeps them."""
+    """An arena gets its learning team and its opponents when a game begins, and keeps them.
+
+    `assign` says who learns. `draw` comes later, once the league has rated the tick's games.
+    """
 
     saved = ("sides", "learning", "assigned", "players")
 
-    def __init__(self, league: League) -> None:
-        self._league, self.sides = league, Sides()
+    def __init__(self) -> None:
+        self.opponents: dict[str, Opponents] = {}  # by behaviour
+        self.sides = Sides()
         self.learning: dict[int, int] = {}  # by arena, the team that learns there
         self.assigned: dict[int, dict[str, int]] = {}  # by side, the player of each behaviour
         self.players: dict[str, Array] = {}  # by behaviour, [slots]
+        self._team = 0  # the one that learns in the games that begin now
+        self._teams: set[int] = set()
+        self._undrawn: list[tuple[str, int, int]] = []  # behaviour, slot and side
         self._warned = False
 
-    def assign_players(self, reports: Reports) -> tuple[dict[str, Array], list[Game]]:
-        """Who plays each reporting agent, by behaviour, and the games that have just ended."""
-        reports = {name: both for name, both in reports.items() if self._league.includes(name)}
+    def follow(self, team: int, teams: Collection[int]) -> None:
+        """Take the league's word on which teams there are, and on which of them learns."""
+        self._team = team
+        self._teams.update(teams)
+
+    def assign(self, reports: Reports, news: LeagueNews) -> dict[str, Array]:
+        """By behaviour, [N] which of the reporting agents learn. `news` gets what has happened."""
+        reports = {name: both for name, both in reports.items() if name in self.opponents}
         if not reports:
-            return {}, []
-        changes, players = self.sides.record(reports), {}
+            return {}
+        changes, learning = self.sides.record(reports), {}
         for move in changes.moved:
             self._move(*move)
         for name, (step, _) in reports.items():
             known = self.players.get(name, step.slot[:0])
             self.players[name] = grown(known, required_length(step.slot))
-            players[name] = self.players[name][step.slot]
-        games = self._finish(changes.results)
+            learning[name] = self.players[name][step.slot] == LEARNER
+        news.results += self._finish(changes.results)
         for side in (*changes.emptied, *changes.results):
             self.assigned.pop(side, None)
-        self._league.refresh(self.opponents_in_play)
         if changes.joined:
+            news.members |= {(side % TEAMS, name) for name, _, side in changes.joined}
             self._join(changes.joined)
-            for name, (step, _) in reports.items():
-                players[name][step.ended :] = self.players[name][step.slot[step.ended :]]
-        return players, games
+            for name, (step, _) in reports.items():  # A newcomer may have an ended agent's slot.
+                deciding = slice(step.ended, None)
+                learning[name][deciding] = self.players[name][step.slot[deciding]] == LEARNER
+        return learning
+
+    def draw(self) -> None:
+        """Find opponents for the games that `assign` saw begin."""
+        for name, slot, side in self._undrawn:
+            if self.assigned[side][name] == _UNDRAWN:
+                self.assigned[side][name] = self.opponents[name].draw()
+            if self.players[name][slot] == _UNDRAWN:
+                self.players[name][slot] = self.assigned[side][name]
+        self._undrawn = []
 
     def abandon(self, name: str, slots: Array | None) -> None:
         for side in self.sides.abandon(name, slots):
             self.assigned.pop(side, None)
-
-    def _in_play(self, arena: int) -> bool:
-        return any(arena * TEAMS + team in self.assigned for team in self._league.members)
+        self._undrawn = [each for each in self._undrawn if each[2] in self.assigned]
 
     def opponents_in_play(self, name: str) -> set[int]:
         if name not in self.players:
@@ -60,16 +93,22 @@ class Matchmaker(Stateful):
         slots = (self.sides.side[name][: len(self.players[name])] != NONE).nonzero()[0]
         return on_sides.union(self.players[name][slots].tolist())
 
+    def _in_play(self, arena: int) -> bool:
+        return any(arena * TEAMS + team in self.assigned for team in self._teams)
+
     def _join(self, newcomers: list[tuple[str, int, int]]) -> None:
-        self._league.register({(side % TEAMS, name) for name, _, side in newcomers})
+        self._teams.update(side % TEAMS for _, _, side in newcomers)
+        if self._team not in self._teams:
+            self._team = min(self._teams)
         for name, slot, side in newcomers:
             arena, team = divmod(side, TEAMS)
             if not self._in_play(arena):
-                self.learning[arena] = self._league.team
-            if name not in (assigned := self.assigned.setdefault(side, {})):
-                learns = team == self.learning[arena]
-                assigned[name] = LEARNER if learns else self._league.pool(name).draw()
-            self.players[name][slot] = assigned[name]
+                self.learning[arena] = self._team
+            player = LEARNER if team == self.learning[arena] else _UNDRAWN
+            player = self.assigned.setdefault(side, {}).setdefault(name, player)
+            self.players[name][slot] = player
+            if player == _UNDRAWN:
+                self._undrawn.append((name, slot, side))
 
     def _move(self, name: str, slot: int, left: int, side: int) -> None:
         """An opponent takes its new side's policy, but no agent begins or stops learning."""
@@ -80,8 +119,8 @@ class Matchmaker(Stateful):
         if LEARNER not in (before, after):
             self.players[name][slot] = after
 
-    def _finish(self, results: Mapping[int, float]) -> list[Game]:
-        if results and len(self._league.members) == 1 and not self._warned:
+    def _finish(self, results: Mapping[int, float]) -> list[GameResult]:
+        if results and len(self._teams) == 1 and not self._warned:
             self._warned = True
             log.warning("Self-play has met only one team, so there is nobody to play against.")
         games = []
@@ -98,5 +137,5 @@ class Matchmaker(Stateful):
                 )
             opponents = {name: n for name, n in self.assigned.get(side, {}).items() if n != LEARNER}
             # Unity does not say who played whom. There the opponent's result alone is known.
-            games += self._league.rate(team, opponents, arena, results.get(ours, 1 - result))
+            games.append(GameResult(team, opponents, arena, results.get(ours, 1 - result)))
         return games

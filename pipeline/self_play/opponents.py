@@ -3,7 +3,7 @@
 import copy
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from pipeline.algos.settings import SelfPlaySettings
+from pipeline.data.state import Stateful
 from pipeline.fast.acting import make_actor
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
-from pipeline.state import Stateful
 
 #: In an array of players: the policy that is learning.
 LEARNER = 0
-_ABSENT: Any = None
 
 
 @dataclass
@@ -27,6 +26,29 @@ class Opponent:
     source: str | None  # None for a frozen copy of the learner
     rating: float
     learner_score: float = 0.5  # the learner's recent mean result against it
+
+
+@dataclass(frozen=True)
+class Odds:
+    """How likely each opponent is to be drawn. It holds no network, so it is cheap to send."""
+
+    settings: SelfPlaySettings
+    anchors: list[int]
+    latest: int
+    others: list[int]  # the snapshots, and then the fixed opponents
+    learner_scores: list[float]  # against each of those
+
+    def draw(self, rng: np.random.Generator) -> int:
+        settings, (anchored, latest, pick) = self.settings, rng.random(3).tolist()
+        if self.anchors and anchored < settings.anchor_share:
+            return self.anchors[int(pick * len(self.anchors))]
+        if latest < settings.play_against_latest_model_ratio:
+            return self.latest
+        if settings.sampling == "uniform":
+            return self.others[int(pick * len(self.others))]
+        # Prioritised fictitious self-play (Vinyals et al. 2019), with a floor.
+        bounds = list(accumulate((1 - score) ** 2 + 0.01 for score in self.learner_scores))
+        return self.others[bisect_left(bounds, pick * bounds[-1])]
 
 
 class OpponentPool(Stateful):
@@ -76,26 +98,17 @@ class OpponentPool(Stateful):
     def drawable(self) -> set[int]:
         return {self.latest, *self.snapshots, *self.fixed, *self.anchors}
 
-    def outline(self) -> "OpponentPool":
-        """All that `draw` needs, with no network in it."""
-        pool = copy.copy(self)
-        del pool._policy, pool._load
-        pool.opponents = {n: replace(self.opponents[n], player=_ABSENT) for n in self.drawable}
-        return pool
+    def odds(self) -> Odds:
+        others = self.snapshots + self.fixed
+        scores = [self.opponents[number].learner_score for number in others]
+        return Odds(self.settings, self.anchors, self.latest, others, scores)
 
     def draw(self) -> int:
         """The opponent for a new game."""
-        settings, (anchored, latest, pick) = self.settings, self.rng.random(3).tolist()
-        if self.anchors and anchored < settings.anchor_share:
-            return self.anchors[int(pick * len(self.anchors))]
-        if latest < settings.play_against_latest_model_ratio:
-            return self.latest
-        pool = self.snapshots + self.fixed
-        if settings.sampling == "uniform":
-            return pool[int(pick * len(pool))]
-        # Prioritised fictitious self-play (Vinyals et al. 2019), with a floor.
-        bounds = list(accumulate((1 - self.opponents[n].learner_score) ** 2 + 0.01 for n in pool))
-        return pool[bisect_left(bounds, pick * bounds[-1])]
+        return self.odds().draw(self.rng)
+
+    def player(self, number: int) -> Player:
+        return self.opponents[number].player
 
     def anchor_name(self, number: int) -> str | None:
         source = self.opponents[number].source

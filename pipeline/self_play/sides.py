@@ -8,8 +8,8 @@ import numpy as np
 
 from pipeline.data.arrays import NONE, Array, grown, required_length
 from pipeline.data.episodes import StepInfo
+from pipeline.data.state import Stateful
 from pipeline.data.step import Step
-from pipeline.state import Stateful
 
 #: A side is one team in one arena, numbered arena * TEAMS + team. Unity's team ids have 32 bits.
 TEAMS = 2**32

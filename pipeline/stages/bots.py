@@ -6,16 +6,18 @@ from pathlib import Path
 
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import PipelineError
-from pipeline.files import safe_name, write_json
-from pipeline.persistence import checkpoints, mlagents_runs
-from pipeline.persistence.checkpoints import Checkpoint
+from pipeline.runs import checkpoints
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.sources import checkpoint_files
+from pipeline.settings.defaults import conf_file
 from pipeline.stages.results import export_all
+from pipeline.stages.sources import Sources
 from pipeline.stages.trained import evaluation_of
+from pipeline.system.files import safe_name, write_json
 from pipeline.training.history import read_history
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-LEVELS = {"easy": 0.4, "normal": 0.7, "hard": 1.0}
 _NEAR = 0.15
 
 
@@ -23,11 +25,9 @@ def export_bots(
     settings: RunSettings, folder: Path, levels: Mapping[str, float], episodes: int
 ) -> None:
     """A level is a share of the way from the worst score, or random play's, to the best."""
-    best = checkpoints.best_path(folder)
-    kept = map(checkpoints.read, [*checkpoints.listed(folder).values(), *[best] * best.exists()])
-    history = {
-        each["steps"]: each for each in (*_from_mlagents(settings), *read_history(folder), *kept)
-    }
+    kept = map(checkpoints.read, checkpoint_files(folder, None).values())
+    earlier = Sources.of(settings).earlier_policies(settings)
+    history = {each["steps"]: each for each in (*earlier, *read_history(folder), *kept)}
     scores = _scores(settings, folder, dict(sorted(history.items())), episodes)
     low, high = min(scores.values(), default=0), max(scores.values(), default=0)
     # A run that began from trained weights has no weak policy.
@@ -41,7 +41,7 @@ def export_bots(
         )
     reached = {steps: (score - low) / (high - low) for steps, score in scores.items()}
     bots = {}
-    for name, level in (levels or LEVELS).items():
+    for name, level in (levels or conf_file("blocks")["levels"]).items():
         _, steps = min((abs(share - level), steps) for steps, share in reached.items())
         files = export_all(history[steps], folder / "bots", f"-{safe_name(name, 30)}")
         score, share, paths = scores[steps], reached[steps], ", ".join(map(str, files.values()))
@@ -57,13 +57,6 @@ def export_bots(
 
 def _has_a_game(settings: RunSettings) -> bool:
     return not isinstance(settings.env, UnitySettings) or settings.env.path is not None
-
-
-def _from_mlagents(settings: RunSettings) -> list[Checkpoint]:
-    """The checkpoints of the run that this one continues, if that has one behaviour."""
-    source = settings.continue_from
-    files = sorted(Path(source).expanduser().glob("*/*-*.pt")) if source else []
-    return list(map(mlagents_runs.read, files)) if len({file.parent for file in files}) == 1 else []
 
 
 def _scores(

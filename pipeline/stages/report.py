@@ -7,15 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline import shell
 from pipeline.errors import PipelineError, choices
-from pipeline.files import read_json, safe_name
 from pipeline.report.grouping import Params, label_runs
-from pipeline.report.writing import PAGE, Report, ReportSettings
+from pipeline.report.writing import PAGE, ReportPages, ReportSettings
+from pipeline.runs.folder import (
+    read_cursor,
+    read_summary,
+    run_folders,
+    saved_config,
+)
+from pipeline.runs.run import Run
 from pipeline.stages.sync import sync
-from pipeline.tracking.folder import CURSOR, SUMMARY, run_folders, saved_config
+from pipeline.system import shell
+from pipeline.system.files import read_json, safe_name
 from pipeline.tracking.history import PRUNED, SEARCH, RunHistory, read_runs, run_page
-from pipeline.tracking.run import Run
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -48,17 +53,18 @@ def report_on_sweep(run: Run, settings: RunSettings, options: ReportSettings, po
 
 def _write_for_sweep(
     sweep: Path, settings: RunSettings, options: ReportSettings, port: int
-) -> tuple[Report, list[Path]]:
-    record, search = saved_config(sweep).get("sweep"), read_json(sweep / SEARCH)
+) -> tuple[ReportPages, list[Path]]:
+    record, search = saved_config(sweep).get("sweep"), read_json(sweep / SEARCH, absent={})
     if record is None:
         raise PipelineError(f"{sweep} is one run. Name a sweep, or leave run out for all runs.")
     sync([sweep, *run_folders(sweep)], settings.output_dir, quietly=True)
-    parent = read_json(sweep / CURSOR)["run_id"]
-    runs = read_runs(settings.output_dir, settings.experiment, parent, options.metric, port)
+    ids = {folder: read_cursor(folder).get("run_id") for folder in run_folders(sweep)}
+    sent = list(filter(None, ids.values()))
+    runs = read_runs(settings.output_dir, settings.experiment, sent, options.metric, port)
 
     def runs_of(job: int) -> set[str]:
-        cursors = (sweep / str(job)).rglob(CURSOR)
-        return {read_json(path).get("run_id", "") for path in cursors} & {r.run_id for r in runs}
+        own = {run for folder, run in ids.items() if folder.is_relative_to(sweep / str(job))}
+        return {run.run_id for run in runs if run.run_id in own}
 
     swept: dict[str, Params] = {}
     missing = []
@@ -68,7 +74,7 @@ def _write_for_sweep(
         values.pop("seed", None)
         swept |= dict.fromkeys(own := runs_of(number), values)
         if not own:
-            status = read_json(sweep / str(number) / SUMMARY).get("status", "never started")
+            status = read_summary(sweep / str(number)).get("status", "never started")
             missing.append(f"{label}: {status}, and not in MLflow")
     for trial in search.get("trials", ()):
         own = runs_of(trial["number"])
@@ -85,7 +91,7 @@ def _report_on(
     swept: dict[str, Params] | None = None,
     missing: Sequence[str] = (),
     search: dict[str, object] | None = None,
-) -> Report:
+) -> ReportPages:
     # A search compares all its scores, even if it varies the environment's settings.
     labelled = label_runs(runs, swept or {}, () if search else RunSettings.task_keys)
     counted = [each.run for each in labelled if not each.left_out]
@@ -95,18 +101,18 @@ def _report_on(
         raise PipelineError(f"No finished run has the metric '{metric}' (report.metric). {hint}")
     if options.x == "ticks" and not all(run.x["ticks"][-1] for run in counted):
         raise PipelineError("report.x: some of these runs played no ticks. Use report.x=steps.")
-    return Report(labelled, options, missing, search or {})
+    return ReportPages(labelled, options, missing, search or {})
 
 
-def _write(made: Report, folder: Path, title: str) -> list[Path]:
+def _write(made: ReportPages, folder: Path, title: str) -> list[Path]:
     files = made.write(folder, title)
     log.info("%s\nReport: %s", made.text(), folder / PAGE)
     return files
 
 
-def _attach(made: Report, files: Sequence[Path], run: Run) -> None:
+def _attach(made: ReportPages, files: Sequence[Path], run: Run) -> None:
     for path in files:
         run.artifact(path)
-    cursor = read_json(run.folder / CURSOR)
+    cursor = read_cursor(run.folder)
     page = run_page(cursor["experiment_id"], cursor["run_id"], f"/artifacts/report/{PAGE}")
     run.describe(made.markdown(page))

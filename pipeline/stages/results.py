@@ -4,26 +4,27 @@ import itertools
 import logging
 from pathlib import Path
 
+from pipeline.data.seeds import derived_seed
 from pipeline.envs.protocol import Animated, Renderable
 from pipeline.errors import StoppedError
 from pipeline.evaluation.environments import EvalEnvFactory
+from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.matches import Match, PlayerFactory
-from pipeline.files import safe_name
 from pipeline.nets.export import export
 from pipeline.nets.policy import Policy
-from pipeline.persistence import checkpoints
-from pipeline.seeds import derived_seed
-from pipeline.tracking import pictures
-from pipeline.tracking.run import Run
+from pipeline.report import pictures
+from pipeline.runs import checkpoints
+from pipeline.runs.run import Run
+from pipeline.system.files import safe_name
 from pipeline.training.runner import Runner
 
 log = logging.getLogger(__name__)
 _GIF_EPISODES, _GIF_FRAMES = 6, 200
 
 
-def publish(runner: Runner) -> None:
+def publish(runner: Runner, evaluator: Evaluator) -> None:
     run, trainer, settings = runner.run, runner.trainer, runner.settings
-    evaluator, summary = runner.evaluator, dict[str, object]()
+    summary: dict[str, object] = {}
     if episodes := settings.evaluation.final_episodes:
         evaluation = evaluator.evaluate(episodes, "final evaluation")
         evaluator.record(evaluation, trainer.steps)

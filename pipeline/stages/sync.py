@@ -4,9 +4,8 @@ import logging
 from pathlib import Path
 
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
+from pipeline.runs.folder import mark_if_dead, read_cursor
 from pipeline.tracking.delivery import DamagedJournalError, Delivery, UploadError
-from pipeline.tracking.folder import CURSOR, mark_if_dead
 from pipeline.tracking.store import store_uri
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ def sync(folders: list[Path], output_dir: Path, quietly: bool = False) -> None:
             if not Delivery(folder, uri, output_dir).catch_up():
                 log.info("%s was deleted in MLflow, and stays so unless it is resumed.", folder)
             elif not quietly:
-                log.info("%s is MLflow run %s.", folder, read_json(folder / CURSOR).get("run_id"))
+                log.info("%s is MLflow run %s.", folder, read_cursor(folder).get("run_id"))
         except (UploadError, DamagedJournalError) as error:
             incomplete += 1
             log.warning("%s", error)

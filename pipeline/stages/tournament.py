@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.data.arrays import Array
+from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
 from pipeline.evaluation.matches import PlayerFactory
-from pipeline.files import write_json
 from pipeline.nets.players import Actor, OnnxPlayer, Player
-from pipeline.persistence import checkpoints
-from pipeline.persistence.sources import load_player
-from pipeline.seeds import derived_seed
+from pipeline.report.pictures import new_figure
+from pipeline.runs import checkpoints
+from pipeline.runs.run import Run
+from pipeline.stages.sources import Sources
 from pipeline.stages.trained import eval_envs_of
-from pipeline.tracking.pictures import new_figure
-from pipeline.tracking.run import Run
+from pipeline.system.files import write_json
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def play_round_robin(
         def make(behavior: str, spec: BehaviorSpec) -> Player:
             # Sampled, or a pair may play the same game every time.
             seed = derived_seed(settings.seed, index, behavior)
-            player = load_player(players[names[index]], behavior, spec, settings.output_dir, seed)
+            player = Sources.of(settings).player(players[names[index]], behavior, spec, seed)
             if isinstance(player, OnnxPlayer) or (
                 isinstance(player, Actor) and player.deterministic
             ):

@@ -4,30 +4,38 @@ import contextlib
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline import shell
+from pipeline.data.seeds import derived_seed
 from pipeline.demos.reading import behavior_of
 from pipeline.envs.offline import NoEnvironment
 from pipeline.envs.protocol import EnvContext, Environment
 from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
-from pipeline.interrupts import Interrupts
-from pipeline.persistence import checkpoints, mlagents_runs
-from pipeline.persistence.sources import is_from_mlagents
-from pipeline.seeds import derived_seed
+from pipeline.evaluation.evaluator import Evaluator, reaches_target
+from pipeline.runs import checkpoints, forks
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.folder import GAME_LOGS, new_folder, read_summary, unchanged_on_failure
+from pipeline.runs.run import Identity, held_log
 from pipeline.stages.results import publish, publish_models
-from pipeline.tracking.folder import SUMMARY, locked, new_folder
-from pipeline.tracking.run import Identity, open_run
+from pipeline.stages.sources import Sources
+from pipeline.system import shell
+from pipeline.system.interrupts import Interrupts
+from pipeline.tracking.live import tracked_run
 from pipeline.training import auto
+from pipeline.training.callbacks import Callback, Checkpoints, classes_of
+from pipeline.training.findings import Findings
+from pipeline.training.history import History
 from pipeline.training.overlap import Overlap
-from pipeline.training.reporter import Listener
+from pipeline.training.progress import Progress
+from pipeline.training.reporter import Reporter
 from pipeline.training.rollout import Lockstep, Rollout
 from pipeline.training.runner import Runner
 from pipeline.training.settings import RunSettings
 from pipeline.training.steering import Lessons
+from pipeline.training.steering_requests import SteeringRequests
 from pipeline.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -37,113 +45,136 @@ def train(
     settings: RunSettings,
     identity: Identity,
     folder: Path | None = None,
-    listeners: Sequence[Listener] = (),
+    callbacks: Sequence[Callback] = (),
     how_to_resume: str | None = None,
     lessons: Lessons | None = None,
 ) -> dict[str, Any]:
     """Returns the run's summary. A `folder` that holds a checkpoint is resumed."""
-    checkpoint = None
-    if folder is not None:
-        with locked(folder):
-            checkpoint = checkpoints.read_latest(folder)
-    if checkpoint:
-        settings = auto.as_chosen(settings, checkpoint["settings"])
-        _refuse_fixed_changes(checkpoint, settings)
-    else:
-        for source in settings.sources:
-            mlagents_runs.check(source)
-    is_new = folder is None
+    sources, evaluator = Sources.of(settings), Evaluator()
+    callbacks = [
+        *(Reporter(), History(), Findings(), evaluator),
+        *callbacks,
+        *(kind() for kind in classes_of(settings)),
+        *(Checkpoints(), Progress(), SteeringRequests()),
+    ]
     folder = folder or new_folder(settings.output_dir, settings.name)
-    with contextlib.ExitStack() as stack:
-        # Before the run opens, so that a mistake leaves nothing in the store.
-        try:
-            env = _environment(settings, folder, checkpoint["steps"] if checkpoint else 0)
-            stack.callback(env.close)
-            if auto.is_pending(settings):
-                settings = _chosen(settings, env, folder)
-            config = settings.plain()
-            rollout = _rollout(Trainer(settings), env, folder)
-            stack.callback(rollout.close)
-            rollout.add_new_behaviors(checkpoint)
+
+    with Interrupts() as interrupts, contextlib.ExitStack() as game:
+        # All that can be refused comes before the run opens, so that a refusal changes nothing.
+        with unchanged_on_failure(folder, game), held_log() as said:
+            checkpoint, parent = checkpoints.read_latest(folder), None
+            if checkpoint is None and settings.fork:
+                checkpoint, parent = sources.read(settings.fork), sources.folder(settings.fork)
+                identity = replace(identity, origin=forks.origin_of(parent, checkpoint["steps"]))
             if checkpoint:
-                earlier, now = checkpoint["settings"]["env"] or {}, config["env"] or {}
-                rollout.restore(checkpoint, earlier.items() <= now.items())  # Keys may be new.
-            lessons = {**({} if checkpoint else _lessons_reached(settings)), **(lessons or {})}
-            if lessons:
-                rollout.go_to(rollout.trainer.curriculum.levels_of(lessons))
-                log.info("It starts from %s.", "; ".join(rollout.trainer.lessons()))
-        except BaseException:
-            if is_new:
-                folder.rmdir()
-            raise
+                rollout = _restored(settings, checkpoint, folder, lessons or {}, game)
+            else:
+                rollout = _fresh(settings, folder, lessons or {}, game)
+        settings = rollout.trainer.settings
+
         with (
-            Interrupts() as interrupts,
             interrupts.deferred(),  # So that nothing cuts short the saving and the final status.
-            open_run(folder, identity, config, settings.output_dir, settings.tracking) as run,
+            tracked_run(
+                folder, identity, settings.plain(), settings.output_dir, settings.tracking
+            ) as run,
         ):
+            run.add_to_log(said)
             log.info("Run folder: %s", folder)
-            runner = Runner(rollout, run, interrupts, listeners)
+            runner = Runner(rollout, run, interrupts, callbacks)
             if checkpoint:
                 runner.restore(checkpoint)
+            if checkpoint and parent:
+                same_task = settings.has_task_of(checkpoint["settings"])
+                forks.inherit(run, parent, checkpoint["steps"], same_task)
             published = False
             try:
                 with interrupts.at_once():
-                    runner.train()
-                stack.close()
+                    runner.train(save_first=parent is not None)
+                game.close()
                 publish_models(run, best=False)  # First, so that evaluation cannot cost the model.
                 published = True
                 with interrupts.at_once():
-                    publish(runner)
+                    publish(runner, evaluator)
             except BaseException:
-                stack.close()
+                game.close()
                 if checkpoints.listed(folder):
                     with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
                         publish_models(run, final=not published)
                     how = how_to_resume or shell.command(resume=folder)
                     log.info("To go on from the last checkpoint: %s", how)
                 raise
-    return read_json(folder / SUMMARY) | {"folder": str(folder)}
+    return read_summary(folder) | {"folder": str(folder)}
+
+
+def _fresh(
+    settings: RunSettings, folder: Path, lessons: Lessons, game: contextlib.ExitStack
+) -> Rollout:
+    sources = Sources.of(settings)
+    lessons = {**sources.lessons_reached(settings), **lessons}
+    for source in settings.sources:
+        sources.check(source)
+    env = game.enter_context(contextlib.closing(_environment(settings, folder, 0)))
+    if auto.is_pending(settings):
+        settings = _chosen(settings, env, folder)
+    rollout = game.enter_context(contextlib.closing(_rollout(settings, env, folder)))
+    rollout.add_new_behaviors()
+    _go_to(lessons, rollout)
+    return rollout
+
+
+def _restored(
+    settings: RunSettings,
+    checkpoint: Checkpoint,
+    folder: Path,
+    lessons: Lessons,
+    game: contextlib.ExitStack,
+) -> Rollout:
+    earlier = checkpoint["settings"]
+    has_team = any("members" in spec for spec in checkpoint["specs"].values())
+    settings.refuse_conflicts(earlier, list(checkpoint["policies"]), has_team)
+    if settings.seed != earlier["seed"]:
+        checkpoint = forks.reseeded(checkpoint, settings.seed)
+    env = _environment(settings, folder, checkpoint["steps"])
+    game.callback(env.close)
+    rollout = game.enter_context(contextlib.closing(_rollout(settings, env, folder)))
+    same_game = earlier["env"] == settings.plain()["env"]
+    rollout.restore(checkpoint, same_game)
+    _go_to(lessons, rollout)
+
+    # Some games show their behaviours only as they play. A tick that is a reset adds no step.
+    best = checkpoints.read_best(folder).get("score")
+    finished = rollout.trainer.finished or reaches_target(best, settings)
+    if rollout.starts_afresh and not settings.demos and not (finished and same_game):
+        rollout.tick()
+        while not rollout.trainer.seen:
+            rollout.tick()
+    return rollout
+
+
+def _go_to(lessons: Lessons, rollout: Rollout) -> None:
+    if lessons:
+        rollout.go_to(rollout.trainer.curriculum.levels_of(lessons))
+        log.info("It starts from %s.", "; ".join(rollout.trainer.lessons()))
 
 
 def _chosen(settings: RunSettings, env: Environment, folder: Path) -> RunSettings:
     """A cheap game is tried in a copy, so that the chosen settings give the very same run."""
     if settings.env and (settings.env.copies_are_processes or settings.env.obstacle_to_copies):
-        return auto.settle(settings, env)
+        return auto.settle(settings, env, Sources.of(settings))
     with contextlib.closing(_environment(settings, folder, 0)) as copy:
-        return auto.settle(settings, copy)
+        return auto.settle(settings, copy, Sources.of(settings))
 
 
-def _rollout(trainer: Trainer, env: Environment, folder: Path) -> Rollout:
-    if trainer.settings.rollout == "ray":
-        if not (trainer.settings.ray.address or os.environ.get("RAY_ADDRESS")):
+def _rollout(settings: RunSettings, env: Environment, folder: Path) -> Rollout:
+    trainer = Trainer(settings, Sources.of(settings))
+    if settings.rollout == "ray":
+        if not (settings.ray.address or os.environ.get("RAY_ADDRESS")):
             # Ray reads this as it is imported. It keeps a cluster of one machine on loopback.
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         from pipeline.training.cluster import Cluster  # Ray is optional, and slow to import.
 
-        return Cluster(trainer, env, folder / "run_logs")
-    return (Overlap if trainer.settings.rollout == "overlap" else Lockstep)(trainer, env)
-
-
-def _lessons_reached(settings: RunSettings) -> dict[str, int]:
-    """By the run of ML-Agents that this one continues."""
-    if not settings.continue_from:
-        return {}
-    if not is_from_mlagents(settings.continue_from):
-        raise PipelineError(
-            f"continue_from: {settings.continue_from} holds no .pt file of ML-Agents. For a run of "
-            "this trainer, use resume or init_from."
-        )
-    status, reached = mlagents_runs.status_of(settings.continue_from), {}
-    for name, listed in settings.curriculum.lessons.items():
-        if isinstance(number := status.get(name, {}).get("lesson_num"), int):
-            reached[name] = min(number, len(listed) - 1)
-        else:
-            log.warning(
-                "The run did not record its lesson of '%s'. Unless you name one, with lesson.%s=N "
-                "or --lesson %s=N, it starts from the first.",
-                *(name, name, name),
-            )
-    return reached
+        return Cluster(trainer, env, folder / GAME_LOGS)
+    return (Overlap if settings.rollout == "overlap" else Lockstep)(trainer, env)
 
 
 def _environment(settings: RunSettings, folder: Path, steps: int) -> Environment:
@@ -153,7 +184,7 @@ def _environment(settings: RunSettings, folder: Path, steps: int) -> Environment
         return NoEnvironment(dict([behavior_of(settings.demos, order)]))
     # A resumed environment that starts its episodes again must not replay the first ones.
     seed = derived_seed(settings.seed, steps) if steps else settings.seed
-    context = EnvContext(seed, settings.curriculum.names, folder / "run_logs")
+    context = EnvContext(seed, settings.curriculum.names, folder / GAME_LOGS)
     env = make_environment(settings.env, context)
     if not settings.demos:
         return env
@@ -161,23 +192,3 @@ def _environment(settings: RunSettings, folder: Path, steps: int) -> Environment
         env.set_parameters({})
         env.reset()
         return NoEnvironment(dict(env.specs))
-
-
-def _refuse_fixed_changes(checkpoint: checkpoints.Checkpoint, settings: RunSettings) -> None:
-    earlier, env = checkpoint["settings"], settings.plain()["env"]
-    has_team = any("members" in spec for spec in checkpoint["specs"].values())
-    for key in ("groups", "share_policy") if has_team else ():
-        if earlier["env"].get(key) != env.get(key):
-            raise PipelineError(
-                f"env.{key} has changed, which would break up the run's team. Start a new run "
-                "with init_from=RUN."
-            )
-    for name in checkpoint["policies"]:
-        old = earlier["behaviors"].get(name, earlier["algo"])
-        for key, before, now in sorted(settings.algo_for(name).fixed_changes(old)):
-            where = f"behaviors.{name}" if name in settings.behaviors else "algo"
-            raise PipelineError(
-                f"{where}.{key} was {before} and is now {now}. That changes what the networks "
-                "mean or who plays, so the run cannot resume. Start a new one with "
-                "init_from=RUN."
-            )

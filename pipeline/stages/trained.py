@@ -5,17 +5,18 @@ import logging
 from pathlib import Path
 
 from pipeline.data.arrays import Array
+from pipeline.data.seeds import derived_seed
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
+from pipeline.evaluation import evaluator
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory, random_players
 from pipeline.evaluation.matches import Match, PlayerFactory
-from pipeline.files import safe_name, write_json
 from pipeline.nets.policy import Policy
-from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.seeds import derived_seed
+from pipeline.runs.checkpoints import Checkpoint
 from pipeline.stages.results import export_all
-from pipeline.training import evaluator, machine
+from pipeline.system.files import safe_name, write_json
+from pipeline.training import machine
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -72,9 +73,7 @@ def record(
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(envs.open(seed, episodes))
 
-        def watch(
-            name: str, step: Step, age: Array, actions: Actions | None, scored: Array
-        ) -> None:
+        def watch(name: str, step: Step, age: Array, actions: Actions, scored: Array) -> None:
             if name not in writers:
                 path = _unused(folder, safe_name(name))
                 writer = DemoWriter(path, name, env.specs[name].for_policy)

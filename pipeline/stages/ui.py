@@ -3,12 +3,16 @@
 import logging
 from pathlib import Path
 
-from pipeline import shell
 from pipeline.errors import PipelineError, choices
-from pipeline.files import read_json
+from pipeline.runs.folder import (
+    mark_if_dead,
+    read_cursor,
+    run_folders,
+    saved_config,
+)
 from pipeline.stages.sync import sync
+from pipeline.system import shell
 from pipeline.tracking.delivery import Delivery
-from pipeline.tracking.folder import CURSOR, mark_if_dead, run_folders, saved_config
 from pipeline.tracking.server import serve_ui
 from pipeline.tracking.store import connect, is_server, store_file, store_uri, without_password
 from pipeline.tracking.views import View
@@ -65,7 +69,7 @@ def how_to_open(folder: Path, output_dir: Path) -> str:
 
 def _view_of(folder: Path) -> tuple[View, str] | None:
     """A run's view and its experiment's id, once the run is in a store."""
-    if cursor := read_json(folder / CURSOR):
+    if cursor := read_cursor(folder):
         return View.of(saved_config(folder)), cursor["experiment_id"]
     return None
 

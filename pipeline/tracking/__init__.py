@@ -1,1 +1,1 @@
-"""The record of a run: its folder, its journal, MLflow and the console."""
+"""MLflow: sending a run's journal to a store, reading runs back, and the UI."""

@@ -1,24 +1,34 @@
 """Sending a journal to MLflow at least once, with a cursor that records how much has arrived."""
 
 import itertools
+import platform
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from pipeline.errors import PipelineError
-from pipeline.files import read_json, write_json
-from pipeline.tracking import journal
-from pipeline.tracking.folder import CURSOR, SUMMARY, has_unsent_events, if_idle, update_summary
-from pipeline.tracking.journal import Event
+from pipeline.runs import journal
+from pipeline.runs.folder import (
+    CURSOR,
+    has_unsent_events,
+    if_idle,
+    read_cursor,
+    read_summary,
+    run_folders,
+    update_summary,
+)
+from pipeline.runs.journal import Event
+from pipeline.system.files import write_json
 from pipeline.tracking.relocation import bypass_proxy
-from pipeline.tracking.store import artifact_root, connect, creation_lock, store_file
+from pipeline.tracking.store import DELIVERED, artifact_root, connect, creation_lock, store_file
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-#: The time of the last event that the store has. One restored from a backup is behind the cursor.
-_DELIVERED = "pipeline.delivered"
+#: The folder that last wrote to a run, after a digest of its machine and of the store's address.
+_WRITER = "pipeline.folder"
 _BATCH_EVENTS = 1000
 
 
@@ -44,6 +54,7 @@ class Delivery:
 
         self._writer, self._lock = Writer(self._client), FileLock(folder / "upload.lock")
         self._cursor: dict[str, Any] = {}
+        self._name = f"{zlib.crc32(f'{platform.node()} {uri}'.encode()):08x} {folder.resolve()}"
 
     def catch_up(self) -> bool:
         """Send all that is in the journal now. After an error, call it again.
@@ -56,19 +67,22 @@ class Delivery:
 
     def is_behind(self) -> bool:
         """Whether the store lacks the run, or the journal has changed since it was last sent."""
-        run_id = read_json(self._folder / CURSOR).get("run_id")
+        run_id = read_cursor(self._folder).get("run_id")
         return has_unsent_events(self._folder) or not self._writer.find_run(run_id)
 
     def send_records(self) -> bool:
         with self._lock:
-            saved = read_json(self._folder / CURSOR)
+            saved = read_cursor(self._folder)
             run = self._writer.find_run(saved.get("run_id"))
             if run and run.info.lifecycle_stage == "deleted":
                 if not has_unsent_events(self._folder):
                     return False
                 self._writer.restore_run(run)
             self._cursor = self._validated(saved, run) if run else {}
-            if events := list(journal.read(self._folder, self._cursor.get("offset", 0))):
+            events = list(journal.read(self._folder, self._cursor.get("offset", 0)))
+            if events and run and self._is_anothers(run):
+                self._cursor, events = {}, list(journal.read(self._folder))
+            if events:
                 self._send(events)
         with if_idle(self._folder) as idle:
             if idle and self._cursor:
@@ -79,7 +93,7 @@ class Delivery:
         """Try every queued file. Those that fail stay in the queue."""
         failures = []
         with FileLock(self._folder / "upload-files.lock"):
-            cursor = read_json(self._folder / CURSOR)
+            cursor = read_cursor(self._folder)
             for key, event in cursor.get("queue", {}).items():
                 try:
                     if event["event"] == "model":
@@ -92,7 +106,7 @@ class Delivery:
                     failures.append(f"{key}: {error}")
                     continue
                 with self._lock:
-                    now = read_json(self._folder / CURSOR)
+                    now = read_cursor(self._folder)
                     if now.get("queue", {}).get(key) == event:  # Or a newer one is waiting.
                         del now["queue"][key]
                         write_json(self._folder / CURSOR, now)
@@ -105,10 +119,28 @@ class Delivery:
     def _validated(self, cursor: dict[str, Any], run: "Run") -> dict[str, Any]:
         """The cursor, or one at the journal's start if the journal or the store has lost events."""
         checksum = journal.checksum(self._folder, cursor.get("offset", 0))
-        arrived = int(run.data.tags.get(_DELIVERED, 0))
+        arrived = int(run.data.tags.get(DELIVERED, 0))
         if cursor.get("checksum") == checksum and arrived >= cursor.get("time", 0):
             return cursor
         return {"run_id": run.info.run_id, "experiment_id": run.info.experiment_id}
+
+    def _is_anothers(self, run: "Run") -> bool:
+        """Whether this folder is a copy: the original is still there, or has gone on elsewhere."""
+        writer, arrived = run.data.tags.get(_WRITER), int(run.data.tags.get(DELIVERED, 0))
+        if writer == self._name or not arrived:
+            return False
+        if writer is None:  # An earlier release wrote it.
+            others = run_folders(self._output_dir)
+        else:
+            where, _, path = writer.partition(" ")
+            others = [Path(path)] if self._name.startswith(where) else []
+        for other in others:
+            same_run = read_cursor(other).get("run_id") == run.info.run_id
+            if same_run and not other.samefile(self._folder):
+                return True
+        if writer is None or arrived <= self._cursor.get("time", 0):
+            return False
+        return all(event["time"] != arrived for event, _ in journal.read(self._folder))
 
     def _send(self, events: list[tuple[Event, int]]) -> None:
         cursor = self._cursor
@@ -127,7 +159,8 @@ class Delivery:
                 else:
                     for event in alike:
                         self._send_one(event)
-            self._client.set_tag(cursor["run_id"], _DELIVERED, batch[-1]["time"])
+            tags = {DELIVERED: batch[-1]["time"], _WRITER: self._name}
+            self._writer.log_tags(cursor["run_id"], tags)
             cursor |= {"offset": offsets[-1], "time": batch[-1]["time"]}
             cursor["checksum"] = journal.checksum(self._folder, offsets[-1])
             write_json(self._folder / CURSOR, cursor)
@@ -155,13 +188,23 @@ class Delivery:
             parent = event["parent"] and writer.find_or_create_run(
                 experiment, event["parent"], time
             )
-            run_id = cursor.get("run_id") or writer.find_or_create_run(experiment, event, time)
+            run_id = cursor.get("run_id") or self._own_run(experiment, event)
             writer.log_start(run_id, event, parent)
         cursor |= {"run_id": run_id, "experiment_id": experiment, "running": True}
 
+    def _own_run(self, experiment: str, event: Event) -> str:
+        """Two folders never write to one run, so a copy gets its own, with the history so far."""
+        run_id = self._writer.find_or_create_run(experiment, event, event["time"])
+        if not self._is_anothers(self._client.get_run(run_id)):
+            return run_id
+        uid = f"{event['uid']}-{zlib.crc32(self._name.encode()):08x}"
+        own = self._writer.find_or_create_run(experiment, event | {"uid": uid}, event["time"])
+        self._writer.log_tags(own, {"copied_from": run_id})
+        return own
+
     def _reconcile_summary(self) -> None:
         """For a run that is not training. Its journal may have lost the line that ended it."""
-        summary, cursor = read_json(self._folder / SUMMARY), self._cursor
+        summary, cursor = read_summary(self._folder), self._cursor
         status = summary.get("status", "KILLED")
         if cursor.get("running") and status != "RUNNING" and not has_unsent_events(self._folder):
             self._send_one({"event": "end", "status": status, "time": cursor["time"]})

@@ -1,6 +1,7 @@
 """Reading runs back from MLflow."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -8,9 +9,11 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from pipeline.data.arrays import Array
+from pipeline.data.metrics import SCORE
 from pipeline.errors import PipelineError, choices
+from pipeline.settings.migrate import RENAMED
 from pipeline.tracking.store import connect, store_file, store_uri, without_password
-from pipeline.tracking.views import SCORE, TRAINING_MODE
+from pipeline.tracking.views import TRAINING_MODE
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -52,9 +55,9 @@ def run_page(experiment_id: str, run_id: str, tab: str = "") -> str:
 
 
 def read_runs(
-    output_dir: Path, experiment: str, parent: str | None, metric: str, port: int
+    output_dir: Path, experiment: str, only: Sequence[str] | None, metric: str, port: int
 ) -> list[RunHistory]:
-    """An experiment's training runs, oldest first, or with `parent` (a run id) only that sweep's.
+    """An experiment's training runs, oldest first, or `only` those that have these ids.
 
     Their links lead to the tracking server, or else to `stage=ui` on `port`.
     """
@@ -62,20 +65,26 @@ def read_runs(
     if (file := store_file(uri)) and not file.exists():
         raise PipelineError(f"There is no store at {file}. Train first, or run stage=sync.")
     client = connect(uri, output_dir)
-    if parent:
-        number = client.get_run(parent).info.experiment_id
-        query = f"tags.`mlflow.parentRunId` = '{parent}'"
+    if only is not None:
+        runs = _runs_with_ids(client, only)
     elif found := client.get_experiment_by_name(experiment):
-        number, query = found.experiment_id, ""
+        runs = list(page := client.search_runs([found.experiment_id]))
+        while page.token:
+            runs += (page := client.search_runs([found.experiment_id], page_token=page.token))
     else:
         names = [each.name for each in client.search_experiments()]
         raise PipelineError(f"experiment: there is no '{experiment}'. {choices(experiment, names)}")
-    runs = list(page := client.search_runs([number], query))
-    while page.token:
-        runs += (page := client.search_runs([number], query, page_token=page.token))
+    runs.sort(key=lambda run: run.info.start_time)
     server = without_password(uri) if uri.startswith("http") else f"http://127.0.0.1:{port}"
     # A sweep's parent and a tournament have the tag `stage`.
-    return [_read(client, r, metric, server) for r in reversed(runs) if "stage" not in r.data.tags]
+    return [_read(client, r, metric, server) for r in runs if "stage" not in r.data.tags]
+
+
+def _runs_with_ids(client: "MlflowClient", ids: Sequence[str]) -> list["Run"]:
+    from pipeline.tracking.writer import Writer  # It imports MLflow, so after `connect`.
+
+    found = map(Writer(client).find_run, ids)
+    return [run for run in found if run and run.info.lifecycle_stage != "deleted"]
 
 
 def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHistory:
@@ -96,11 +105,12 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
 
     # MLflow cannot change a param, so a resume logs its changes as tags: resume.NUMBER.KEY.
     changes = [(re.fullmatch(r"resume\.(\d+)\.(.+)", tag), v) for tag, v in data.tags.items()]
-    params = dict(data.params)
+    first = {key: RENAMED.get(value, value) for key, value in data.params.items()}
+    params = dict(first)
     for _, key, value in sorted((int(match[1]), match[2], v) for match, v in changes if match):
         if key in params and params[key].rpartition(" then ")[2] != value:
             params[key] += f" then {value}"
-    changed = tuple(key for key in params if params[key] != data.params[key])
+    changed = tuple(key for key in params if params[key] != first[key])
     url = f"{server}/{run_page(info.experiment_id, info.run_id)}"
     fresh = data.tags.get("search") == "confirmation"
     return RunHistory(

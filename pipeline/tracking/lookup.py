@@ -8,14 +8,21 @@ import tempfile
 from pathlib import Path
 
 from pipeline.errors import PipelineError
-from pipeline.files import read_json, write_json
-from pipeline.tracking.folder import CONFIG, CURSOR, is_run, new_folder, run_folders
-from pipeline.tracking.journal import Journal, checksum
-from pipeline.tracking.store import UID, connect, store_file, store_uri
+from pipeline.runs.folder import (
+    CONFIG,
+    CURSOR,
+    LATEST,
+    is_run,
+    new_folder,
+    read_cursor,
+    run_folders,
+    saved_config,
+)
+from pipeline.runs.journal import Journal, checksum
+from pipeline.system.files import write_json
+from pipeline.tracking.store import DELIVERED, STORE, UID, connect, store_file, store_uri
 
 log = logging.getLogger(__name__)
-#: The artifact that a run's newest checkpoint is uploaded as.
-LATEST = "checkpoints/latest.safetensors"
 
 
 def find_run(run: str, output_dir: Path) -> Path:
@@ -29,9 +36,18 @@ def find_run(run: str, output_dir: Path) -> Path:
             f"'{run}' is neither a run's folder (one with {CONFIG} in it) nor an MLflow run id."
         )
     for folder in run_folders(output_dir):
-        if read_json(folder / CURSOR).get("run_id") == run:
+        if read_cursor(folder).get("run_id") == run:
             return folder
     return _download(run, output_dir)
+
+
+def home_of(folder: Path, otherwise: Path) -> Path:
+    """The output folder whose store a run belongs to, even after either has been moved."""
+    nearby = list(folder.parents[:3])
+    if stored := saved_config(folder).get("output_dir"):
+        nearby.append(Path(stored))
+        otherwise = Path(stored) if Path(stored) in folder.parents else otherwise
+    return next((place for place in nearby if (place / STORE).exists()), otherwise)
 
 
 def _download(run_id: str, output_dir: Path) -> Path:
@@ -81,7 +97,7 @@ def _download(run_id: str, output_dir: Path) -> Path:
                 )
     offset = journal.path.stat().st_size
     cursor = {"run_id": run_id, "experiment_id": run.info.experiment_id, "offset": offset}
-    cursor |= {"checksum": checksum(folder, offset), "time": 0}
+    cursor |= {"checksum": checksum(folder, offset), "time": int(run.data.tags.get(DELIVERED, 0))}
     write_json(folder / CURSOR, cursor)
     log.info("Fetched run %s from MLflow into %s.", run_id, folder)
     return folder

@@ -16,7 +16,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
-from pipeline.tracking.journal import Event, read, safe_key
+from pipeline.runs.journal import Event, read, safe_key
 from pipeline.tracking.store import LONGEST_VALUE
 
 _LOGGED_AT, _CONTENTS = "pipeline.logged_at", "pipeline.contents"

@@ -9,9 +9,9 @@ import sys
 import time
 from pathlib import Path
 
-from pipeline import processes
 from pipeline.errors import PipelineError
-from pipeline.interrupts import Interrupts
+from pipeline.system import processes
+from pipeline.system.interrupts import Interrupts
 from pipeline.tracking.store import ENVIRONMENT, artifact_root
 
 log = logging.getLogger(__name__)

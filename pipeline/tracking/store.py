@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 STORE = "mlflow.db"
 #: The tag that names a run before any store has given it an id.
 UID = "pipeline.uid"
+#: The time of the last event that the store has. One restored from a backup is behind the cursor.
+DELIVERED = "pipeline.delivered"
 #: MLflow's limit on a parameter's value, in characters.
 LONGEST_VALUE = 6000
 _SQLITE = "sqlite:///"

@@ -13,10 +13,14 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from pipeline.files import read_json
-from pipeline.processes import collect_garbage_seldom
+from pipeline.runs.folder import (
+    has_unsent_events,
+    mark_if_dead,
+    read_cursor,
+    run_folders,
+)
+from pipeline.system.processes import collect_garbage_seldom
 from pipeline.tracking.delivery import Delivery
-from pipeline.tracking.folder import CURSOR, has_unsent_events, mark_if_dead, run_folders
 
 _PERIOD, _FILE_RETRY_PERIOD = 2.0, 60.0
 _LAST_TRIES = 3
@@ -45,7 +49,7 @@ def follow(folder: Path, uri: str, output_dir: Path, ended: threading.Event) -> 
     records_done.set()
     if files.is_alive():
         files.join()
-    return not read_json(folder / CURSOR).get("queue")
+    return not read_cursor(folder).get("queue")
 
 
 def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: float) -> bool:
@@ -59,7 +63,8 @@ def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: floa
             if repr(error) != last_error:
                 traceback.print_exc()
             last_error, tries_left = repr(error), tries_left - last_round
-            time.sleep(_PERIOD / 2 * bool(tries_left))
+            if tries_left:
+                time.sleep(_PERIOD / 2)
             ended.wait(retry_period)
         else:
             if last_round:

@@ -11,13 +11,13 @@ import zlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from pipeline.nested import within
+from pipeline.data.metrics import SCORE
+from pipeline.settings.nested import within
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-SCORE = "Evaluation/Return"
-#: A copy of that curve. Where no view applies, the UI sorts by name, and this comes first.
+#: A copy of the score's curve. Where no view applies, the UI sorts by name, and this comes first.
 SCORE_COPY = "At a Glance/Score"
 #: A sweep's parent and its jobs have this tag, so that one filter finds them all.
 SWEEP = "pipeline.sweep"

@@ -10,10 +10,12 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from pipeline.tracking import description
-from pipeline.tracking.journal import Event, safe_key
+from pipeline.data.metrics import SCORE
+from pipeline.runs import description
+from pipeline.runs.journal import Event, safe_key
+from pipeline.settings.migrate import RENAMED
 from pipeline.tracking.store import LONGEST_VALUE, UID
-from pipeline.tracking.views import SCORE, SCORE_COPY, SWEEP, View, name_and_color
+from pipeline.tracking.views import SCORE_COPY, SWEEP, View, name_and_color
 
 #: A checksum of the description that was last sent, which tells whether the user has edited it.
 _DESCRIBED = "pipeline.described"
@@ -75,15 +77,30 @@ class Writer:
             tags["mlflow.parentRunId"] = parent_id
         else:
             View.of(config).save(self._client, run.info.experiment_id)
+        if origin := event.get("origin"):
+            tags |= self._link_fork(run, origin)
         params = []
         for key, value in event["params"].items():
             key, value = safe_key(key), str(value)[:LONGEST_VALUE]
             if key not in run.data.params:
                 params.append(Param(key, value))
-            elif run.data.params[key] != value:  # MLflow keeps a parameter for good.
+            elif RENAMED.get(first := run.data.params[key], first) != value:  # It is kept for good.
                 tags[f"resume.{event['resumes']}.{key}"] = value
         self._client.log_batch(run_id, params=params)
         self.log_tags(run_id, tags)
+
+    def _link_fork(self, run: Run, origin: dict[str, Any]) -> dict[str, Any]:
+        """Returns the fork's tags, and gives its parent one, if the store has that."""
+        parent = self.find_run(origin["run_id"])
+        if parent is None:
+            query = f"tags.`{UID}` = '{origin['uid']}'"
+            parent = next(iter(self._client.search_runs([run.info.experiment_id], query)), None)
+        tags = {"forked_at_step": origin["step"]}
+        if parent is not None:
+            tags["forked_from"] = parent.info.run_id
+            if parent.info.lifecycle_stage != "deleted":
+                self.log_tags(parent.info.run_id, {f"fork.{run.info.run_id}": origin["step"]})
+        return tags
 
     def log_metrics(self, run_id: str, events: list[Event]) -> None:
         """The store drops a point that it has with the same key, step, time and value."""

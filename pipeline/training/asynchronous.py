@@ -9,11 +9,10 @@ import numpy as np
 
 from pipeline.data.arrays import Array, required_length
 from pipeline.data.specs import BehaviorSpec
-from pipeline.data.teams import members_of, spec_from_plain
+from pipeline.data.teams import members_of
 from pipeline.envs.protocol import Environment
-from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.self_play.remote import Standings
-from pipeline.training.remote import Blueprint, PlayedTick, Request, Segment, weights_of
+from pipeline.training.collector import Experience
+from pipeline.training.remote import Blueprint, Request, Segment, Standings, weights_of
 from pipeline.training.rollout import Rollout
 from pipeline.training.trainer import Trainer
 
@@ -72,7 +71,7 @@ class Asynchronous(Rollout):
         self.links: list[Link] = []
         self._slots: dict[str, Numbering] = defaultdict(Numbering)
         self._arenas = Numbering()
-        self._ticks: deque[PlayedTick] = deque()  # of the segment that is being taken in
+        self._ticks: deque[Experience] = deque()  # of the segment that is being taken in
         self._from: Link | None = None
         self._pinned: dict[str, set[int]] = {}  # the opponents that that segment may have met
         self._changes = self._resets = self._starts = self._first_episode = 0
@@ -100,10 +99,6 @@ class Asynchronous(Rollout):
         while len(link.offered) < DEPTH:
             self.send(link, self._request(link))
 
-    def add_new_behaviors(self, checkpoint: Checkpoint | None = None) -> None:
-        for name, plain in checkpoint["specs"].items() if checkpoint else ():
-            self.trainer.add(name, spec_from_plain(plain), fresh=False)
-
     def go_to(self, levels: dict[str, int]) -> None:
         super().go_to(levels)
         self._changes += 1
@@ -122,9 +117,14 @@ class Asynchronous(Rollout):
             self.ask(link)
         seconds["Environment"] += time.perf_counter() - began
         assert self._from is not None
+        received, updating = time.perf_counter(), seconds["Update"]
         self.consistent = False
-        self._take_in(self._from, self._ticks.popleft())
+        experience = self._renumbered(self._from, self._ticks.popleft())
+        changed, must_reset = self.trainer.take(experience, self._opponents_in_play)
+        self.trainer.record_actions(experience)
+        self._changes, self._resets = self._changes + changed, self._resets + must_reset
         self.consistent = True
+        seconds["Inference"] += time.perf_counter() - received - (seconds["Update"] - updating)
 
     def _declare(self, specs: dict[str, BehaviorSpec], teams: dict[str, BehaviorSpec]) -> None:
         """This collector may not yet have heard of a larger team that another has found."""
@@ -179,44 +179,32 @@ class Asynchronous(Rollout):
         others = (self._opponents_of(link)[name] for link in self.links)
         return self._pinned.get(name, set()).union(*others)
 
-    def _take_in(self, link: Link, played: PlayedTick) -> None:
-        trainer, experience, began = self.trainer, played.experience, time.perf_counter()
-        known = trainer.behaviors  # A behaviour that has since joined a team is not.
-        learning = {name: each for name, each in known.items() if not each.learner.finished}
-        reports = experience.reports = {n: r for n, r in experience.reports.items() if n in known}
-        writes = {name: each for name, each in played.writes.items() if name in learning}
-        for report in reports.values():
-            arena = self._arenas.of(link.index, report.step.arena)
-            report.step, report.rows = replace(report.step, arena=arena), None
-        for name, each in writes.items():
-            table, slots = known[name].learner.table, self._slots[name]
-            if each.decided and self._too_old(name, each.decided[2]):
-                each.abandoned, each.added, each.decided = [None], None, None
-            for lost in each.abandoned:
-                table.abandon(slots.of(link.index, lost))
-            if each.added:
-                step, info = each.added
+    def _renumbered(self, link: Link, experience: Experience) -> Experience:
+        """With the run's numbers for its slots, arenas and episodes, and not its collector's."""
+        known = self.trainer.behaviors  # A behaviour that has since joined a team is not.
+        behaviors = {name: each for name, each in experience.behaviors.items() if name in known}
+        lost = {name: slots for name, slots in experience.lost.items() if name in known}
+        for name, observed in behaviors.items():
+            arena = self._arenas.of(link.index, observed.step.arena)
+            observed.step = replace(observed.step, arena=arena)
+            if observed.decided and self._too_old(name, observed.decided.version):
+                lost[name], observed.stored = None, None
+        lost = {name: self._slots[name].of(link.index, slots) for name, slots in lost.items()}
+
+        for name, observed in behaviors.items():
+            if observed.stored:
+                (step, info), slots = observed.stored, self._slots[name]
                 step = replace(step, slot=slots.of(link.index, step.slot))
                 episode = self._first_episode + info.episode * _MOST_STARTS + link.start
-                reports[name].rows = table.add(step, replace(info, episode=episode))
+                observed.stored = step, replace(info, episode=episode)
+                if observed.decided:
+                    observed.decided.slot = slots.of(link.index, observed.decided.slot)
         for statistic in experience.statistics:
             if statistic.arena is not None:
                 statistic.arena = self._arenas.of(link.index, statistic.arena)
-        self._rate(link, played)
-        changed, must_reset = trainer.receive(experience)
-        self._changes, self._resets = self._changes + changed, self._resets + must_reset
-        observed = time.perf_counter()
-
-        for behavior in learning.values():
-            behavior.learn()
-        learnt = time.perf_counter()
-        for name, each in writes.items():  # Only now, since in lockstep learning comes first too.
-            if each.decided:
-                slot, actions, version, extra = each.decided
-                slot = self._slots[name].of(link.index, slot)
-                known[name].learner.table.decide(slot, actions, version, **extra)
-        trainer.seconds["Inference"] += observed - began + time.perf_counter() - learnt
-        trainer.seconds["Update"] += learnt - observed
+        for game in experience.league.results:
+            game.arena = int(self._arenas.of(link.index, np.array([game.arena]))[0])
+        return replace(experience, behaviors=behaviors, lost=lost)
 
     def _too_old(self, name: str, version: int) -> bool:
         """Only a collector that is far slower than the others can fall so far behind."""
@@ -232,13 +220,3 @@ class Asynchronous(Rollout):
                 "late to learn from. They are dropped. A larger max_lag keeps more of them."
             )
         return old
-
-    def _rate(self, link: Link, played: PlayedTick) -> None:
-        trainer, league = self.trainer, self.trainer.league
-        if members := {pair for pair in played.news.members if pair[1] in trainer.behaviors}:
-            league.register(members)
-        for team, opponents, arena, result in played.news.results:
-            if opponents.keys() <= trainer.behaviors.keys():
-                arena = int(self._arenas.of(link.index, np.array([arena]))[0])
-                played.experience.games += league.rate(team, opponents, arena, result)
-        league.refresh(self._opponents_in_play)

@@ -2,9 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,12 +10,18 @@ import numpy as np
 from pipeline.algos.ppo import PPOSettings
 from pipeline.algos.settings import AlgoSettings
 from pipeline.curriculum.curriculum import Curriculum
+from pipeline.data.step import Actions
 from pipeline.envs.protocol import Environment
+from pipeline.envs.teams import Teams
 from pipeline.errors import PipelineError
-from pipeline.nested import Block, flattened, merged
 from pipeline.nets.players import RandomPlayer
-from pipeline.persistence.sources import read_source
-from pipeline.settings import conf_file, invalid
+from pipeline.runs.sources import SourceReader
+from pipeline.settings.amend import amend
+from pipeline.settings.base import invalid
+from pipeline.settings.changes import Change
+from pipeline.settings.load import defaults_of
+from pipeline.settings.nested import Block, flattened, merged
+from pipeline.training.collector import Collector, Observed
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -45,7 +49,7 @@ class AutoSettings(AlgoSettings):
 
     def _check(self) -> None:
         try:
-            PPOSettings.parse(self.over(_defaults("ppo")))
+            PPOSettings.parse(self.over(defaults_of("algo", "ppo")))
         except PipelineError as error:
             raise invalid(*str(error).split(": ", 1)) from None
 
@@ -53,6 +57,8 @@ class AutoSettings(AlgoSettings):
         """`choice`, with the values that the user gave."""
         given = self.model_dump(exclude={"target", "name", "overlap"})
         block = merged(choice, _without_nulls(given))
+        signals = block["reward_signals"]  # One that the user has left out stays out.
+        block["reward_signals"] = {name: signals[name] for name in self.reward_signals}
         if isinstance(block["batch_size"], int | float):
             block["buffer_size"] = max(block["buffer_size"], block["batch_size"])
         return block
@@ -66,7 +72,7 @@ class AutoSettings(AlgoSettings):
 
 
 @dataclass(frozen=True)
-class Game:
+class Probe:
     """What a few ticks of random play show."""
 
     grouped: bool
@@ -76,7 +82,7 @@ class Game:
     seconds: float  # that a decision takes
 
 
-def choose(settings: AutoSettings, game: Game, steps: int) -> Block:
+def choose(settings: AutoSettings, game: Probe, steps: int) -> Block:
     """The rule, as a learner's name and its differences from that learner's defaults."""
     replay = steps <= _SHORT and not (game.images or settings.has_add_ons)
     if replay and game.grouped:
@@ -106,7 +112,7 @@ def _may_overlap(settings: RunSettings) -> bool:
     return settings.rollout == "lockstep" and all(auto.overlap for auto in _autos(settings))
 
 
-def settle(settings: RunSettings, env: Environment) -> RunSettings:
+def settle(settings: RunSettings, env: Environment, sources: SourceReader) -> RunSettings:
     """Play `env` a little, and replace each `auto` by its choice. Teammates get the same one."""
     assert settings.env is not None
     autos, game = _autos(settings), _probe(settings, env)
@@ -114,10 +120,10 @@ def settle(settings: RunSettings, env: Environment) -> RunSettings:
     steps = round(settings.max_ticks * game.agents) if settings.max_ticks else steps
     choice = choose(max(autos, key=lambda auto: auto.has_add_ons), game, steps)
     for source in settings.sources[:1]:  # Weights of another width would not load.
-        stored = read_source(source, settings.output_dir, *next(iter(env.specs.items())))
+        stored = sources.read(source, *next(iter(env.specs.items())))
         network = next(iter(stored["policies"].values()))["network"]
         choice["network"] = {"hidden_units": network["hidden_units"]}
-    defaults = _defaults(choice["name"])
+    defaults = defaults_of("algo", choice["name"])
     elsewhere = settings.env.copies_are_processes or settings.env.num_workers > 0
     overlap = elsewhere and game.seconds >= _SLOW and _may_overlap(settings)
     rollout = "overlap" if overlap else settings.rollout
@@ -130,72 +136,56 @@ def settle(settings: RunSettings, env: Environment) -> RunSettings:
         *(f"{steps:,}", 1e3 * game.seconds),
         " ".join([f"algo={choice['name']}", *words, f"rollout={rollout}"]),
     )
-    return _replaced(settings, lambda _: merged(defaults, choice), rollout)
+    return with_choice(settings, merged(defaults, choice), rollout)
 
 
-def as_chosen(settings: RunSettings, stored: Mapping[str, Any] | None) -> RunSettings:
-    """With the choices in an earlier run's settings. With none, they are PPO's defaults."""
-    if not is_pending(settings):
-        return settings
-    if stored is None:
-        return _replaced(settings, lambda _: _defaults("ppo"), settings.rollout)
-    blocks = [stored["algo"], *stored["behaviors"].values()]
-    fallback = next(block for block in blocks if block)
-    rollout = stored.get("rollout") if _may_overlap(settings) else None
-    return _replaced(
-        settings, lambda name: stored["behaviors"].get(name, fallback), rollout or settings.rollout
-    )
+def with_choice(settings: RunSettings, choice: Block, rollout: str) -> RunSettings:
+    """With `choice` in place of each `auto`, under the values that the user gave."""
+    learners = {("behaviors", name): algo for name, algo in settings.behaviors.items()}
+    changes = [
+        Change(place, algo.over(choice), "replace")
+        for place, algo in [(("algo",), settings.algo), *learners.items()]
+        if isinstance(algo, AutoSettings)
+    ]
+    return amend(RunSettings, settings.plain(), [*changes, Change(("rollout",), rollout)])
 
 
-def _replaced(
-    settings: RunSettings, choice_for: Callable[[str | None], Block], rollout: str
-) -> RunSettings:
-    def block(name: str | None, algo: AlgoSettings | None) -> Block | None:
-        if isinstance(algo, AutoSettings):
-            return algo.over(choice_for(name))
-        return algo.plain() if algo else None
-
-    behaviors = {name: block(name, algo) for name, algo in settings.behaviors.items()}
-    changes = {"algo": block(None, settings.algo), "behaviors": behaviors, "rollout": rollout}
-    return RunSettings.parse(settings.plain() | changes)
-
-
-def _probe(settings: RunSettings, env: Environment) -> Game:
+def _probe(settings: RunSettings, env: Environment) -> Probe:
     env.set_parameters(Curriculum(settings.curriculum, 0).parameters())
-    tick, shared = env.reset(), bool(settings.env and settings.env.groups_span_behaviors)
+    collector = Collector(env, Teams(env))
+    shared = bool(settings.env and settings.env.groups_span_behaviors)
     groups: dict[tuple[str, int], tuple[str, int]] = {}  # of the living agents
-    grouped, decisions, ticks, seconds = False, 0, 0, []
-    for number in range(_PROBE_TICKS):
-        actions = {}
+    grouped, decisions, ticks = False, 0, 0
+    seconds: list[float] = []
+
+    def at_random(name: str, observed: Observed) -> Actions:
+        asking = observed.step.deciding
+        return RandomPlayer(env.specs[name], len(seconds)).act(asking, np.zeros(len(asking), int))
+
+    tick = collector.advance()
+    for _ in range(_PROBE_TICKS):
         for name, step in tick.steps.items():
             for slot in step.slot[: step.ended].tolist():
                 groups.pop((name, slot), None)
-            if len(asking := step.deciding):
-                for slot, group in zip(asking.slot.tolist(), asking.group.tolist(), strict=True):
-                    groups[name, slot] = ("" if shared else name, group)
-                player = RandomPlayer(env.specs[name], number)
-                actions[name] = player.act(asking, np.zeros(len(asking), np.int64))
+            asking = step.deciding
+            for slot, group in zip(asking.slot.tolist(), asking.group.tolist(), strict=True):
+                groups[name, slot] = ("" if shared else name, group)
+            decisions += len(asking)
         grouped |= len(set(groups.values())) < len(groups)
-        decisions += sum(len(each.discrete) for each in actions.values())
+        collector.act(collector.observe(tick), at_random)
         began = time.perf_counter()
-        tick = env.step(actions)
+        tick = collector.advance()
         seconds.append(time.perf_counter() - began)
         ticks += tick.ticks
+
     specs = env.specs.values()
-    return Game(
+    return Probe(
         grouped,
         any(spec.actions.continuous for spec in specs),
         any(sensor.kind == "image" for spec in specs for sensor in spec.sensors),
         max(decisions, 1) / max(ticks, 1),
         float(np.median(seconds)) * _PROBE_TICKS / max(decisions, 1),  # The first ones are slow.
     )
-
-
-def _defaults(name: str) -> Block:
-    """Those of `conf/algo/NAME.yaml`, laid over those of the files that it names."""
-    own = dict(conf_file(f"algo/{name}"))
-    parents = [each.partition("@")[0] for each in own.pop("defaults", ()) if each != "_self_"]
-    return merged(reduce(merged, map(_defaults, parents), dict[str, Any]()), own)
 
 
 def _without_nulls(block: Block) -> Block:

@@ -12,14 +12,14 @@ from pipeline.data.arrays import Array
 from pipeline.data.episodes import Episodes
 from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.state import Stateful
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.fast.acting import make_actor
 from pipeline.findings.evidence import Evidence
 from pipeline.nets.policy import Policy
 from pipeline.nets.teams import policies_of
-from pipeline.self_play.opponents import LEARNER, OpponentPool
-from pipeline.state import Stateful
-from pipeline.training.collector import Report
+from pipeline.self_play.opponents import OpponentPool
+from pipeline.training.collector import Observed
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -63,9 +63,9 @@ class Behavior(Stateful):
         self.evidence.credits_groups = isinstance(recording, GroupRecordingActor)
         return recording
 
-    def receive(self, report: Report) -> Episodes | None:
-        """Tell the learner of its new rows. Returns the episodes of its agents that ended."""
-        if report.endless and not self.endless:
+    def receive(self, observed: Observed) -> Episodes | None:
+        """Store the learner's new rows. Returns the episodes of its agents that ended."""
+        if observed.endless and not self.endless:
             self.recent.clear()
             self.recent_phases.clear()
             log.warning(
@@ -73,13 +73,15 @@ class Behavior(Stateful):
                 "episode is one life for each member.%s If the groups do end later, set "
                 "env.endless_groups=false.",
                 self.name,
-                " Self-play cannot rate a game that never ends." * bool(self.opponents),
+                " Self-play cannot rate a game that never ends." if self.opponents else "",
             )
-        self.endless = report.endless
-        if report.rows is not None:
-            self.learner.receive(report.rows)
-        self.evidence.see(report.step, report.info, report.rows)
-        return self._score(report) if report.step.ended else None
+        self.endless = observed.endless
+        rows = None
+        if observed.stored is not None:
+            rows = self.learner.table.add(*observed.stored)
+            self.learner.receive(rows)
+        self.evidence.see(observed.step, observed.info, rows)
+        return self._score(observed) if observed.step.ended else None
 
     def learn(self) -> None:
         if metrics := self.learner.learn():
@@ -89,11 +91,11 @@ class Behavior(Stateful):
             for name, value in metrics.items():
                 self.metrics.add(name, value)
 
-    def _score(self, report: Report) -> Episodes | None:
-        metrics, episodes, ended = self.metrics, report.info.finished, slice(report.step.ended)
-        earned, length = report.info.earned, report.info.age[ended]
-        own = None if report.players is None else report.players == LEARNER
-        if (demonstrated := report.demonstrated) is not None:
+    def _score(self, observed: Observed) -> Episodes | None:
+        metrics, episodes, ended = self.metrics, observed.info.finished, slice(observed.step.ended)
+        earned, length = observed.info.earned, observed.info.age[ended]
+        own = observed.learning
+        if (demonstrated := observed.demonstrated) is not None:
             metrics.add("Teacher/Cumulative Reward", earned[demonstrated])
             metrics.add("Teacher/Episode Length", length[demonstrated])
             own = ~demonstrated
@@ -102,10 +104,10 @@ class Behavior(Stateful):
             episodes = None if episodes is None else episodes[own[episodes.last]]
         metrics.add("Environment/Cumulative Reward", earned, "distribution")
         metrics.add("Environment/Episode Length", length)
-        for member, rows in self.ended_members(report).items():
+        for member, rows in self.ended_members(observed).items():
             prefix = f"{_OWN}{member}/Environment"
-            metrics.add(f"{prefix}/Cumulative Reward", report.info.earned[rows], "distribution")
-            metrics.add(f"{prefix}/Episode Length", report.info.age[rows])
+            metrics.add(f"{prefix}/Cumulative Reward", observed.info.earned[rows], "distribution")
+            metrics.add(f"{prefix}/Episode Length", observed.info.age[rows])
         if not episodes:
             return None
         self._check_for_opponents(episodes, earned)
@@ -123,13 +125,14 @@ class Behavior(Stateful):
             )
         return episodes
 
-    def ended_members(self, report: Report) -> dict[str, Array]:
+    def ended_members(self, observed: Observed) -> dict[str, Array]:
         """In a team, the rows of each member's learning agents that have just ended."""
-        if not report.step.ended or not isinstance(spec := self.spec, TeamSpec):
+        if not observed.step.ended or not isinstance(spec := self.spec, TeamSpec):
             return {}
-        rows = np.arange(report.step.ended)
-        rows = rows if report.players is None else rows[report.players[rows] == LEARNER]
-        return {spec.names[i]: rows[own] for i, own in rows_by_member([report.step.obs[0][rows]])}
+        rows = np.arange(observed.step.ended)
+        if observed.learning is not None:
+            rows = rows[observed.learning[rows]]
+        return {spec.names[i]: rows[own] for i, own in rows_by_member([observed.step.obs[0][rows]])}
 
     def _check_for_opponents(self, episodes: Episodes, earned: Array) -> None:
         if self._cancelled >= _ENOUGH_EPISODES:

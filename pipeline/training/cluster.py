@@ -11,13 +11,13 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.seeds import derived_seed
 from pipeline.envs.protocol import EnvContext, Environment
 from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
 from pipeline.fast import switch
 from pipeline.fast.threads import choose_threads
-from pipeline.seeds import derived_seed
-from pipeline.tracking.console import show_log
+from pipeline.system.console import show_log
 from pipeline.training.asynchronous import Asynchronous, Link
 from pipeline.training.remote import RemoteCollector, Request, Segment
 from pipeline.training.settings import TeamRule
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS, _SECONDS_BETWEEN_COUNTS, _SECONDS_BEFORE_A_WARNING = 0.1, 2.0, 60.0
 
 
-class Actor:
+class RayCollector:
     """After a restart it has no game. It then answers None, and is started again."""
 
     def __init__(self, folder: str, paths: list[str]) -> None:
@@ -138,7 +138,9 @@ class Cluster(Asynchronous):
             scheduling_strategy="SPREAD",
         )
         while len(self._actors) < (settings.ray.collectors or max(spare // settings.ray.cpus, 1)):
-            self._actors.append(kind(Actor).remote(os.getcwd(), [*map(os.path.abspath, sys.path)]))
+            self._actors.append(
+                kind(RayCollector).remote(os.getcwd(), [*map(os.path.abspath, sys.path)])
+            )
             self._calls.append(deque())
             self._call(len(self._actors) - 1, "host")
 

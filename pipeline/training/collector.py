@@ -1,162 +1,99 @@
-"""Playing: the collector steps an environment, tracks episodes, acts, and writes rows."""
+"""Playing: the one place that steps a game. Training, evaluation and `auto` all use it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.algos.recording import RecordingActor
+from pipeline.algos.recording import DecisionRecord
 from pipeline.curriculum.curriculum import UNCOUNTED
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import EpisodeTracker, StepInfo
 from pipeline.data.step import Actions, Step
-from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import Environment, EnvSettings, Resumable, Statistic, Tick
+from pipeline.envs.protocol import Environment, Statistic, Tick
 from pipeline.envs.teams import Teams
-from pipeline.nets.players import act_by_player
-from pipeline.self_play.league import Game, League
-from pipeline.self_play.matchmaker import Matchmaker
-from pipeline.self_play.opponents import LEARNER
-from pipeline.state import Stateful
+from pipeline.self_play.league import LeagueNews
 
 
 @dataclass(slots=True)
-class Report:
-    """What the N reporting agents of one behaviour did in a tick."""
+class Observed:
+    """The N agents of one behaviour that reported in a tick."""
 
     step: Step
     info: StepInfo
     tag: int | Array  # the curriculum's, for the episodes that begin; one, or [N]
     endless: bool  # whether the behaviour's groups never end
-    players: Array | None = None  # [N] in self-play: LEARNER, or an opponent's number
-    rows: slice | None = None  # those written to the learner's table
+    # Only in training:
+    learning: Array | None = None  # [N] in self-play, False where an opponent plays
     demonstrated: Array | None = None  # [ended] True where a teacher played
+    stored: tuple[Step, StepInfo] | None = None  # the rows for the learner's table
+    decided: DecisionRecord | None = None  # what those agents did next, once they have acted
 
 
 @dataclass(slots=True)
 class Experience:
-    """What a collector tells the trainer after a tick."""
+    """All that happened in one tick."""
 
-    reports: dict[str, Report]
-    games: list[Game]
+    behaviors: dict[str, Observed]
+    #: By behaviour, the slots whose episodes were dropped before this tick. None is all of them.
+    lost: dict[str, Array | None]
     statistics: list[Statistic]
     ticks: int
+    league: LeagueNews = field(default_factory=LeagueNews)
 
 
-class Collector(Stateful):
-    """Owns an environment, and knows no critic and no optimiser.
+class Collector:
+    """Steps an environment, and follows its episodes. A team counts as one behaviour.
 
-    A tick is `advance`, `check`, `observe` and then `act`. A team counts as one behaviour.
+    A tick is `advance`, `observe` and then `act`. Without `act`, the next tick is a reset.
     """
 
-    saved = ("trackers", "actors", "matchmaker")
-
-    def __init__(
-        self,
-        env: Environment,
-        settings: EnvSettings | None,
-        league: League,
-        may_team: Callable[[list[str]], bool],
-    ) -> None:
-        self.env, self._league, self.matchmaker = env, league, Matchmaker(league)
-        self._endless = settings.endless_groups if settings else None
-        self.teams = Teams(env, settings, may_team)
+    def __init__(self, env: Environment, teams: Teams, endless: bool | None = None) -> None:
+        self.env, self.teams, self._endless = env, teams, endless
         self.trackers: dict[str, EpisodeTracker] = {}
-        self.actors: dict[str, RecordingActor] = {}
-        self.finished: set[str] = set()  # behaviours that still play, but write no more rows
         self.actions: Mapping[str, Actions] | None = None  # None: the next tick is a reset
+        self.was_reset = False  # in the latest tick
 
-    def add(self, name: str, actor: RecordingActor) -> None:
-        self.actors[name], self.trackers[name] = actor, EpisodeTracker(self._endless)
-
-    def remove(self, name: str) -> None:
-        del self.actors[name], self.trackers[name]
-
-    def reset(self, parameters: Parameters) -> Tick:
-        for name in self.actors:
-            self._abandon(name, None)
-        self.env.set_parameters(parameters)
-        self.teams.form(tick := self.env.reset(), reset=True)
-        return self.teams.join(tick)
-
-    def advance(self, parameters: Callable[[], Parameters]) -> Tick:
-        """Step, or else reset under these parameters."""
-        return (None if self.actions is None else self.step()) or self.reset(parameters())
-
-    def step(self) -> Tick | None:
-        """None if a team has formed, whose episodes must begin with a reset."""
+    def advance(self) -> Tick:
+        """Wait for the game. Nothing of the tick is taken in yet, so a fault undoes nothing."""
         actions, self.actions = self.actions, None  # If the step fails, its episodes are gone.
-        assert actions is not None
-        tick = self.env.step(actions)
-        return None if self.teams.form(tick, reset=False) else self.teams.join(tick)
-
-    def check(self, tick: Tick) -> None:
-        """Refuse bad observations while there is still nothing of the tick to undo."""
-        for name, slots in tick.lost.items():
-            self._abandon(name, slots)
+        tick = None if actions is None else self.env.step(actions)
+        # A team that forms in mid-game must begin its episodes afresh.
+        self.was_reset = tick is None or self.teams.form(tick, reset=False)
+        if tick is None or self.was_reset:
+            tick = self.env.reset()
+            self.teams.form(tick, reset=True)
+        tick = self.teams.join(tick)
         tick.steps = {name: step for name, step in tick.steps.items() if len(step)}
-        for name, step in () if tick.checked else tick.steps.items():
-            step.check(self.env.specs[name], f"Behaviour '{name}'")
+        if not tick.checked:
+            for name, step in tick.steps.items():
+                step.check(self.env.specs[name], f"Behaviour '{name}'")
+        return tick
 
-    def observe(self, tick: Tick, tag: int) -> Experience:
+    def observe(self, tick: Tick, tag: int = 0) -> Experience:
         """Episodes that begin now carry `tag`, unless their arena still has old parameters."""
-        reports, behind = {}, tick.behind
+        lost: dict[str, Array | None] = dict(tick.lost)
+        if self.was_reset:
+            lost = dict.fromkeys(self.trackers)
+        for name, slots in lost.items():
+            self.tracker(name).abandon(slots)
+        behaviors, behind = {}, tick.behind
         for name, step in tick.steps.items():
             tags = tag if behind is None else np.where(np.isin(step.arena, behind), UNCOUNTED, tag)
-            tracker = self.trackers[name]
-            reports[name] = Report(step, tracker.record(step, tags), tags, tracker.endless)
-        pairs = {name: (report.step, report.info) for name, report in reports.items()}
-        players, games = self.matchmaker.assign_players(pairs)
-        for name, report in reports.items():
-            report.players = players.get(name)
-            self._write(name, report)
-        return Experience(reports, games, tick.statistics, tick.ticks)
+            tracker = self.tracker(name)
+            behaviors[name] = Observed(step, tracker.record(step, tags), tags, tracker.endless)
+        return Experience(behaviors, lost, tick.statistics, tick.ticks)
 
-    def act(self, reports: Mapping[str, Report]) -> None:
-        asking = (item for item in reports.items() if len(item[1].step) > item[1].step.ended)
-        self.actions = self.teams.split({name: self._decide(name, each) for name, each in asking})
+    def act(self, experience: Experience, decide: Callable[[str, Observed], Actions]) -> None:
+        """`decide` answers for those of a behaviour's agents that have not ended."""
+        actions = {
+            name: decide(name, observed)
+            for name, observed in experience.behaviors.items()
+            if len(observed.step) > observed.step.ended
+        }
+        self.actions = self.teams.split(actions)
 
-    def _write(self, name: str, report: Report) -> None:
-        actor, step, info = self.actors[name], report.step, report.info
-        if name in self.finished:
-            actor.table.abandon()
-        elif report.players is None:
-            report.rows = actor.observe(step, info)
-        elif len(own := (report.players == LEARNER).nonzero()[0]):
-            report.rows = actor.observe(step[own], info.among(own))
-        if step.ended:
-            report.demonstrated = actor.demonstrated(step.arena[: step.ended])
-
-    def _decide(self, name: str, report: Report) -> Actions:
-        step, age, players = report.step, report.info.age, report.players
-        ours = self.actors[name].actor if name in self.finished else self.actors[name]
-        if players is None:
-            return ours.act(step.deciding, age[step.ended :])
-        pool = self._league.pool(name).opponents
-        return act_by_player(
-            lambda n: ours if n == LEARNER else pool[n].player,
-            players,
-            step,
-            age,
-            self.teams.specs[name],
-        )
-
-    def _abandon(self, name: str, slots: Array | None) -> None:
-        self.trackers[name].abandon(slots)
-        self.actors[name].table.abandon(slots)
-        self.matchmaker.abandon(name, slots)
-
-    def state_dict(self) -> dict[str, Any]:
-        game = None
-        if self.actions is not None and isinstance(self.env, Resumable):
-            actions = {name: [a.continuous, a.discrete] for name, a in self.actions.items()}
-            game = {"env": self.env.state_dict(), "actions": actions}
-        return super().state_dict() | {"game": game}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """With no saved game, episodes begin again."""
-        super().load_state_dict(state)
-        if (game := state["game"]) and isinstance(self.env, Resumable):
-            self.env.load_state_dict(game["env"])
-            self.actions = {name: Actions(*parts) for name, parts in game["actions"].items()}
+    def tracker(self, name: str) -> EpisodeTracker:
+        if name not in self.trackers:
+            self.trackers[name] = EpisodeTracker(self._endless)
+        return self.trackers[name]

@@ -3,18 +3,19 @@
 import logging
 
 from pipeline.curriculum.schedules import LessonSchedule
+from pipeline.errors import NotFiniteError
 from pipeline.findings import game, learning
 from pipeline.findings.lessons import LessonWatch
-from pipeline.tracking.run import Run
-from pipeline.training.trainer import Trainer
+from pipeline.training.callbacks import Callback, Training
 
 log = logging.getLogger(__name__)
 #: The rules are applied every so many steps.
 PERIOD = 2048
 
 
-class Findings:
-    def __init__(self, trainer: Trainer, run: Run) -> None:
+class Findings(Callback):
+    def on_start(self, training: Training) -> None:
+        trainer, run = training.trainer, training.run
         self._trainer, self._run = trainer, run
         schedules = trainer.curriculum.schedules.values()
         self._lessons = [LessonWatch(s) for s in schedules if isinstance(s, LessonSchedule)]
@@ -30,6 +31,15 @@ class Findings:
         ]
         run.summarise(findings=self._said)
 
+    def on_tick(self, training: Training) -> None:
+        if training.due(PERIOD):
+            self.check()
+
+    def on_end(self, training: Training, error: BaseException | None) -> None:
+        # The updates before a NaN may show why it came.
+        if isinstance(error, NotFiniteError) or (training.trainer.finished and training.due(1)):
+            self.check()
+
     def check(self) -> None:
         trainer = self._trainer
         for name, behavior in trainer.behaviors.items():
@@ -40,8 +50,8 @@ class Findings:
             rivals = behavior.opponents or len(trainer.behaviors) > 1
             evidence.has_rivals = bool(rivals or trainer.settings.curriculum.auto)
             evidence.summarise()
-            for rule in (*game.RULES, *learning.RULES) if evidence.steps else ():
-                if message := rule(evidence):
+            for rule in (*game.RULES, *learning.RULES):
+                if evidence.steps and (message := rule(evidence)):
                     self._say(rule.__name__, f"{name}: ", message)
         for watch in self._lessons:
             if message := watch.lesson_out_of_reach(trainer.progress(None)):

@@ -3,38 +3,37 @@
 import copy
 from pathlib import Path
 
-from pipeline.persistence import checkpoints
-from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.training.trainer import Trainer
+from pipeline.runs import checkpoints
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.folder import HISTORY
+from pipeline.training.callbacks import Callback, Training
 
-FOLDER = "history"
 #: Skill grows fastest at first, so each gap is this much of the run so far: 16 in a tenfold.
 _GAP = 0.15
 
 
-class History:
+class History(Callback):
     """Policies wait in memory, and are written with the next checkpoint."""
 
-    def __init__(self, trainer: Trainer, folder: Path) -> None:
-        self._trainer, self._folder = trainer, folder / FOLDER
+    def on_start(self, training: Training) -> None:
         self._waiting: list[Checkpoint] = []
-        self._steps, self._version = trainer.steps, -1
+        self._steps, self._version = training.steps, -1
 
-    def note(self) -> None:
-        trainer = self._trainer
-        if trainer.steps > self._steps * (1 + _GAP):
+    def on_tick(self, training: Training) -> None:
+        if training.steps > self._steps * (1 + _GAP):
+            trainer = training.trainer
             version = sum(each.learner.version for each in trainer.behaviors.values())
             if version != self._version:
-                self._steps, self._version = trainer.steps, version
+                self._steps, self._version = training.steps, version
                 self._waiting.append(copy.deepcopy(trainer.policies()))
 
-    def save(self) -> None:
+    def on_checkpoint(self, training: Training) -> None:
         if self._waiting:
-            path = self._folder / f"step-{self._steps:012d}.safetensors"
+            path = checkpoints.path_at(training.folder, self._steps, HISTORY)
             checkpoints.write(path, {"history": self._waiting, "policies": {}})
             self._waiting = []
 
 
 def read_history(folder: Path) -> list[Checkpoint]:
-    files = sorted((folder / FOLDER).glob("step-*.safetensors"))
+    files = checkpoints.listed(folder, HISTORY).values()
     return [each for path in files for each in checkpoints.read(path)["history"]]

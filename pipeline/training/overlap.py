@@ -4,8 +4,8 @@ import contextlib
 import queue
 import threading
 
+from pipeline.data.seeds import derived_seed
 from pipeline.envs.protocol import Environment
-from pipeline.seeds import derived_seed
 from pipeline.training.asynchronous import Asynchronous, Link
 from pipeline.training.remote import RemoteCollector, Request, Segment
 from pipeline.training.trainer import Trainer

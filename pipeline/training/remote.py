@@ -5,25 +5,27 @@ It is sent a `Request`, and answers with a `Segment` of ticks. It shares nothing
 
 import copy
 import threading
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 
 from pipeline.algos.recording import RecordingActor
 from pipeline.data.arrays import Array
-from pipeline.data.episodes import StepInfo
+from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
-from pipeline.data.step import Actions, Step
 from pipeline.data.teams import TeamSpec
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Environment, Tick
 from pipeline.fast.acting import make_actor
+from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
-from pipeline.seeds import derived_seed
-from pipeline.self_play.remote import LeagueNews, RemoteLeague, Standings
-from pipeline.training.collector import Collector, Experience
+from pipeline.self_play.league import League
+from pipeline.self_play.opponents import Odds, OpponentPool
+from pipeline.training.actors import TrainingCollector
+from pipeline.training.collector import Experience
 from pipeline.training.settings import TeamRule
 
 #: A segment ends here even if no agent that learns has decided.
@@ -31,44 +33,53 @@ _MOST_TICKS = 1024
 
 
 @dataclass
-class Writes:
-    """What one tick does to one behaviour's table, in this order."""
-
-    abandoned: list[Array | None] = field(default_factory=list)
-    added: tuple[Step, StepInfo] | None = None
-    decided: tuple[Array, Actions, int, dict[str, Array]] | None = None
-
-
-class Outbox:
-    """Stands in for a learner's table, and keeps what is written for the trainer to repeat."""
-
-    def __init__(self, spec: BehaviorSpec, extra: tuple[str, ...]) -> None:
-        self.spec, self.extra, self.writes = spec, extra, Writes()
-
-    def abandon(self, slots: Array | None = None) -> None:
-        self.writes.abandoned.append(slots)
-
-    def add(self, step: Step, info: StepInfo) -> slice:
-        self.writes.added = (step, info)
-        return slice(0)
-
-    def decide(self, slot: Array, actions: Actions, version: int = 0, **extra: Array) -> None:
-        self.writes.decided = (slot, actions[np.arange(len(slot))], version, extra)
-
-
-@dataclass
 class Blueprint:
     """What a collector makes a behaviour's recording actor from."""
 
-    spec: BehaviorSpec
     policy: Policy  # on the CPU
-    recording: RecordingActor  # with an outbox for its table, and with no actor yet
+    recording: RecordingActor  # with no actor yet
 
     @classmethod
-    def of(cls, recording: RecordingActor) -> "Blueprint":
-        table, policy, bare = recording.table, recording.actor.policy, copy.copy(recording)
-        vars(bare).update(table=Outbox(table.spec, table.extra), actor=None)
-        return cls(table.spec, copy.deepcopy(policy).cpu(), copy.deepcopy(bare))
+    def of(cls, recording: RecordingActor) -> Self:
+        bare = copy.copy(recording)
+        del bare.actor
+        return cls(copy.deepcopy(recording.actor.policy).cpu(), copy.deepcopy(bare))
+
+
+@dataclass
+class Standings:
+    """Who learns, and who can be drawn. An opponent's player is sent to a collector only once."""
+
+    team: int
+    teams: list[int]
+    odds: dict[str, Odds]
+    players: dict[str, dict[int, Player]]
+
+    @classmethod
+    def of(
+        cls, league: League, pools: Mapping[str, OpponentPool], sent: Mapping[str, set[int]]
+    ) -> Self:
+        players = {
+            name: {n: copy.deepcopy(pool.player(n)) for n in pool.drawable - sent.get(name, set())}
+            for name, pool in pools.items()
+        }
+        odds = {name: pool.odds() for name, pool in pools.items()}
+        return cls(league.team, list(league.members), odds, players)
+
+
+@dataclass
+class SentOpponents:
+    """One behaviour's, as a collector has been sent them."""
+
+    odds: Odds
+    players: dict[int, Player]
+    rng: np.random.Generator
+
+    def draw(self) -> int:
+        return self.odds.draw(self.rng)
+
+    def player(self, number: int) -> Player:
+        return self.players[number]
 
 
 @dataclass
@@ -87,15 +98,8 @@ class Request:
 
 
 @dataclass
-class PlayedTick:
-    experience: Experience
-    writes: dict[str, Writes]
-    news: LeagueNews
-
-
-@dataclass
 class Segment:
-    ticks: list[PlayedTick]
+    ticks: list[Experience]
     steps: int
     #: The environment's behaviours, and the same with teams in place of their members, if new.
     specs: tuple[dict[str, BehaviorSpec], dict[str, BehaviorSpec]] | None
@@ -108,10 +112,10 @@ def weights_of(policy: Policy) -> list[torch.Tensor]:
 
 class RemoteCollector:
     def __init__(self, env: Environment, may_team: TeamRule, seed: int) -> None:
-        self._league, self._seed = RemoteLeague(derived_seed(seed, "league")), seed
-        self._collector = Collector(env, may_team.settings.env, self._league, may_team)
+        self._collector, self._seed = TrainingCollector(env, may_team), seed
+        self._rng = np.random.default_rng(derived_seed(seed, "league"))
+        self._players: dict[str, dict[int, Player]] = {}  # each behaviour's opponents
         self._weights: dict[str, list[Array]] = {}  # views of each policy's own
-        self._parameters: Parameters = {}
         self._told: tuple[set[str], set[str]] = (set(), set())
         self._waiting: Tick | None = None  # for the trainer to send a new behaviour's blueprint
         self._declared = False
@@ -119,25 +123,26 @@ class RemoteCollector:
 
     def play(self, request: Request) -> Segment:
         self._follow(request)
-        collector, ticks, steps = self._collector, list[PlayedTick](), 0
+        collector, ticks, steps = self._collector, list[Experience](), 0
         while steps < request.steps and len(ticks) < _MOST_TICKS and not self.stopping.is_set():
-            tick = self._waiting = self._waiting or collector.advance(lambda: self._parameters)
+            tick = self._waiting = self._waiting or collector.advance()
             if self._new_specs() or collector.teams.specs.keys() - collector.actors.keys():
                 break
             self._waiting = None
-            collector.check(tick)
             # Copies, since a game may write into its arrays again before the trainer reads them.
             tick.steps = {name: step[np.arange(len(step))] for name, step in tick.steps.items()}
             experience = collector.observe(tick, request.tag)
-            collector.act(experience.reports)
-            writes = {name: self._take(actor.table) for name, actor in collector.actors.items()}
-            steps += sum(len(each.decided[0]) for each in writes.values() if each.decided)
-            news, self._league.news = self._league.news, LeagueNews()
-            ticks.append(PlayedTick(experience, writes, news))
+            collector.matchmaker.draw()
+            collector.act(experience, collector.decide)
+            for observed in experience.behaviors.values():
+                if record := observed.decided:
+                    record.actions = record.actions[np.arange(len(record.slot))]
+                    steps += len(record.slot)
+            ticks.append(experience)
         if specs := self._new_specs():
             self._told = (set(specs[0]), set(specs[1]))
         in_play = collector.matchmaker.opponents_in_play
-        playing = {name: in_play(name) for name in request.standings.pools}
+        playing = {name: in_play(name) for name in request.standings.odds}
         return Segment(ticks, steps, specs, playing)
 
     def _follow(self, request: Request) -> None:
@@ -155,15 +160,23 @@ class RemoteCollector:
         for name, published in request.behaviors.items():
             vars(collector.actors[name]).update(published)
         collector.finished = request.finished
-        self._league.follow(request.standings, collector.matchmaker.opponents_in_play)
+        self._follow_league(request.standings)
         if request.parameters is not None:
-            self._parameters = request.parameters
             collector.env.set_parameters(request.parameters)
         if request.reset:
             collector.actions = self._waiting = None
 
+    def _follow_league(self, standings: Standings) -> None:
+        matchmaker = self._collector.matchmaker
+        matchmaker.follow(standings.team, standings.teams)
+        for name, odds in standings.odds.items():
+            players = self._players.get(name, {}) | standings.players[name]
+            kept = {odds.latest, *odds.anchors, *odds.others} | matchmaker.opponents_in_play(name)
+            self._players[name] = {number: players[number] for number in kept & players.keys()}
+            matchmaker.opponents[name] = SentOpponents(odds, self._players[name], self._rng)
+
     def _add(self, name: str, blueprint: Blueprint) -> None:
-        collector, spec, policy = self._collector, blueprint.spec, blueprint.policy
+        collector, spec, policy = self._collector, blueprint.recording.spec, blueprint.policy
         if isinstance(spec, TeamSpec) and name not in collector.teams.specs:
             collector.teams.add(spec)  # Another collector has found it, or a checkpoint had it.
             collector.actions = self._waiting = None
@@ -176,9 +189,3 @@ class RemoteCollector:
         both = (self._collector.env.specs, self._collector.teams.specs)
         known = both[0].keys() == self._told[0] and both[1].keys() == self._told[1]
         return None if known else (dict(both[0]), dict(both[1]))
-
-    @staticmethod
-    def _take(outbox: Any) -> Writes:
-        writes: Writes = outbox.writes
-        outbox.writes = Writes()
-        return writes

@@ -10,9 +10,9 @@ import torch
 from pipeline.data.teams import TeamSpec, spec_from_plain
 from pipeline.envs.protocol import ChecksParameters, Environment
 from pipeline.errors import PipelineError
-from pipeline.persistence.checkpoints import Checkpoint
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.training.actors import TrainingCollector
 from pipeline.training.behavior import Behavior
-from pipeline.training.collector import Collector
 from pipeline.training.trainer import Trainer
 
 #: With up to this many copies of a game, a trip to the GPU costs more than acting on the CPU.
@@ -37,9 +37,13 @@ class Rollout:
         """Give the trainer one tick of one collector, and let the learners update."""
         raise NotImplementedError
 
-    def add_new_behaviors(self, checkpoint: Checkpoint | None = None) -> None:
-        """Those of the checkpoint, and those that the environment has declared by now."""
-        raise NotImplementedError
+    @property
+    def starts_afresh(self) -> bool:
+        """Whether the first tick is a reset, which adds no step."""
+        return True
+
+    def add_new_behaviors(self) -> None:
+        """Those that the environment has declared by now, if this process can ask it."""
 
     def go_to(self, levels: dict[str, int]) -> None:
         """Move to these lessons, if any, and give the environment the parameters in force."""
@@ -60,8 +64,12 @@ class Rollout:
         return trainer.policies() | states | {"specs": specs, "random": random}
 
     def restore(self, checkpoint: Checkpoint, same_game: bool) -> None:
-        """After `add_new_behaviors(checkpoint)`. Without `same_game`, episodes begin again."""
+        """Go on from the checkpoint. Without `same_game`, episodes begin again."""
         trainer = self.trainer
+        trainer.same_game = same_game
+        for name, plain in checkpoint["specs"].items():
+            trainer.add(name, spec_from_plain(plain), fresh=False)
+        self.add_new_behaviors()
         trainer.load_state_dict(checkpoint["trainer"])
         self._restore_collector(checkpoint["collector"], same_game)
         torch.set_rng_state(checkpoint["random"]["cpu"])
@@ -85,70 +93,78 @@ class Rollout:
 class Lockstep(Rollout):
     """One collector and the trainer take turns on one thread.
 
-    They share each table and each policy, so nothing is copied, and a seed repeats. A checkpoint
+    They share each policy, so nothing is copied, and a seed repeats. A checkpoint
     holds all that decides what happens next.
     """
 
     def __init__(self, trainer: Trainer, env: Environment) -> None:
         super().__init__(trainer, env)
-        self.collector = Collector(env, trainer.settings.env, trainer.league, trainer.may_team)
+        self.collector = TrainingCollector(env, trainer.may_team)
         self._on_the_cpu: dict[str, int] = {}  # policies that act as a copy, with its version
+
+    @property
+    def starts_afresh(self) -> bool:
+        return self.collector.actions is None
 
     def tick(self) -> None:
         trainer, collector, curriculum = self.trainer, self.collector, self.trainer.curriculum
+        matchmaker, seconds = collector.matchmaker, trainer.seconds
         began = time.perf_counter()
-        tick = collector.advance(curriculum.parameters)
+        if collector.actions is None:
+            self.env.set_parameters(curriculum.parameters())
+        tick = collector.advance()
         if (
             not trainer.seen.issuperset(self.env.specs)
             or collector.teams.specs.keys() - trainer.behaviors
         ):
             self.add_new_behaviors()
-        collector.check(tick)
-        stepped = time.perf_counter()
+        stepped, updating = time.perf_counter(), seconds["Update"]
 
         self.consistent = False
-        learning = {name: b for name, b in trainer.behaviors.items() if not b.learner.finished}
-        collector.finished = trainer.behaviors.keys() - learning
+        collector.finished = {name for name, b in trainer.behaviors.items() if b.learner.finished}
+        matchmaker.follow(trainer.league.team, trainer.league.members)
         experience = collector.observe(tick, curriculum.tag)
-        changed, must_reset = trainer.receive(experience)
+        changed, must_reset = trainer.take(experience, matchmaker.opponents_in_play)
         if changed:
             self.env.set_parameters(curriculum.parameters())
-        observed = time.perf_counter()
-
-        for name, behavior in learning.items():
-            behavior.learn()
-            vars(collector.actors[name]).update(behavior.learner.published())
-        for name, version in self._on_the_cpu.items():
-            if version != (learner := trainer.behaviors[name].learner).version:
-                collector.actors[name].actor.policy.load_state_dict(learner.policy.state_dict())
-                self._on_the_cpu[name] = learner.version
-        learnt = time.perf_counter()
-
+        self._update_actors()
+        matchmaker.draw()
         if not must_reset:
-            collector.act(experience.reports)
+            collector.act(experience, collector.decide)
+            trainer.record_actions(experience)
         self.consistent = True
-        trainer.seconds["Environment"] += stepped - began
-        trainer.seconds["Inference"] += observed - stepped + time.perf_counter() - learnt
-        trainer.seconds["Update"] += learnt - observed
 
-    def add_new_behaviors(self, checkpoint: Checkpoint | None = None) -> None:
-        teams = self.collector.teams
-        for name, plain in checkpoint["specs"].items() if checkpoint else ():
-            self.trainer.add(name, spec := spec_from_plain(plain), fresh=False)
-            if isinstance(spec, TeamSpec):
-                teams.add(spec)
+        seconds["Environment"] += stepped - began
+        seconds["Inference"] += time.perf_counter() - stepped - (seconds["Update"] - updating)
+
+    def add_new_behaviors(self) -> None:
+        trainer, collector, teams = self.trainer, self.collector, self.collector.teams
+        for name, behavior in trainer.behaviors.items():
+            if isinstance(behavior.spec, TeamSpec) and name not in collector.actors:
+                teams.add(behavior.spec)  # A checkpoint had it.
         teams.form_declared()
         if self.env.specs:
-            self.trainer.add_all(self.env.specs, teams.specs)
-        for name in self.collector.actors.keys() - self.trainer.behaviors.keys():
-            self.collector.remove(name)
+            trainer.add_all(self.env.specs, teams.specs)
+        for name in collector.actors.keys() - trainer.behaviors.keys():
+            collector.remove(name)
             self._on_the_cpu.pop(name, None)
-        for name, behavior in self.trainer.behaviors.items():
-            if name not in self.collector.actors:
+        for name, behavior in trainer.behaviors.items():
+            if name not in collector.actors:
                 policy = behavior.learner.policy
                 if self._acts_on_the_cpu(behavior):
                     policy, self._on_the_cpu[name] = copy.deepcopy(policy).cpu(), -1
-                self.collector.add(name, behavior.recording_actor(policy))
+                collector.add(name, behavior.recording_actor(policy))
+                if behavior.opponents:
+                    collector.matchmaker.opponents[name] = behavior.opponents
+
+    def _update_actors(self) -> None:
+        actors, behaviors = self.collector.actors, self.trainer.behaviors
+        for name, behavior in behaviors.items():
+            vars(actors[name]).update(behavior.learner.published())
+        for name, version in self._on_the_cpu.items():
+            if version != (learner := behaviors[name].learner).version:
+                actors[name].actor.policy.load_state_dict(learner.policy.state_dict())
+                self._on_the_cpu[name] = learner.version
 
     def _acts_on_the_cpu(self, behavior: Behavior) -> bool:
         """As a copy of a policy that learns on a GPU."""

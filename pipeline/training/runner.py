@@ -1,168 +1,181 @@
-"""The training loop, with what falls due between ticks: reports, evaluations and checkpoints."""
+"""The training loop: a tick, and then each callback."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
+from pipeline.data.metrics import SCORE
+from pipeline.data.state import Stateful
 from pipeline.errors import NotFiniteError, PipelineError, StoppedError
-from pipeline.files import write_json
-from pipeline.interrupts import Interrupts
-from pipeline.persistence import checkpoints
-from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.tracking.lookup import LATEST
-from pipeline.tracking.progress import progress
-from pipeline.tracking.run import Run
-from pipeline.training import findings
-from pipeline.training.evaluator import Evaluator
-from pipeline.training.history import History
-from pipeline.training.reporter import Listener, Reporter
+from pipeline.runs import checkpoints
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.folder import LATEST
+from pipeline.runs.run import Run
+from pipeline.system.interrupts import Interrupts
+from pipeline.training.callbacks import Callback
 from pipeline.training.rollout import Rollout
 from pipeline.training.settings import RunSettings
-from pipeline.training.steering import Steering
+from pipeline.training.steering import SteeringRequest, steer
 
 log = logging.getLogger(__name__)
 
 
-class Runner:
-    """Ticks a rollout until the run ends. However it ends, what was learnt is saved if sound."""
+class Runner(Stateful):
+    """Ticks a rollout until the run ends. However it ends, what was learnt is saved if sound.
+
+    It is the `Training` that callbacks are given.
+    """
+
+    saved = ("train_seconds", "first_behavior")
 
     def __init__(
-        self,
-        rollout: Rollout,
-        run: Run,
-        interrupts: Interrupts,
-        listeners: Sequence[Listener] = (),
+        self, rollout: Rollout, run: Run, interrupts: Interrupts, callbacks: Sequence[Callback]
     ) -> None:
-        self.rollout, self.run, self._interrupts = rollout, run, interrupts
-        self.trainer = rollout.trainer
-        self.reporter = Reporter(self.trainer, run, listeners)
-        self.evaluator = Evaluator(self.reporter)
-        self._findings = findings.Findings(self.trainer, run)
-        self._history, self._steering = (
-            History(self.trainer, run.folder),
-            Steering(rollout, run.folder),
-        )
-        self._saved_at, self._clock = time.monotonic(), 0.0
+        self.rollout, self.trainer, self.run = rollout, rollout.trainer, run
+        self._interrupts, self._callbacks = interrupts, callbacks
+        self.steps = self._steps_before = self.trainer.steps
+        self.train_seconds, self._clock = 0.0, 0.0
+        self.first_behavior: str | None = None  # one that reported while it was the only one
+        self._stopped = False
 
     @property
     def settings(self) -> RunSettings:
         return self.trainer.settings
 
     @property
+    def folder(self) -> Path:
+        return self.run.folder
+
+    @property
     def finished(self) -> bool:
-        best, target = self.evaluator.best, self.settings.evaluation.target
-        return self.trainer.finished or (best is not None and target is not None and best >= target)
+        return self._stopped or self.trainer.finished
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """The rollout has been restored already."""
-        self.reporter.load_state_dict(checkpoint["reporter"])
-        log.info("Resuming from step %s.", f"{self.trainer.steps:,}")
+        self.load_state_dict(checkpoint["reporter"])
+        for name, callback in self._stateful_callbacks().items():
+            if name in checkpoint["callbacks"]:
+                callback.load_state_dict(checkpoint["callbacks"][name])
+        log.info("Resuming from step %s.", f"{self.steps:,}")
         if self.trainer.finished:
             key = self.settings.budget_key
             log.info("It has finished training. A larger %s makes it go on.", key)
 
-    def train(self) -> None:
-        trainer, interrupts, first = self.trainer, self._interrupts, self.trainer.steps
+    def train(self, save_first: bool = False) -> None:
+        interrupts, first = self._interrupts, self.steps
+        running: list[Callback] = []  # those that have started, and have not yet ended
         try:
-            with progress(self.reporter.status) as show:
-                while not (self.finished or trainer.steps > first):
-                    self._tick()  # With nothing to lose yet, a signal does not wait.
-                    show()
-                with interrupts.deferred(lambda: self.rollout.consistent):
-                    while not self.finished:
-                        self._tick()
-                        show()
-                        self._steer()
-                        interrupts.handle(self.save)
-                    self.reporter.report_behaviors(final=True)
-                    self.reporter.report_run(trainer.steps)
-                    self.save()
+            for callback in self._callbacks:
+                callback.on_start(self)
+                running.append(callback)
+            if save_first:
+                self.save()
+            self._clock = time.perf_counter()
+            while not (self.finished or self.steps > first):
+                self._tick()  # With nothing to lose yet, a signal does not wait.
+            with interrupts.deferred(lambda: self.rollout.consistent):
+                while not self.finished:
+                    self._tick()
+                    interrupts.handle(self.save)
+                while running:
+                    running.pop(0).on_end(self, None)
+                self.save()
         except BaseException as error:
-            if isinstance(error, NotFiniteError):  # The updates before it may show why.
-                self._findings.check()
-            # In mid-tick, a NaN may be in the weights, and a forced stop may have broken anything.
-            sound = self.rollout.consistent or not isinstance(error, NotFiniteError | StoppedError)
-            if sound and trainer.steps > first:
-                with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
-                    self.save()
+            try:
+                while running:
+                    running.pop(0).on_end(self, error)
+            finally:
+                self._save_after(error, first)
             raise
-        if not first:
-            self.reporter.warn_about_untrained_behaviors()
+
+    def due(self, period: int) -> bool:
+        return period > 0 and self.steps // period > self._steps_before // period
+
+    def log(
+        self,
+        values: dict[str, float],
+        step: int | None = None,
+        behavior: str | None = None,
+        own: dict[str, float] | None = None,
+    ) -> None:
+        step, its_values = self.steps if step is None else step, values | (own or {})
+        if named := self._named(behavior, values, its_values):
+            self.run.metrics(named, step)
+        for callback in self._callbacks:
+            callback.on_metrics(self, behavior, its_values, step)
+
+    def steer(self, *overrides: str) -> None:
+        steer(self.rollout, self.run, SteeringRequest.of(overrides, self.settings))
+        self.log(self.trainer.curriculum.metrics())
 
     def save(self) -> None:
         with self._interrupts.deferred():
             self._save()
 
+    def stop(self) -> None:
+        self._stopped = True
+
     def _tick(self) -> None:
-        trainer, reporter, settings = self.trainer, self.reporter, self.settings
-        before, phase, opening = trainer.steps, trainer.curriculum.phase, not trainer.ticks
-        self._clock = time.perf_counter()
         self.rollout.tick()
-        steps = trainer.steps
-        self._count_time(steps)
-
-        def due(period: int) -> bool:
-            return bool(period) and steps // period > before // period
-
-        if (opening and not steps) or trainer.curriculum.phase != phase:
-            reporter.log(None, trainer.curriculum.metrics(), steps)
-        if steps > before:
-            finished = trainer.finished
-            reporter.report_behaviors(final=False)
-            self._history.note()
-            if due(findings.PERIOD) or finished:
-                self._findings.check()
-            if due(settings.summary_freq):
-                reporter.report_run(steps - steps % settings.summary_freq)
-            final = finished and settings.evaluation.final_episodes  # That one is longer.
-            if due(settings.evaluation.interval) and not final:
-                self._evaluate(steps - steps % settings.evaluation.interval)
-            overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
-            if (overdue or due(settings.checkpoint_interval)) and not finished:
-                self.save()
-        self._count_time(steps)
-
-    def _steer(self) -> None:
-        for answer, request in self._steering.requests():
-            try:
-                text = self._steering.apply(request["changes"], request["lessons"])
-            except PipelineError as error:
-                write_json(answer, {"refused": True, "text": str(error)})
-                continue
-            log.info("Steered. %s", text)
-            if request["changes"] or request["lessons"]:
-                self.run.reconfigure(self.settings.plain(), request["command"])
-                self.reporter.log(None, self.trainer.curriculum.metrics(), self.trainer.steps)
-            self.save()
-            write_json(answer, {"refused": False, "text": text})
-
-    def _count_time(self, steps: int) -> None:
+        self._steps_before, self.steps = self.steps, self.trainer.steps
         before, self._clock = self._clock, time.perf_counter()
-        if steps:  # Waiting for a game to connect is not training.
-            self.reporter.train_seconds += self._clock - before
+        if self.steps:  # Waiting for a game to connect is not training.
+            self.train_seconds += self._clock - before
+        for callback in self._callbacks:
+            callback.on_tick(self)
 
-    def _evaluate(self, step: int) -> None:
-        began, settings = time.perf_counter(), self.settings.evaluation
-        self.rollout.wait()  # Copies of some games share their random numbers.
-        evaluation = self.evaluator.evaluate(settings.episodes, "evaluation")
-        self.evaluator.record(evaluation, step)
-        if self.finished and not self.trainer.finished:
-            log.info("Reached evaluation.target (%g) with %s.", settings.target, evaluation)
-        seconds = self.trainer.seconds
-        seconds["Evaluation"] = seconds.get("Evaluation", 0.0) + time.perf_counter() - began
+    def _named(
+        self, behavior: str | None, values: dict[str, float], its_values: dict[str, float]
+    ) -> dict[str, float]:
+        """With several behaviours, names begin with the behaviour's. No curve changes its name.
+
+        A run that is one team also has plain names, so that it overlays a run of one behaviour.
+        """
+        trainer = self.trainer
+        if not behavior or len(trainer.team_of) == 1:
+            self.first_behavior = behavior or self.first_behavior
+            return values
+        prefixed = {f"{behavior}/{key}": value for key, value in its_values.items()}
+        plain = {key: value for key, value in values.items() if key != SCORE}  # That is the run's.
+        if len(trainer.behaviors) == 1:
+            one_each = trainer.settings.env and not trainer.settings.env.share_policy
+            named = {} if one_each else prefixed
+            return named | plain if behavior == min(trainer.team_of) else named
+        if behavior == self.first_behavior:
+            return plain | {f"{behavior}/{key}": values[key] for key in values.keys() & {SCORE}}
+        return prefixed
+
+    def _stateful_callbacks(self) -> dict[str, Callback]:
+        """By the name of each one's class, and its number among those of that class."""
+        named: dict[str, Callback] = {}
+        for callback in self._callbacks:
+            if callback.saved:
+                earlier = sum(type(each) is type(callback) for each in named.values())
+                named[f"{type(callback).__qualname__} {earlier}"] = callback
+        return named
+
+    def _save_after(self, error: BaseException, first: int) -> None:
+        # In mid-tick, a NaN may be in the weights, and a forced stop may have broken anything.
+        sound = self.rollout.consistent or not isinstance(error, NotFiniteError | StoppedError)
+        if sound and self.trainer.steps > first:
+            with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
+                self.save()
 
     def _save(self) -> None:
-        trainer, reporter, folder = self.trainer, self.reporter, self.run.folder
+        trainer, folder = self.trainer, self.folder
         path = checkpoints.path_at(folder, trainer.steps)
-        rest = {"reporter": reporter.state_dict(), "settings": self.settings.plain()}
-        self._history.save()
+        rest = {
+            "reporter": self.state_dict(),
+            "callbacks": {name: c.state_dict() for name, c in self._stateful_callbacks().items()},
+            "settings": self.settings.plain(),
+        }
         checkpoints.write(path, self.rollout.checkpoint() | rest)
         checkpoints.prune(folder, trainer.steps, self.settings.keep_checkpoints)
-        self._saved_at = time.monotonic()
         self.run.artifact(path, LATEST)
         self.run.summarise(
-            steps=trainer.steps, ticks=trainer.ticks, train_seconds=reporter.train_seconds
+            steps=trainer.steps, ticks=trainer.ticks, train_seconds=self.train_seconds
         )
-        for listener in reporter.listeners:
-            listener.on_checkpoint(trainer)
+        for callback in self._callbacks:
+            callback.on_checkpoint(self)

@@ -13,12 +13,11 @@ from pipeline.algos.settings import AlgoSettings, AnyAlgoSettings
 from pipeline.curriculum.settings import CurriculumSettings
 from pipeline.envs.protocol import AnyEnvSettings
 from pipeline.errors import PipelineError
-from pipeline.nested import merged
-from pipeline.settings import Count, Natural, Positive, Settings, invalid
-from pipeline.tracking.run import TrackingSettings
+from pipeline.settings.base import Conflict, Count, Initial, Natural, Positive, Settings, invalid
+from pipeline.settings.nested import Block, flattened, merged, within
+from pipeline.tracking.live import TrackingSettings
 
 log = logging.getLogger(__name__)
-_MAX_LAG = 0.5
 
 
 class EvaluationSettings(Settings):
@@ -38,9 +37,9 @@ class EvaluationSettings(Settings):
 
 
 class RaySettings(Settings):
-    address: str | None = None
-    collectors: Count | None = None
-    cpus: Positive = 1.0
+    address: str | None
+    collectors: Count | None
+    cpus: Positive
 
 
 class RunSettings(Settings):
@@ -58,24 +57,25 @@ class RunSettings(Settings):
 
     seed: Annotated[int, Field(ge=0, lt=2**31)]
     max_steps: Count
-    max_ticks: Count | None = None
+    max_ticks: Count | None
     summary_freq: Count
     checkpoint_interval: Count
     checkpoint_minutes: Positive
     keep_checkpoints: Natural
-    init_from: str | None
-    continue_from: str | None = None
+    fork: str | None
+    init_from: Initial[str | None]
+    continue_from: str | None
     demos: str | None
     experiment: Annotated[str, Field(min_length=1, max_length=250)]
     run_name: Annotated[str, Field(min_length=1, max_length=250)] | None
     output_dir: Path
     device: str
     threads: Count | None
-    # These have defaults, since the first release's runs do not name them.
-    fast_paths: bool = True
-    rollout: Literal["lockstep", "overlap", "ray"] = "lockstep"
-    max_lag: Positive = _MAX_LAG
-    ray: RaySettings = RaySettings()
+    fast_paths: bool
+    rollout: Literal["lockstep", "overlap", "ray"]
+    max_lag: Positive
+    ray: RaySettings
+    callbacks: tuple[str, ...] | None
     evaluation: EvaluationSettings
     tracking: TrackingSettings
     algo: AnyAlgoSettings | None
@@ -130,13 +130,13 @@ class RunSettings(Settings):
             raise invalid("rollout", "offline bc plays no game. Use lockstep.")
         if self.rollout == "ray" and self.env and (obstacle := self.env.obstacle_to_copies):
             raise invalid("rollout", f"each of Ray's collectors starts its own game, {obstacle}.")
-        if self.rollout != "ray" and self.ray != RaySettings():
-            raise invalid("ray", "only rollout=ray reads these.")
-        if self.rollout == "lockstep" and self.max_lag != _MAX_LAG:
-            raise invalid("max_lag", f"lockstep has no lag. Keep {_MAX_LAG}, or set rollout.")
         if self.env is None and not self.demos:
             raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
         return self
+
+    @classmethod
+    def is_incidental(cls, key: str) -> bool:
+        return within(key, cls.incidental)
 
     @property
     def algos(self) -> list[AlgoSettings]:
@@ -157,6 +157,47 @@ class RunSettings(Settings):
     @property
     def budget_key(self) -> str:
         return "max_ticks" if self.max_ticks else "max_steps"
+
+    def why_unread(self, key: str) -> str | None:
+        if within(key, ["ray"]) and self.rollout != "ray":
+            return "only rollout=ray reads these."
+        if key == "max_lag" and self.rollout == "lockstep":
+            return "lockstep has no lag. Leave it out, or set rollout."
+        if key == "max_lag" and all(algo.off_policy for algo in self.algos):
+            return f"only on-policy learners read this, and {self.algos[0].name} is not one."
+        if within(key, ["env.difficulty"]) and not self.curriculum.auto:
+            return "only curriculum=auto reads this. Add that, or leave it out."
+        name = key.removeprefix("env.kwargs.")
+        if self.env and name != key and name in self.curriculum.names:
+            where, hardest = self.curriculum.hardest(name)
+            if hardest != self.env.kwargs.get(name):
+                return f"'{name}' is set in two places. Leave this out, or change {where}."
+        return None
+
+    def refuse_conflicts(self, earlier: Block, trained: Sequence[str], has_team: bool) -> None:
+        """Unless these settings can go on from a checkpoint of the `trained` behaviours."""
+        apart = {key: value for key, value in earlier.items() if key not in ("algo", "behaviors")}
+        conflicts: list[Conflict] = list(self.conflicts(apart))
+        for name in trained:
+            where = f"behaviors.{name}." if name in self.behaviors else "algo."
+            before = earlier["behaviors"].get(name, earlier["algo"])
+            conflicts += self.algo_for(name).conflicts(before, where)
+        if conflicts:
+            raise PipelineError(str(min(conflicts, key=lambda conflict: conflict.key)))
+        if has_team and earlier["env"].get("groups") != self.plain()["env"].get("groups"):
+            raise PipelineError(
+                "env.groups has changed, which would break up the run's team. Start a new run "
+                "with init_from=RUN."
+            )
+
+    def has_task_of(self, other: Block) -> bool:
+        """Whether scores under the `other` settings compare with those under these."""
+        keys = (*self.task_keys, "curriculum", "evaluation.deterministic")
+        ours, theirs = (
+            {key: value for key, value in flattened(each).items() if within(key, keys)}
+            for each in (self.plain(), other)
+        )
+        return ours == theirs
 
     def obstacle_to_team(self, behaviors: Sequence[str]) -> str | None:
         """Why these cannot have one learner. Their budgets and networks' sizes may differ."""

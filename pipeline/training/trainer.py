@@ -1,43 +1,37 @@
 """Learning: the trainer holds the run's learners, its curriculum and its league."""
 
 import logging
-import sys
-from collections.abc import Mapping
-from functools import partial
+import time
+from collections.abc import Callable, Mapping
 from statistics import fmean
 
 import numpy as np
 import torch
 
-from pipeline.algos.base import Learner, LearnerContext
+from pipeline.algos.base import Learner
 from pipeline.algos.settings import AlgoSettings
 from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.metrics import MetricAccumulator
+from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
-from pipeline.data.teams import TeamSpec, members_of
+from pipeline.data.state import Stateful
 from pipeline.errors import PipelineError, choices
 from pipeline.fast.learners import accelerate
 from pipeline.fast.threads import choose_threads
 from pipeline.nets.encoders import encoder_that_fits
-from pipeline.nets.export import to_onnx
-from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
-from pipeline.nets.teams import player_for, policies_of
-from pipeline.persistence import mlagents_runs
-from pipeline.persistence.checkpoints import Checkpoint
-from pipeline.persistence.sources import is_from_mlagents, load_player
-from pipeline.seeds import derived_seed
+from pipeline.nets.teams import policies_of
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.sources import SourceReader
 from pipeline.self_play.league import League
-from pipeline.self_play.opponents import OpponentPool
-from pipeline.settings import locate
-from pipeline.state import Stateful
 from pipeline.training import machine
 from pipeline.training.behavior import Behavior
+from pipeline.training.build import Builder
 from pipeline.training.collector import Experience
 from pipeline.training.settings import RunSettings, TeamRule
-from pipeline.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
+
 _RECENT_EPISODES = 100
 
 
@@ -46,8 +40,8 @@ class Trainer(Stateful):
 
     saved = ("behaviors", "curriculum", "league", "metrics", "ticks", "seconds")
 
-    def __init__(self, settings: RunSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: RunSettings, sources: SourceReader) -> None:
+        self.settings, self._sources = settings, sources
         machine.configure(settings)
         self.behaviors: dict[str, Behavior] = {}  # A team of several is one entry.
         self.curriculum = Curriculum(settings.curriculum, derived_seed(settings.seed, "curriculum"))
@@ -60,6 +54,7 @@ class Trainer(Stateful):
         self.seen: set[str] = set()  # the behaviours that the environment has declared
         self._restored: dict[str, str] = {}  # the part of `team_of` that a checkpoint gave
         self._helper_has_work = True
+        self.same_game = True  # whether the settings of `env` are those of the checkpoint
 
     @property
     def steps(self) -> int:
@@ -109,28 +104,53 @@ class Trainer(Stateful):
             "phase": self.curriculum.phase,
         }
 
-    def receive(self, experience: Experience) -> tuple[bool, bool]:
-        """Returns whether the environment's parameters change, and whether it must be reset."""
+    def take(self, experience: Experience, in_play: Callable[[str], set[int]]) -> tuple[bool, bool]:
+        """Apply one tick of one collector, and let the learners update if it is time to.
+
+        `in_play` gives a behaviour's opponents that are in mid-game. Returns whether the
+        environment's parameters change, and whether it must be reset.
+        """
         curriculum, phase = self.curriculum, self.curriculum.phase
+        learning = {name: b for name, b in self.behaviors.items() if not b.learner.finished}
+        for name, slots in experience.lost.items():
+            self.behaviors[name].learner.table.abandon(slots)
         for statistic in experience.statistics:
             self.metrics.add(statistic.name, statistic.values, statistic.aggregation)
             curriculum.record_statistic(statistic)
-        for game in experience.games:
+        for game in self.league.take(experience.league, in_play):
             if curriculum.counts(game.arena):
                 curriculum.record("elo", game.behavior, np.array([game.elo]))
                 curriculum.record("win_rate", game.behavior, np.array([float(game.result == 1)]))
-        for name, report in experience.reports.items():
-            if (episodes := self.behaviors[name].receive(report)) is not None:
+
+        for name, observed in experience.behaviors.items():
+            behavior, step, info = self.behaviors[name], observed.step, observed.info
+            if name not in learning:
+                observed.stored = None
+                behavior.learner.table.abandon()
+            if (episodes := behavior.receive(observed)) is not None:
                 curriculum.record_episodes(name, episodes)
-                self.behaviors[name].evidence.score(episodes, report.step, report.info, phase)
-            for member, rows in self.behaviors[name].ended_members(report).items():
-                curriculum.record_member(member, rows, report.step, report.info)
-            curriculum.begin(report.step, report.info, report.tag)
+                behavior.evidence.score(episodes, step, info, phase)
+            for member, rows in behavior.ended_members(observed).items():
+                curriculum.record_member(member, rows, step, info)
+            curriculum.begin(step, info, observed.tag)
         self.ticks += experience.ticks
         changes = curriculum.advance(self.progress)
         if curriculum.phase != phase:
             log.info("Step %s: %s.", f"{self.steps:,}", "; ".join(self.lessons()))
+
+        began = time.perf_counter()
+        for behavior in learning.values():
+            behavior.learn()
+        self.seconds["Update"] += time.perf_counter() - began
+        self.league.change_team()
         return changes
+
+    def record_actions(self, experience: Experience) -> None:
+        """Complete the rows that `take` stored, now that their agents have acted."""
+        for name, observed in experience.behaviors.items():
+            if observed.stored and (record := observed.decided):
+                table = self.behaviors[name].learner.table
+                table.decide(record.slot, record.actions, record.version, **record.extra)
 
     @property
     def may_team(self) -> TeamRule:
@@ -163,7 +183,7 @@ class Trainer(Stateful):
         for name, spec in specs.items():
             if name not in self.seen:
                 log.info("%s", _opening_lines(name, spec, settings.algo_for(name)))
-            if name in known and (difference := known[name].difference(spec)):
+            if name in known and (difference := self._difference(known[name], spec)):
                 raise PipelineError(
                     f"'{name}' has changed since its checkpoint ({difference}). Use init_from to "
                     "keep the weights that still fit."
@@ -177,91 +197,42 @@ class Trainer(Stateful):
     def add(self, name: str, spec: BehaviorSpec, fresh: bool) -> None:
         """A behaviour or a team. One that is not `fresh` is about to be restored."""
         settings = self.settings
-        algos = {member: settings.algo_for(member) for member in members_of(name, spec)}
-        seed, folder = derived_seed(settings.seed, "behavior", name), settings.output_dir
-
-        def load(source: str, deterministic: bool = False) -> Player:
-            def make(behavior: str, own: BehaviorSpec) -> Player:
-                own_seed = derived_seed(seed, "player", *[behavior] * (behavior != name))
-                return load_player(source, behavior, own, folder, own_seed, deterministic)
-
-            return player_for(name, spec, make)
-
-        first = next(iter(algos))
-        device = machine.choose_device(settings.device, members_of(name, spec)[first], algos[first])
-        torch.manual_seed(seed)
-        budget = sys.maxsize if settings.max_ticks else settings.max_steps
-        context = LearnerContext(
-            spec,
-            seed,
-            device,
-            sum(each.max_steps or budget for each in algos.values()),
-            settings.demos,
-            partial(load, deterministic=True),
-            self._tick_progress,
-            {behavior: each.network for behavior, each in algos.items()},
-        )
-        algo = self._for_a_team(spec) if isinstance(spec, TeamSpec) else algos[name]
-        actor_seed, target = context.new_seed(), locate(algo.target)
-        is_learner = isinstance(target, type) and issubclass(target, Learner)
-        learner: Learner = (target.build if is_learner else target)(algo, context)
-        for member, policy in policies_of(name, learner.policy).items():
-            if member not in algos:
-                raise PipelineError(f"{algo.target} must use context.new_policy to train a team.")
-            source = settings.continue_from or algos[member].init_from or settings.init_from
-            if fresh and source and member not in self.team_of:  # Or `_take_over` has it.
-                if settings.env and is_from_mlagents(source):
-                    mlagents_runs.check_images(policy.spec, settings.env.image_order)
-                if settings.continue_from and (unused := algos[member].init_from):
-                    log.warning("%s goes on from its own weights, not from %s.", member, unused)
-                before = learner.steps
-                warm_start(learner, name, member, source, folder, bool(settings.continue_from))
-                self.inherited_steps += learner.steps - before
-            to_onnx(policy)  # Better to fail now than after a night of training.
-        if len(algos) > 1:
-            log.info("%s are one team, with one critic and one score.", " and ".join(algos))
+        builder = Builder(settings, self._sources, name, spec)
+        learner, members = builder.learner(self._tick_progress), builder.algos
+        if fresh:
+            builder.load_weights(learner, but_for=self.team_of)  # `_take_over` has those.
+            self.inherited_steps += learner.steps
+        if len(members) > 1:
+            log.info("%s are one team, with one critic and one score.", " and ".join(members))
             self._take_over(name, learner)
         self._helper_has_work &= accelerate(learner)
 
-        behavior = self.behaviors[name] = Behavior(name, spec, learner, settings, actor_seed)
-        behavior.reported = learner.steps
-        trained = (
-            settings.continue_from,
-            settings.init_from,
-            *(a.init_from for a in algos.values()),
-        )
-        behavior.evidence.fresh = fresh and not any(trained)
-        self.team_of |= dict.fromkeys(algos, name)
-        self._restored |= {} if fresh else dict.fromkeys(algos, name)
-        if self_play := algo.self_play_settings:
-            pool_seed = derived_seed(seed, "roster")  # Another word would change every seed's run.
-            if fresh and settings.continue_from:
-                elo = mlagents_runs.status_of(settings.continue_from).get(name, {}).get("elo")
-                self_play = self_play.model_copy(
-                    update={"initial_elo": elo or self_play.initial_elo}
-                )
-            behavior.opponents = OpponentPool(self_play, learner.policy, load, pool_seed)
+        behavior = self.behaviors[name] = builder.behavior(learner)
+        own_sources = any(algo.init_from for algo in members.values())
+        is_trained = settings.continue_from or settings.init_from or own_sources
+        behavior.evidence.fresh = fresh and not is_trained
+        self.team_of |= dict.fromkeys(members, name)
+        if not fresh:
+            self._restored |= dict.fromkeys(members, name)
         policies = self.live_policies.values()
         weights = max(sum(p.numel() for p in policy.parameters()) for policy in policies)
         choose_threads(settings.threads, weights, self._helper_has_work)
 
-    def _for_a_team(self, spec: TeamSpec) -> AlgoSettings:
-        """The first member's settings, with every member's own encoders for the critic."""
-        if obstacle := self.settings.obstacle_to_team(spec.names):
-            raise PipelineError(
-                f"{' and '.join(spec.names)} were trained as one team, and now {obstacle}. Give "
-                "them the same settings, or start a new run with init_from."
-            )
-        algos = {member: self.settings.algo_for(member) for member in spec.names}
-        encoders = {
-            spec.sensor_name(member, sensor): target
-            for member, algo in algos.items()
-            for sensor, target in algo.network.encoders.items()
-        }
-        first = algos[spec.names[0]]
-        return first.model_copy(
-            update={"network": first.network.model_copy(update={"encoders": encoders})}
+    def _difference(self, trained: BehaviorSpec, found: BehaviorSpec) -> str | None:
+        """A policy keeps the range of its actions, so a setting that changes that is refused."""
+        if (difference := trained.difference(found)) or self.settings.env is None:
+            return difference
+        before, now = (
+            np.stack([each.middle - each.reach, each.middle + each.reach], 1)
+            for each in (trained.actions, found.actions)
         )
+        if np.allclose(before, now):
+            return None
+        difference = f"the actions' ranges were {before.tolist()}, and are now {now.tolist()}"
+        if not self.same_game:
+            return difference
+        log.warning("In the game, %s. The policy keeps its own; init_from changes it.", difference)
+        return None
 
     def _take_over(self, team: str, learner: Learner) -> None:
         """Members that played before they met keep their policies. Their critics are dropped."""

@@ -1,7 +1,6 @@
 """Starting a learner from another run: `init_from` and `continue_from`."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,24 +13,24 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import members_of, spec_from_plain
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.nets.teams import policies_of
-from pipeline.persistence.game_changes import assumptions
-from pipeline.persistence.sources import matching, read_source
-from pipeline.persistence.transfer import load_weights
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.game_changes import assumptions
+from pipeline.runs.sources import matching
+from pipeline.runs.transfer import load_weights
 
 log = logging.getLogger(__name__)
 
 
 def warm_start(
-    learner: Learner, team: str, behavior: str, source: str, output_dir: Path, going_on: bool
+    learner: Learner, team: str, behavior: str, checkpoint: Checkpoint, source: str, going_on: bool
 ) -> None:
     """Load one behaviour's policy, and say what was loaded. `team` is its learner's name.
 
-    The learner's other networks come with its first policy. If it is `going_on` from one of
-    ML-Agents' runs, so do the steps and the optimiser.
+    The learner's other networks come with its first policy. If it is `going_on` from the source,
+    so do the steps and the optimiser.
     """
     policies = policies_of(team, learner.policy)
     policy = policies[behavior]
-    checkpoint = read_source(source, output_dir, behavior, policy.spec)
     name = behavior if going_on else matching(checkpoint, behavior)
     if name not in checkpoint["policies"]:
         names = ", ".join(checkpoint["policies"])
@@ -52,8 +51,8 @@ def warm_start(
     alike = members_of(behavior, old_spec).keys() == policies.keys()  # Or their critic is no use.
     if isinstance(learner, SAC) and "critics" in saved:
         alike &= _load_reward_scale(learner, saved.get("reward_scale"), source)
-    for part, network in learner.networks().items() if behavior == next(iter(policies)) else ():
-        if part != "policy":
+    for part, network in learner.networks().items():
+        if part != "policy" and behavior == next(iter(policies)):
             offered = saved.get(part, {}) if alike else {}
             layers[part] = load_weights(network, offered, old_spec, learner.table.spec)
 
@@ -67,13 +66,8 @@ def warm_start(
             fresh.append("the optimiser")
     lines = [f"loaded: {', '.join(loaded) or 'nothing'}", f"fresh: {', '.join(fresh) or 'nothing'}"]
     lines += [f"assumed: {each}" for each in assumptions(its_spec, policy.spec)]
-    inexact = [*saved.get("inexact", ())]
-    for sensor in policy.spec.sensors if "inexact" in saved else ():
-        if sensor.name.endswith("-OneHot") and (sensor.dtype, sensor.shape[0]) == ("uint8", 1):
-            inexact.append(f"{sensor} has three times the value that ML-Agents trained it on")
-    lines += [
-        f"not exact: {each}. If that costs it, clone it (docs/switching.md)" for each in inexact
-    ]
+    for each in saved.get("inexact", ()):
+        lines.append(f"not exact: {each}. If that costs it, clone it (docs/switching.md)")
     log.info("%s from %s\n  %s", behavior, source, "\n  ".join(lines))
     _warn_about_other_settings(policy, old["network"], f"{behavior}: network setting", source)
 
@@ -122,7 +116,8 @@ def _load_adam(learner: Learner, saved: dict[str, Any] | None) -> bool:
 def _warn_about_other_settings(policy: Policy, old: dict[str, Any], who: str, source: str) -> None:
     own = policy.settings.plain()
     keys = ["hidden_units", "num_layers", "normalize"]
-    keys += ["vis_encode_type"] * any(sensor.kind == "image" for sensor in policy.spec.sensors)
+    if any(sensor.kind == "image" for sensor in policy.spec.sensors):
+        keys.append("vis_encode_type")
     for key in keys:
         if old[key] != own[key]:
             log.warning(

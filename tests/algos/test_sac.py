@@ -17,7 +17,7 @@ from pipeline.algos.reward_scale import RewardScale
 from pipeline.data.arrays import NONE
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
-from pipeline.persistence import checkpoints
+from pipeline.runs import checkpoints
 
 SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
 MEMORY = " algo.network.memory={memory_size:8,sequence_length:4} "

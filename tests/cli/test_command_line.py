@@ -14,8 +14,8 @@ import pytest
 from helpers import QUIET, ROOT, command, settings, train
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
-from pipeline.files import safe_name
-from pipeline.settings import CONF
+from pipeline.settings.defaults import CONF
+from pipeline.system.files import safe_name
 
 NEEDS = {
     "algo=bc": "demos=some.demo",

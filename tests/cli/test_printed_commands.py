@@ -11,17 +11,16 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from helpers import PLAYER, QUIET, SMALL, settings, toy
-from pipeline import shell
-from pipeline.cli.composing import compose
+from helpers import PLAYER, QUIET, SMALL, composed, settings, toy
+from pipeline.cli import learn
 from pipeline.cli.main import run
-from pipeline.cli.overrides import as_typed, normalised
 from pipeline.errors import PipelineError, StoppedError
-from pipeline.files import read_json
-from pipeline.mlagents import main as learn
-from pipeline.settings import CONF
+from pipeline.runs import journal
+from pipeline.settings.defaults import CONF
+from pipeline.settings.overrides import Override
 from pipeline.stages import ui
-from pipeline.tracking import journal
+from pipeline.system import shell
+from pipeline.system.files import read_json
 from pipeline.training.rollout import Lockstep
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs sh and the stand-in build")
@@ -76,17 +75,37 @@ def paste(line):
 )
 @pytest.mark.parametrize("key", ["output_dir", "resume", "run", "experiment", "init_from", "demos"])
 def test_a_path_or_a_name_comes_back_as_it_was_printed(key, text, home):
-    Path(text).mkdir()
-    (override,) = map(normalised, words(shell.command(program="", **{key: text})))
-    assert compose([override])[key] == text
-    assert normalised(as_typed(override)) == override
+    (word,) = words(shell.command(program="", **{key: text}))
+    assert composed(word)[key] == composed(str(Override.read(word)))[key] == text
 
 
 def test_commas_still_make_lists_and_sweeps_of_paths(home):
-    config = compose([normalised(f"players=[{home}/a@best, random,\\\\nas\\b]")])
-    assert config.players == [f"{home}/a@best", "random", r"\\nas\b"]
-    assert normalised("init_from=null,a,b") == "++init_from=null,'a','b'"
-    assert compose([normalised('output_dir="a, b"')]).output_dir == "a, b"
+    assert composed("players=[a@best, random,\\\\nas\\b]")["players"] == [
+        "a@best",
+        "random",
+        r"\\nas\b",
+    ]
+    assert composed(f'players=["{home}/a@best",random]')["players"] == [f"{home}/a@best", "random"]
+    assert [each.value for each in Override.read("init_from=null,a,b").options()] == [
+        None,
+        "a",
+        "b",
+    ]
+    assert composed('output_dir="a, b"')["output_dir"] == "a, b"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_comma_means_the_same_whichever_files_exist(exists):
+    if exists:
+        Path("a,b").mkdir()
+        Path("a, b").mkdir()
+    assert (
+        composed("players=[a,b]")["players"] == composed("players=[a, b]")["players"] == ["a", "b"]
+    )
+    assert composed("init_from=a, b")["init_from"] == "a, b"
+    assert composed("init_from='a,b'")["init_from"] == "a,b"
+    with pytest.raises(PipelineError, match="several values.*in quotes"):
+        composed("init_from=a,b")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from pipeline.demos.parsing import parse
 from pipeline.demos.reading import behavior_of, load_demonstrations
 from pipeline.demos.writing import DemoWriter
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
+from pipeline.system.files import read_json
 
 SPEC = BehaviorSpec(
     (

@@ -14,8 +14,8 @@ from helpers import SMALL, advance, environment, learner_of, recent_score, toy, 
 from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import TERMINATED, TRUNCATED, Actions
 from pipeline.data.table import Table
-from pipeline.envs.gym_vector import GymVector
-from pipeline.envs.spaces import Spaces
+from pipeline.envs.gym.spaces import Spaces
+from pipeline.envs.gym.vector import GymVector
 from pipeline.errors import PipelineError
 from pipeline.nets.players import RandomPlayer
 

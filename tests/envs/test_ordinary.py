@@ -9,7 +9,7 @@ from PIL import Image
 from test_environments import collect
 
 from helpers import SMALL, advance, environment, learner_of, recent_score, settings, train, trainer
-from pipeline.envs.masks import flat_mask
+from pipeline.envs.gym.masks import flat_mask
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
 from pipeline.evaluation.evaluation import random_players

@@ -13,14 +13,12 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import PLAYER, ROOT, build, settings, stage, start, values
+from helpers import PLAYER, ROOT, build, command_of, composed, settings, stage, start, values
 from pipeline.algos.sac import SACSettings
-from pipeline.cli.command import Command
-from pipeline.cli.composing import compose, plain
-from pipeline.cli.overrides import normalised
+from pipeline.cli.learn import run
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
-from pipeline.mlagents.main import run
+from pipeline.runs.folder import saved_config
+from pipeline.system.files import read_json
 
 FILE = """\
 behaviors:
@@ -55,7 +53,7 @@ def test_an_algorithm_that_ml_agents_lacks_gets_our_defaults(dry):
 
 def test_sac_in_a_trainer_file_or_a_released_run_has_the_papers_settings(dry):
     found = dry("behaviors: {Reach: {trainer_type: sac}}")["behaviors"]["Reach"]
-    stored = yaml.safe_load((ROOT / "tests/format_1/sac/config.yaml").read_bytes())["algo"]
+    stored = saved_config(ROOT / "tests/format_1/sac")["algo"]
     for block in (found, stored):
         sac = SACSettings.parse(block)
         assert (sac.policy_delay, sac.target_entropy, sac.scale_rewards) == (1, -1, False)
@@ -216,7 +214,7 @@ def test_a_file_of_hydras_has_the_same_limits_and_messages(text, message):
     Path("mine/curriculum").mkdir(parents=True)
     Path("mine/curriculum/a.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(PipelineError, match=f"a.yaml: .*{message}"):
-        compose(["curriculum=a"], "mine")
+        composed("curriculum=a", config_dir="mine")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +223,7 @@ def test_a_file_of_hydras_has_the_same_limits_and_messages(text, message):
 def test_a_file_of_hydras_keeps_its_header_however_it_was_saved(above, encoding):
     Path("mine/preset").mkdir(parents=True)
     Path("mine/preset/a.yaml").write_text(above + "# @package _global_\r\nseed: 7\r\n", encoding)
-    assert compose(["preset=a"], "mine").seed == 7
+    assert composed("preset=a", config_dir="mine")["seed"] == 7
 
 
 @pytest.mark.parametrize(
@@ -313,8 +311,7 @@ def test_to_hydra_gives_the_same_settings(more, dry):
     text = FILE + more + example[example.index("environment_parameters") :]
     direct = dry(text)
     run(["config.yaml", "--to-hydra", "conf"])
-    overrides = [normalised("preset=mlagents_config")]
-    through = Command.of(plain(compose(overrides, "conf")), overrides).settings
+    through = command_of("preset=mlagents_config", "conf").settings
     assert (
         through.plain()["env"] == direct["env"]
         and through.plain()["curriculum"] == direct["curriculum"]
@@ -347,7 +344,7 @@ def test_the_installed_script_finds_a_class_in_the_working_folder():
         " def receive(self, payload): ...\n def outgoing(self): return []"
     )
     Path("config.yaml").write_text(FILE.replace("500000", "50"), encoding="utf-8")
-    script = [sys.executable, "-P", "-c", "from pipeline.mlagents.main import main; main()"]
+    script = [sys.executable, "-P", "-c", "from pipeline.learn import main; main()"]
     flags = [f"--env={build()}", "--offline", "--side-channels", "own.Log"]
     subprocess.run([*script, "config.yaml", *flags], check=True)
     assert Path("made").exists()
@@ -414,8 +411,6 @@ def test_inference_plays_until_interrupted_and_changes_nothing():
     finally:
         process.kill()
     assert before == {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}
-
-
 
 
 @pytest.mark.parametrize("line", ["num_update: 0", "train_interval:", "train_interval: often"])

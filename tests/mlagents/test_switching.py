@@ -12,13 +12,13 @@ import torch
 import yaml
 
 from helpers import ROOT, build, learner_of, stage, trainer, values
+from pipeline.cli.learn import run
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.errors import PipelineError
-from pipeline.files import read_json, write_json
-from pipeline.mlagents.main import run
+from pipeline.mlagents import pt_files
 from pipeline.nets.export import to_onnx
 from pipeline.nets.policy import Policy
-from pipeline.persistence import mlagents_runs
+from pipeline.system.files import read_json, write_json
 from pipeline.tracking.store import connect, store_uri
 
 RUNS = ROOT / "tests" / "mlagents_runs"
@@ -44,7 +44,7 @@ def learn(name, *arguments, **changes):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_imported_policy_acts_as_its_own_model_does(name):
-    (saved,) = mlagents_runs.read(RUNS / name)["policies"].values()
+    (saved,) = pt_files.read(RUNS / name)["policies"].values()
     ours = onnxruntime.InferenceSession(to_onnx(Policy.from_checkpoint(saved)).SerializeToString())
     theirs, rng = (
         onnxruntime.InferenceSession(next((RUNS / name).glob("*.onnx"))),
@@ -76,7 +76,7 @@ def test_so_do_its_probabilities_for_each_image_encoder(name):
     session, rng = onnxruntime.InferenceSession(model.SerializeToString()), np.random.default_rng(0)
     obs = [rng.random((20, *each.shape[1:]), np.float32) for each in session.get_inputs()[:2]]
     feed = {"obs_0": obs[0], "obs_1": obs[1], "action_masks": np.ones((20, 4), np.float32)}
-    policy = Policy.from_checkpoint(mlagents_runs.read(RUNS / name)["policies"]["Recall"])
+    policy = Policy.from_checkpoint(pt_files.read(RUNS / name)["policies"]["Recall"])
     found = policy.step(list(map(torch.from_numpy, obs)), None)[0].log_softmax(1).detach()
     np.testing.assert_allclose(found, session.run([sampler.input[0]], feed)[0], atol=1e-5)
 
@@ -92,7 +92,7 @@ def test_resume_goes_on_with_no_dip_and_leaves_the_old_files_alone(said):
     learn("reach", "--run-id=reach", "--resume", max_steps=26500)
     assert "Resuming from step 26," in said.text and contents(old) == before
 
-    write_json(old / mlagents_runs.STATUS, {})  # As after a crash, which writes none.
+    write_json(old / pt_files.STATUS, {})  # As after a crash, which writes none.
     shutil.rmtree(new)
     learn("reach", "--run-id=reach", "--resume", "--lesson=goal_radius=narrow", max_steps=26000)
     assert "did not record its lesson of 'goal_radius'" in said.text
@@ -205,7 +205,7 @@ def test_import_brings_curves_settings_and_the_model_into_mlflow_and_can_be_resu
 
 def test_an_edited_lesson_is_honoured_once(said):
     learn("reach", max_steps=300)
-    status = Path("results/reach") / mlagents_runs.STATUS
+    status = Path("results/reach") / pt_files.STATUS
     edited = read_json(status)
     edited["goal_radius"]["lesson_num"] = 0
     write_json(status, edited)
@@ -228,8 +228,8 @@ def test_another_run_is_never_taken_for_the_continuation():
 def test_an_image_that_ml_agents_scrambled_is_not_silently_unscrambled():
     spec = BehaviorSpec((Sensor("grid", (3, 5, 5), "image", channels_last=True),), ActionSpec(1))
     with pytest.raises(PipelineError, match="'grid' with its channels scrambled.*order: chw"):
-        mlagents_runs.check_images(spec, "auto")
-    mlagents_runs.check_images(spec, "hwc")
+        pt_files.check_images(spec, "auto")
+    pt_files.check_images(spec, "hwc")
 
 
 def test_the_command_that_resumes_does_not_repeat_the_lesson(said):
@@ -248,7 +248,7 @@ def test_bots_of_a_continued_run_are_not_passed_off_as_easy(said):
 
 def test_a_released_status_with_a_parameter_that_is_gone_still_resumes():
     learn("reach", max_steps=100)
-    status = Path("results/reach") / mlagents_runs.STATUS
+    status = Path("results/reach") / pt_files.STATUS
     write_json(status, read_json(status) | {"gone": {"lesson_num": 1}})
     learn("reach", "--resume", max_steps=200)
     assert read_json(Path("results/reach/summary.json"))["steps"] >= 200

@@ -20,7 +20,7 @@ from pipeline.nets.distributions import Distribution
 from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import Normalizer
-from pipeline.persistence import checkpoints
+from pipeline.runs import checkpoints
 
 
 @pytest.fixture(autouse=True)

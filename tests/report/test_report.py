@@ -16,10 +16,10 @@ from scipy import stats
 
 from helpers import QUIET, SMALL, stage, train
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
 from pipeline.report import figures, statistics, tables
 from pipeline.report.grouping import label_runs
-from pipeline.report.writing import Report, ReportSettings
+from pipeline.report.writing import ReportPages, ReportSettings
+from pipeline.system.files import read_json
 from pipeline.tracking.history import RunHistory
 from pipeline.training.settings import RunSettings
 
@@ -41,7 +41,7 @@ def runs(algo, finals, task="Game", **params):
 
 def report(found, target=None, x="steps"):
     settings = ReportSettings(metric="Evaluation/Return", target=target, x=x)
-    return Report(label_runs(found, {}, RunSettings.task_keys), settings, [], {})
+    return ReportPages(label_runs(found, {}, RunSettings.task_keys), settings, [], {})
 
 
 def rows(path):

@@ -11,11 +11,11 @@ from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import TERMINATED, TRUNCATED
 from pipeline.errors import PipelineError
 from pipeline.evaluation.environments import EvalEnvFactory
-from pipeline.files import read_json
 from pipeline.nets.players import RandomPlayer
 from pipeline.self_play.opponents import LEARNER
 from pipeline.self_play.sides import Sides
 from pipeline.stages.tournament import fit_ratings
+from pipeline.system.files import read_json
 
 PLAY = SMALL + "algo.self_play={save_steps:200,swap_steps:100,team_change:400,window:3} "
 
@@ -62,8 +62,11 @@ def test_an_opponent_never_changes_in_mid_game_and_a_game_is_rated_once():
     made = trainer(f"env=soccer env.num_envs=8 env.kwargs.ticks=9 {PLAY} algo.self_play.anchors=[]")
     behavior, facing, original = made.behaviors["Soccer"], {}, made.collector.act
 
-    def act(reports):
-        step, entry, players = attrgetter("step", "info", "players")(reports["Soccer"])
+    def act(experience, decide):
+        step, entry = attrgetter("step", "info")(experience.behaviors["Soccer"])
+        players = made.collector.matchmaker.players["Soccer"][step.slot]
+        # An agent that has just ended has given its slot to the next game's.
+        players[: step.ended] = [facing[episode][1] for episode in entry.episode[: step.ended]]
         for episode, arena, player in zip(entry.episode, step.arena, players, strict=True):
             opponent = None if player == LEARNER else behavior.opponents.opponents.get(player)
             weight = opponent and opponent.player.policy.logits.bias.sum().item()
@@ -71,7 +74,7 @@ def test_an_opponent_never_changes_in_mid_game_and_a_game_is_rated_once():
             assert first[:2] == (arena, player) and (opponent is None or first[2] == weight)
         deciding = players[step.ended :].reshape(8, 2, 2)
         assert ((deciding == LEARNER).all(axis=2).sum(axis=1) == 1).all()
-        return original(reports)
+        return original(experience, decide)
 
     made.collector.act = act
     advance(made, 2000)

@@ -19,15 +19,16 @@ from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 import pipeline
 from helpers import QUIET, ROOT, SMALL, settings, stage, start, toy, train, wait_until, weights
-from pipeline.cli.command import Command
-from pipeline.cli.composing import compose, plain
-from pipeline.cli.overrides import normalised
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
-from pipeline.persistence import checkpoints
+from pipeline.runs import checkpoints
+from pipeline.runs.folder import run_folders
+from pipeline.runs.journal import curves
+from pipeline.runs.run import Identity
+from pipeline.settings.groups import Groups
+from pipeline.settings.overrides import Override
+from pipeline.stages.sync import sync
 from pipeline.stages.train import train as train_with
-from pipeline.tracking.journal import curves
-from pipeline.tracking.run import Identity
+from pipeline.system.files import read_json
 from pipeline.tracking.store import connect, store_uri
 from pipeline.tracking.uploader import follow
 from stores import assert_every_point_arrived_once, client_of, free_port, mlflow_server, runs_in
@@ -40,9 +41,7 @@ def original(tmp_path_factory):
     """A store with one run, whose best model is registered."""
     outputs = tmp_path_factory.mktemp("original") / "Zoë's runs, 100%"
     pipeline.train(*(QUIET + TINY).split(), output_dir=outputs)
-    overrides = [normalised("stage=sync"), normalised(f"output_dir={outputs}")]
-    command = Command.of(plain(compose(overrides)), overrides)
-    command.run(command.identity(""))
+    sync(run_folders(outputs), outputs)
     (run,) = runs_in(client := client_of(outputs))
     client.create_registered_model("echo")
     with pytest.MonkeyPatch.context() as patch:
@@ -64,8 +63,8 @@ def resume(folder, steps=1280):
     stage("stage=sync")
 
 
-def train_into(folder, listener, line=""):
-    train_with(settings(f"{TINY} {line}"), Identity(folder.name, "pipeline"), folder, [listener])
+def train_into(folder, callback, line=""):
+    train_with(settings(f"{TINY} {line}"), Identity(folder.name, "pipeline"), folder, [callback])
 
 
 def assert_whole(client, folder):
@@ -188,12 +187,10 @@ def test_a_checkpoint_alone_is_enough_to_go_on(folder):
 
 
 def test_a_killed_run_that_is_resumed_from_mlflow_alone_keeps_its_best_model(folder):
-    class Snapshot:
+    class Snapshot(pipeline.Callback):
         """Copies the folder as a SIGKILL after a checkpoint would leave it."""
 
-        def on_metrics(self, behavior, values, step): ...
-
-        def on_checkpoint(self, trainer):
+        def on_checkpoint(self, training):
             shutil.copytree("elsewhere", "outputs/killed", dirs_exist_ok=True)
 
     learnt = "algo.learning_rate=0.01 max_steps=2000 evaluation={interval:1500,episodes:64}"
@@ -230,12 +227,10 @@ def test_a_store_from_a_backup_catches_up(original, folder):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete an open file")
 def test_a_folder_that_is_deleted_in_mid_run_is_made_again(folder, said):
-    class Vandal:
-        def on_metrics(self, behavior, values, step):
+    class Vandal(pipeline.Callback):
+        def on_metrics(self, training, behavior, values, step):
             if step == 320 and behavior:
                 shutil.rmtree(doomed)
-
-        def on_checkpoint(self, trainer): ...
 
     train_into(doomed := folder.with_name("doomed"), Vandal())
     assert "was deleted" in said.text and (doomed / "config.yaml").exists()
@@ -328,12 +323,12 @@ def test_ray_workers_get_the_store_and_its_credentials_and_no_file_does(monkeypa
     pytest.importorskip("hydra_plugins.hydra_ray_launcher")
     from omegaconf import OmegaConf
 
-    import pipeline.cli.sweep  # noqa: F401
+    import pipeline.sweeps.sweep  # noqa: F401
 
     given = {"MLFLOW_TRACKING_TOKEN": "secret"} | ({"MLFLOW_TRACKING_URI": uri} if uri else {})
     for name, value in given.items():
         monkeypatch.setenv(name, value)
-    config = compose(["launcher=ray"])
+    config = Groups().compose([Override("launcher", "ray")])
     init = OmegaConf.to_container(config.hydra.launcher.ray.init, resolve=True)
     assert init["runtime_env"]["env_vars"].items() >= given.items()
     assert "secret" not in OmegaConf.to_yaml(config)

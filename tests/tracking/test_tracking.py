@@ -15,9 +15,9 @@ import pytest
 from PIL import Image
 
 from helpers import QUIET, SMALL, command, stage, start, toy, train, wait_until
-from pipeline.files import read_json, safe_name
+from pipeline.runs.journal import Journal, curves, safe_key
+from pipeline.system.files import read_json, safe_name
 from pipeline.tracking.delivery import Delivery
-from pipeline.tracking.journal import Journal, curves, safe_key
 from pipeline.tracking.store import store_uri
 from stores import (
     assert_every_point_arrived_once,
@@ -184,7 +184,9 @@ def test_a_server_that_is_absent_frozen_or_restarted_loses_nothing():
     process, folder = start_endless(env=os.environ | {"MLFLOW_TRACKING_URI": uri})
     try:
         with mlflow_server(port) as server:
-            wait_until(lambda: read_json(folder / "tracking.json").get("offset", 0) > 10_000)
+            wait_until(
+                lambda: read_json(folder / "tracking.json", absent={}).get("offset", 0) > 10_000
+            )
             os.killpg(server.pid, signal.SIGSTOP)
             keeps_training(folder)
         keeps_training(folder)

@@ -11,12 +11,12 @@ import pytest
 from helpers import QUIET, SMALL, stage, start, toy, train, wait_until
 from pipeline.cli import main
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
-from pipeline.persistence import checkpoints
+from pipeline.runs import checkpoints
+from pipeline.runs.description import short_name
+from pipeline.runs.journal import curves
 from pipeline.stages import ui
+from pipeline.system.files import read_json
 from pipeline.tracking import server
-from pipeline.tracking.description import short_name
-from pipeline.tracking.journal import curves
 from stores import client_of, free_port, is_up, runs_in
 
 TINY = f"{toy('Echo')} {SMALL} max_steps=2000 evaluation.interval=500 "

@@ -4,11 +4,15 @@ import re
 
 import pytest
 
-from helpers import settings, stage, train
+from helpers import command_of, settings, stage, train
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
-from pipeline.tracking.folder import saved_config
-from pipeline.training.auto import as_chosen, settle
+from pipeline.mlagents.converting import convert
+from pipeline.mlagents.resolving import resolve
+from pipeline.runs.folder import saved_config
+from pipeline.settings.load import defaults_of
+from pipeline.stages.sources import Sources
+from pipeline.training.auto import settle, with_choice
 
 MATCH = "algo=auto env=gym env.id=ordinary.Match "
 
@@ -16,7 +20,7 @@ MATCH = "algo=auto env=gym env.id=ordinary.Match "
 def chosen(line):
     given = settings(line)
     env = given.env.build(EnvContext(0))
-    return settle(given, env)
+    return settle(given, env, Sources.of(given))
 
 
 @pytest.mark.parametrize(
@@ -62,10 +66,11 @@ def test_the_printed_settings_repeat_the_run(said):
 
 def test_a_resume_with_a_larger_budget_keeps_the_choice():
     result = train(MATCH + "env.kwargs.act=open max_steps=1100")
+    choice = saved_config(result.folder)["algo"]
     stage(f"resume={result.folder} max_steps=1200")
-    stored = saved_config(result.folder)
-    assert as_chosen(settings(MATCH + "max_steps=1e6"), stored).algo.plain() == stored["algo"]
-    assert stored["algo"]["name"] == "sac"
+    again = command_of(f"resume={result.folder} algo=auto max_steps=1e6").settings
+    assert again.algo.plain() == saved_config(result.folder)["algo"] == choice
+    assert choice["name"] == "sac"
 
 
 @pytest.mark.parametrize(
@@ -76,4 +81,17 @@ def test_a_slow_game_in_another_process_is_overlapped_unless_told(given, rollout
     monkeypatch.setattr("pipeline.training.auto._SLOW", 0)
     line = f"{MATCH} env.num_workers=1 "
     assert chosen(line + given).rollout == rollout
-    assert as_chosen(settings(line + given), chosen(line).plain()).rollout == rollout
+
+
+@pytest.mark.parametrize(("overlap", "rollout"), [(True, "overlap"), (False, "lockstep")])
+def test_a_trainer_file_keeps_the_rollout_that_was_chosen_unless_it_forbids_it(overlap, rollout):
+    stored = settings("algo=ppo env=unity rollout=overlap").plain()
+    trainer = {"trainer_type": "auto", "hyperparameters": {"overlap": overlap}}
+    assert convert(resolve({"default_settings": trainer}), [], stored).rollout == rollout
+
+
+def test_a_signal_that_a_trainer_file_leaves_out_does_not_come_back():
+    trainer = {"trainer_type": "auto", "reward_signals": {"rnd": {}}}
+    shown = convert(resolve({"default_settings": trainer}), [])
+    runs = with_choice(shown, defaults_of("algo", "ppo"), "lockstep")
+    assert list(shown.algo.reward_signals) == list(runs.algo.reward_signals) == ["rnd"]

@@ -8,9 +8,9 @@ import pytest
 
 import ray_nodes
 from helpers import QUIET, SMALL, build, command, start, toy, values, wait_until
-from pipeline import processes
-from pipeline.files import read_json
-from pipeline.tracking.journal import curves
+from pipeline.runs.journal import curves
+from pipeline.system import processes
+from pipeline.system.files import read_json
 
 pytestmark = pytest.mark.skipif(not ray_nodes.isolated(), reason="only `make test-ray` runs Ray")
 RAY = f"{QUIET} {SMALL} rollout=ray algo=ppo evaluation.interval=0 "

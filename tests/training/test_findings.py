@@ -8,8 +8,8 @@ import pytest
 
 import pipeline
 from helpers import SMALL, stage, train, values
-from pipeline.files import read_json
 from pipeline.findings.lessons import LessonWatch
+from pipeline.system.files import read_json
 from pipeline.tracking.store import connect, store_uri
 from pipeline.training.reporter import Reporter
 
@@ -54,14 +54,14 @@ class EnoughError(Exception):
 
 @pytest.mark.parametrize("kind", BROKEN)
 def test_a_broken_task_raises_its_finding_early(kind, said, monkeypatch):
-    def stop(reporter, final):
-        if f", {kind}. " in said.text or reporter.trainer.steps > 20_000:
+    def stop(reporter, training):
+        if f", {kind}. " in said.text or training.steps > 20_000:
             raise EnoughError
 
     if kind == "discriminator_won":
         record_other_game()
     shorter = "env.kwargs.fade=600" * (kind == "collapse")
-    monkeypatch.setattr(Reporter, "report_behaviors", stop)
+    monkeypatch.setattr(Reporter, "on_tick", stop)
     with pytest.raises(EnoughError):
         train(
             f"max_steps=1e5 algo.buffer_size=1024 algo.batch_size=256 algo.network.hidden_units=16 evaluation.interval=0 {BROKEN[kind]} {shorter}"

@@ -24,23 +24,24 @@ from helpers import (
     toy,
     train,
     trainer,
+    trainer_of,
     values,
     wait_until,
     weights,
 )
 from pipeline.algos.ppo import PPO
-from pipeline.cli.changes import apply_changes
+from pipeline.cli.learn import run
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
-from pipeline.mlagents.main import run
 from pipeline.nets.batch import Batch
-from pipeline.tracking.folder import saved_config
+from pipeline.runs.folder import saved_config
+from pipeline.settings.amend import amend
+from pipeline.settings.changes import Change
 from pipeline.training import machine
 from pipeline.training.asynchronous import Asynchronous
 from pipeline.training.remote import RemoteCollector
 from pipeline.training.rollout import Lockstep
 from pipeline.training.settings import RunSettings
-from pipeline.training.trainer import Trainer
 from team_games import game
 
 TEAM = game("Toll") + " env.groups=[[porter_0,runner_0]] "
@@ -54,7 +55,7 @@ class Several(Asynchronous):
 
     def __init__(self, line, odds=(1, 1, 1)):
         super().__init__(
-            Trainer(chosen := settings(line)),
+            trainer_of(chosen := settings(line)),
             chosen.env.build(EnvContext(0, chosen.curriculum.names)),
         )
         self.rng, self.odds = np.random.default_rng(0), np.array(odds) / sum(odds)
@@ -191,12 +192,15 @@ def test_a_seed_repeats_and_any_rollout_resumes_another(task):
         assert stage(f"resume={first.folder} max_steps={steps} rollout={rollout}")["steps"] >= steps
 
 
-def test_a_resume_drops_the_settings_of_the_rollout_that_it_leaves():
+def test_the_settings_of_the_rollout_that_a_resume_leaves_are_kept_and_unread():
     run = train(f"{toy('Graded')} {SMALL} algo=ppo rollout=overlap max_lag=1 max_steps=300")
-    assert stage(f"resume={run.folder} max_steps=600 rollout=lockstep")["steps"] >= 600
+    summary = stage(f"resume={run.folder} max_steps=600 rollout=lockstep")
+    assert summary["steps"] == 608 and values(run, "Policy/Lag")[-1] == 0
+    with pytest.raises(PipelineError, match="max_lag: lockstep has no lag"):
+        stage(f"resume={run.folder} max_lag=2")
     on_ray = settings("rollout=ray ray.address=127.0.0.1:6379 max_lag=1").plain()
-    apply_changes(on_ray, {"rollout": "overlap"})
-    assert RunSettings.parse(on_ray) == settings("rollout=overlap max_lag=1")
+    left = amend(RunSettings, on_ray, [Change(("rollout",), "overlap")])
+    assert left.plain() == on_ray | {"rollout": "overlap"}
 
 
 def test_several_collectors_share_lessons_and_survive_restarts():
@@ -263,6 +267,8 @@ def test_a_games_error_reaches_the_user_and_a_hung_game_does_not_hold_the_run():
     [
         ("rollout=ray env=unity", "give env.path and no base_port"),
         ("ray.collectors=2", "only rollout=ray reads these"),
+        ("max_lag=1", "max_lag: lockstep has no lag"),
+        ("rollout=overlap algo=masac max_lag=1", "max_lag: only on-policy learners read this"),
         ("rollout=overlap algo=bc demos=x", "offline bc plays no game"),
     ],
 )

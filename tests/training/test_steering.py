@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from helpers import QUIET, SMALL, build, stage, start, toy, train, values, wait_until
+from pipeline.cli.learn import run
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
-from pipeline.mlagents.main import run
-from pipeline.tracking.journal import curves
+from pipeline.runs.journal import curves
+from pipeline.system.files import read_json
 from pipeline.tracking.store import connect, store_uri
 from pipeline.training.history import read_history
 

@@ -11,12 +11,12 @@ import pytest
 
 import toys
 from helpers import QUIET, SMALL, stage, start, toy, train, values, wait_until
-from pipeline import interrupts
 from pipeline.algos.ppo import PPO
 from pipeline.errors import StoppedError
-from pipeline.files import read_json
-from pipeline.persistence import checkpoints
-from pipeline.training.evaluator import Evaluator
+from pipeline.evaluation.evaluator import Evaluator
+from pipeline.runs import checkpoints
+from pipeline.system import interrupts
+from pipeline.system.files import read_json
 from pipeline.training.runner import Runner
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")

@@ -9,10 +9,10 @@ from helpers import SMALL, advance, learner_of, recent_score, stage, toy, train,
 from pipeline.algos.base import MinibatchMetrics
 from pipeline.data.credit import GroupCredit
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
 from pipeline.nets.lstm import Sequences
-from pipeline.persistence import checkpoints
-from pipeline.tracking.journal import curves
+from pipeline.runs import checkpoints
+from pipeline.runs.journal import curves
+from pipeline.system.files import read_json
 from team_games import game
 
 QUICK = SMALL + "algo.learning_rate=0.01 "

@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from helpers import QUIET, SMALL, stage, start, toy, train, wait_until
-from pipeline import processes, windows
 from pipeline.errors import CancelledError
-from pipeline.files import read_json
-from pipeline.interrupts import Interrupts
-from pipeline.persistence import checkpoints
+from pipeline.runs import checkpoints
+from pipeline.system import processes, windows
+from pipeline.system.files import read_json
+from pipeline.system.interrupts import Interrupts
 from pipeline.tracking.store import connect, store_uri
 
 READER = """
@@ -62,7 +62,7 @@ def test_curves_reach_mlflow_while_the_run_trains():
         cursor = wait_until(lambda: [*home.glob("*/tracking.json")], 240)[0]
         client, run_id = (
             connect(store_uri(home), home),
-            wait_until(lambda: read_json(cursor).get("run_id")),
+            wait_until(lambda: read_json(cursor, absent={}).get("run_id")),
         )
         wait_until(lambda: len(client.get_metric_history(run_id, "Environment/Return")) > 2)
         assert process.poll() is None

@@ -3,10 +3,8 @@ defaults:
   - sampler: tpe # or random
   - _self_
 
-_target_: pipeline.cli.search.Search
 n_trials: 20
 n_jobs: 1 # trials at once; raise it together with a launcher
-direction: maximize # the only choice, since the score is a return
 params: null # a search space for a config file, as KEY: interval(0, 1)
 
 # A trial is stopped once its best evaluation is below this percentile of the finished trials'

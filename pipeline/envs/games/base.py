@@ -9,11 +9,11 @@ from PIL import Image, ImageDraw
 
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.state import Stateful
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvContext, EnvSettings, Statistic, Tick, agent_id_sensor
 from pipeline.errors import PipelineError, choices
-from pipeline.state import Stateful
 
 #: Stay, right, left, down, up.
 MOVES = np.array([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])

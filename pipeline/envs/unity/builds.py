@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pipeline import processes
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import PipelineError
+from pipeline.system import processes
 
 _ENDINGS = (".x86_64", ".x86", ".app", ".exe")
 

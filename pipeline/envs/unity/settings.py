@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pipeline.envs.protocol import EnvSettings
-from pipeline.settings import Count, NonNegative, Positive, Settings, invalid
+from pipeline.settings.base import Count, Fixed, NonNegative, Positive, Settings, invalid
 
 Int32 = Annotated[int, Field(ge=-1, lt=2**31)]
 
@@ -32,7 +32,7 @@ class UnitySettings(EnvSettings):
     engine: EngineSettings
     float_image_order: Literal["auto", "chw", "hwc"]
     max_message_mb: Positive
-    critic_sensors: tuple[str, ...] = ()  # A default, since the first release's runs lack it.
+    critic_sensors: Fixed[tuple[str, ...]]
     side_channels: tuple[str, ...]
 
     @property

@@ -7,7 +7,6 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from pipeline import processes
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
@@ -20,7 +19,8 @@ from pipeline.envs.unity.messages import UnityMessage
 from pipeline.envs.unity.server import RequestQueue, Server
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import CancelledError, PipelineError
-from pipeline.settings import locate
+from pipeline.settings.components import locate
+from pipeline.system import processes
 
 log = logging.getLogger(__name__)
 

@@ -29,9 +29,9 @@ from helpers import (
 )
 from pipeline.data.step import Actions
 from pipeline.errors import PipelineError
-from pipeline.files import read_json
-from pipeline.persistence import checkpoints
-from pipeline.tracking.journal import curves
+from pipeline.runs import checkpoints
+from pipeline.runs.journal import curves
+from pipeline.system.files import read_json
 
 sends_megabytes = pytest.mark.skipif(WINE, reason="Wine sends them in parts, which aborts grpcio")
 ODD_PLAYER = PLAYER.with_name("odd_player.py")

@@ -1,0 +1,129 @@
+"""What the adapters of other libraries' games share: their settings, and one copy's protocol."""
+
+import contextlib
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+from pydantic import field_validator, model_validator
+
+from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
+from pipeline.envs.gym.observations import Reading
+from pipeline.envs.gym.wrappers import OwnRewards, Wrapper
+from pipeline.envs.protocol import EnvSettings
+from pipeline.errors import PipelineError
+from pipeline.settings.base import invalid
+
+
+class ArenaSettings(Reading, EnvSettings):
+    """The keys of `conf/env/shared/third_party.yaml`."""
+
+    groups_span_behaviors = True
+
+    id: str
+    groups: Literal["auto", "kind", "none"] | tuple[tuple[str, ...], ...]
+    shared_reward: Literal["none", "sum", "mean"]
+    statistics: tuple[str, ...]
+    wrappers: tuple[Wrapper, ...] | None
+
+    @property
+    def label(self) -> str:
+        return self.id
+
+    @field_validator("id", mode="before")
+    @classmethod
+    def _given(cls, name: Any) -> Any:
+        if not name:
+            raise invalid("", "name the environment, as in env.id=CartPole-v1.")
+        return name
+
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _named(cls, given: Any) -> Any:
+        given = [given] if isinstance(given, str | Mapping) else given
+        if not isinstance(given, list | tuple):
+            return given
+        for each in given:
+            if not isinstance(each.get("_target_") if isinstance(each, Mapping) else each, str):
+                raise invalid("", "each should be pkg.Wrapper, or {_target_: pkg.Wrapper, key: 1}.")
+        return given
+
+    @model_validator(mode="after")
+    def _read_one_way(self) -> Self:
+        names = [*{*self.entities}, *{*self.images}, *{*self.vectors}, *{*self.ignore}]
+        if twice := [name for name in names if names.count(name) > 1]:
+            keys = "entities, images, vectors and ignore"
+            raise invalid("", f"'{twice[0]}' can be in only one of {keys}.")
+        return self
+
+    @field_validator("groups", mode="wrap")
+    @classmethod
+    def _one_message(cls, given: Any, read: Any) -> Any:
+        try:
+            return read(given)
+        except ValueError:
+            raise invalid("", "should be auto, kind, none, or lists of agents' names.") from None
+
+
+@contextlib.contextmanager
+def explaining_kwargs(kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """A constructor can refuse its arguments with any error. With none given, it is its own."""
+    try:
+        yield
+    except PipelineError:
+        raise
+    except Exception as error:
+        if not kwargs and not isinstance(error, TypeError):
+            raise
+        raise PipelineError(f"env.kwargs: the environment refused {kwargs}: {error!r}") from error
+
+
+class Report(NamedTuple):
+    """One agent's news."""
+
+    agent: Hashable
+    observation: Any
+    info: Any = None
+    reward: float = 0.0
+    status: int = ACTIVE
+    mask: Any = None
+    own_reward: float | None = None  # the game's, where wrappers may have changed `reward`
+
+
+def number(reward: Any) -> float:
+    try:
+        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise PipelineError(
+            f"The environment gave the reward {reward!r:.80}. Return one number on every step, 0 "
+            "if nothing was earned. Several objectives need a wrapper that weighs them."
+        ) from None
+
+
+def status_of(terminated: Any, truncated: Any) -> int:
+    return TERMINATED if terminated else TRUNCATED if truncated else ACTIVE
+
+
+def kind_of(agent: Hashable) -> str:
+    """`archer_0` and `archer_1` are both of the kind `archer`."""
+    return re.sub(r"[_\- ]?\d+$", "", str(agent)) or "agent"
+
+
+class Game(Protocol):
+    """One copy. It is over once a step leaves nobody wanting a decision."""
+
+    env: Any
+    takes_turns: bool
+    one_reward: bool  # whether each agent's reward is a copy of its team's
+    own_rewards: OwnRewards | None  # if it has wrappers
+
+    def spaces(self, agent: Hashable) -> tuple[Any, Any]:
+        """The agent's observation space and action space."""
+
+    def behaviors(self) -> dict[Hashable, str]:
+        """The behaviour of each agent that is known in advance."""
+
+    def reset(self, seed: int) -> list[Report]: ...
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Report]: ...

@@ -1,0 +1,101 @@
+"""Evaluation during a run, and the best model so far."""
+
+import logging
+import time
+from pathlib import Path
+
+from pipeline.curriculum.curriculum import Curriculum
+from pipeline.data.metrics import SCORE
+from pipeline.data.seeds import derived_seed
+from pipeline.errors import PipelineError
+from pipeline.evaluation.environments import EvalEnvFactory
+from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory
+from pipeline.evaluation.matches import PlayerFactory, Scores
+from pipeline.runs import checkpoints
+from pipeline.runs.folder import GAME_LOGS
+from pipeline.training.callbacks import Callback, Training
+from pipeline.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+
+
+def eval_envs_of(settings: RunSettings, folder: Path | None = None) -> EvalEnvFactory:
+    """The run's environment, at its target difficulty."""
+    if settings.env is None:
+        raise PipelineError("The run had no environment. Give one, such as env=gym env.id=NAME.")
+    target = Curriculum(settings.curriculum, 0).target()
+    logs = folder and folder / GAME_LOGS / "evaluation"
+    return EvalEnvFactory(settings.env, target, settings.evaluation.max_ticks, logs)
+
+
+def reaches_target(score: float | None, settings: RunSettings) -> bool:
+    target = settings.evaluation.target
+    return score is not None and target is not None and score >= target
+
+
+class Evaluator(Callback):
+    """It has its own environments and random numbers, so it cannot disturb training."""
+
+    def on_start(self, training: Training) -> None:
+        self._training, self._trainer = training, training.trainer
+        best = checkpoints.read_best(training.folder)
+        self.best: float | None = best.get("score")
+        self._best_phase: int = best.get("phase", self._trainer.curriculum.phase if best else 0)
+        if reaches_target(self.best, training.settings):
+            training.stop()
+
+    def on_tick(self, training: Training) -> None:
+        settings, trainer = training.settings.evaluation, self._trainer
+        if not training.due(settings.interval):
+            return
+        if trainer.finished and settings.final_episodes:  # That evaluation is longer.
+            return
+        began = time.perf_counter()
+        training.rollout.wait()  # Copies of some games share their random numbers.
+        evaluation = self.evaluate(settings.episodes, "evaluation")
+        self.record(evaluation, training.steps - training.steps % settings.interval)
+        if reaches_target(self.best, training.settings) and not trainer.finished:
+            log.info("Reached evaluation.target (%g) with %s.", settings.target, evaluation)
+            training.stop()
+        spent = time.perf_counter() - began
+        trainer.seconds["Evaluation"] = trainer.seconds.get("Evaluation", 0.0) + spent
+
+    @property
+    def envs(self) -> EvalEnvFactory | None:
+        """Without them, scores are those of the latest training episodes."""
+        settings = self._trainer.settings
+        separate = settings.env and settings.env.separate_evaluation
+        return eval_envs_of(settings, self._training.folder) if separate else None
+
+    def players(self, seed: int) -> PlayerFactory:
+        trainer = self._trainer
+        return player_factory(
+            trainer.live_policies, seed, trainer.settings.evaluation.deterministic
+        )
+
+    def evaluate(self, episodes: int, purpose: str) -> Evaluation:
+        trainer, behaviors = self._trainer, self._trainer.behaviors
+        if self.envs is None:
+            recent = {name: list(b.recent)[-episodes:] for name, b in behaviors.items()}
+            scores = {n: Scores(s, team=(*behaviors[n].members,)) for n, s in recent.items() if s}
+            phases = [min(list(behaviors[name].recent_phases)[-episodes:]) for name in scores]
+            return Evaluation(scores, phase=min(phases, default=0))
+        seed = derived_seed(trainer.settings.seed, purpose)
+        envs = self.envs.with_endless_groups() if trainer.endless_groups else self.envs
+        return evaluate(envs, self.players(seed), seed, episodes, len(trainer.league.members) > 1)
+
+    def record(self, evaluation: Evaluation, step: int) -> None:
+        """Log it, and keep the policies if they are the best so far."""
+        for name, values in evaluation.metrics().items():
+            self._training.log(values, step, name)
+        if (score := evaluation.score) is None:
+            return
+        if len(self._trainer.team_of) > 1:
+            self._training.log({SCORE: score}, step)
+        # A score from training belongs to its lesson, and a harder lesson's ranks higher.
+        phase = evaluation.phase if self.envs is None else self._best_phase
+        if self.best is None or (phase, score) >= (self._best_phase, self.best):
+            self.best, self._best_phase = score, phase
+            best = self._trainer.policies() | {"score": score, "phase": phase}
+            checkpoints.write(path := checkpoints.best_path(self._training.folder), best)
+            self._training.run.artifact(path)  # Now, in case the run is resumed from MLflow.

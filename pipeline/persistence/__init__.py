@@ -1,1 +1,0 @@
-"""Checkpoints: their format, their migrations, and loading weights and players from them."""

@@ -1,0 +1,95 @@
+"""Settings that name the class or function that they are for."""
+
+import inspect
+import pkgutil
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from pipeline.errors import PipelineError
+from pipeline.settings.base import Fixed, Settings, invalid
+
+#: Runs store the short names, so the code that they stand for can move.
+BUILT_IN = {
+    "ppo": "pipeline.algos.ppo.PPO",
+    "sac": "pipeline.algos.sac.SAC",
+    "masac": "pipeline.algos.masac.MASAC",
+    "qmix": "pipeline.algos.qmix.QMIX",
+    "coma_2018": "pipeline.algos.coma_2018.COMA",
+    "bc": "pipeline.algos.bc.make",
+    "auto": "pipeline.training.auto.choose",
+    "extrinsic": "pipeline.rewards.signal.Extrinsic",
+    "gail": "pipeline.rewards.gail.GAIL",
+    "curiosity": "pipeline.rewards.curiosity.Curiosity",
+    "rnd": "pipeline.rewards.rnd.RND",
+    "dungeon": "pipeline.envs.games.dungeon.Dungeon",
+    "baton": "pipeline.envs.games.baton.Baton",
+    "soccer": "pipeline.envs.games.soccer.Soccer",
+    "gym": "pipeline.envs.gym.making.make",
+    "pettingzoo": "pipeline.envs.gym.pettingzoo.make",
+    "vmas": "pipeline.envs.vmas.Vmas",
+    "unity": "pipeline.envs.unity.worker.make",
+}
+
+
+def locate(name: str) -> Any:
+    """The object that a name such as `package.module.Class` or `package.module:function` means."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PipelineError(
+            f"cannot import '{name}' ({error}). Check the name, and that its package is "
+            "installed or in the working folder."
+        ) from None
+
+
+def locate_target(target: str) -> Any:
+    """What a `_target_` names: a built-in part by its short name, or any other by its path."""
+    return locate(BUILT_IN.get(target, target))
+
+
+def subclass_of(base: type, name: str) -> str:
+    """For a validator: `name`, if it names a subclass of `base`."""
+    try:
+        found = locate(name)
+    except PipelineError as error:
+        raise invalid("", str(error)) from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise invalid("", f"'{name}' should be a subclass of {base.__module__}.{base.__name__}.")
+    return name
+
+
+class Component(Settings):
+    """Settings that name, in `_target_`, the class or function that they are for.
+
+    The target takes them as its first argument, `settings`. That argument's annotation says
+    which subclass they are checked against.
+    """
+
+    target: Fixed[str] = Field(alias="_target_")
+
+    def build(self, *arguments: Any) -> Any:
+        return locate_target(self.target)(self, *arguments)
+
+
+C = TypeVar("C", bound=Component)
+
+
+def as_declared_by_target(base: type[C]) -> Callable[[Any], Any]:
+    """A validator that reads a block as the subclass of `base` that its target asks for."""
+
+    def validate(given: Any) -> Any:
+        if not isinstance(given, Mapping) or "_target_" not in given:
+            return given
+        try:
+            target = locate_target(str(given["_target_"]))
+        except PipelineError as error:
+            raise invalid("_target_", str(error)) from None
+        function = (
+            inspect.getattr_static(target, "__init__") if isinstance(target, type) else target
+        )
+        return typing.get_type_hints(function).get("settings", base).model_validate(given)
+
+    return validate

@@ -1,0 +1,151 @@
+"""Settings that an earlier release stored or wrote out, brought up to date with the same meaning.
+
+When a key is added, give it here the value that says what runs did without it. When a default
+changes, or is unlike that value, add it to `_CHANGED` too, for the jobs that an earlier release's
+sweep has yet to start.
+"""
+
+import copy
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from pipeline.settings.nested import Block, Place, value_at
+
+#: The format of stored settings and of checkpoints. Every later release must open it.
+FORMAT = 3
+
+#: Formats 1 and 2 named built-in parts by their paths at that time.
+RENAMED = {
+    "pipeline.algos.ppo.PPO": "ppo",
+    "pipeline.algos.sac.SAC": "sac",
+    "pipeline.algos.masac.MASAC": "masac",
+    "pipeline.algos.qmix.QMIX": "qmix",
+    "pipeline.algos.coma_2018.COMA": "coma_2018",
+    "pipeline.algos.bc.make": "bc",
+    "pipeline.training.auto.choose": "auto",
+    "pipeline.rewards.signal.Extrinsic": "extrinsic",
+    "pipeline.rewards.gail.GAIL": "gail",
+    "pipeline.rewards.curiosity.Curiosity": "curiosity",
+    "pipeline.rewards.rnd.RND": "rnd",
+    "pipeline.envs.games.dungeon.Dungeon": "dungeon",
+    "pipeline.envs.games.baton.Baton": "baton",
+    "pipeline.envs.games.soccer.Soccer": "soccer",
+    "pipeline.envs.gym.make": "gym",
+    "pipeline.envs.pettingzoo.make": "pettingzoo",
+    "pipeline.envs.vmas.Vmas": "vmas",
+    "pipeline.envs.unity.worker.make": "unity",
+    "pipeline.envs.atari.preprocess": "pipeline.envs.gym.atari.preprocess",
+}
+
+#: By the format that added them, and by the kind of block: keys, with what their absence meant.
+_ADDED: dict[int, dict[str, Block]] = {
+    2: {
+        "run": {
+            "max_ticks": None,
+            "continue_from": None,
+            "fast_paths": True,
+            "rollout": "lockstep",
+            "max_lag": 0.5,
+            "ray": {"address": None, "collectors": None, "cpus": 1.0},
+        },
+        "ppo": {"critic_kwargs": None, "loss": None, "loss_kwargs": None, "joint_ratio": False},
+        "sac": {"policy_delay": 1, "target_entropy": -1.0, "scale_rewards": False},
+        "env": {
+            "endless_groups": None,
+            "global_state": False,
+            "agent_id": False,
+            "share_policy": True,
+        },
+        "gym": {
+            "wrappers": None,
+            "images": [],
+            "vectors": [],
+            "ignore": [],
+            "most_entities": 20,
+            "action_limit": None,
+            "detect": False,
+        },
+        "unity": {"critic_sensors": []},
+    },
+    3: {"run": {"fork": None, "callbacks": None}},
+}
+
+#: The same for defaults: each key, with its value before that format and its default in it.
+_CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
+    2: {
+        "sac": {
+            "init_entcoef": (0.2, 0.01),
+            "policy_delay": (1, 2),
+            "target_entropy": (-1.0, -0.5),
+            "scale_rewards": (False, True),
+        },
+        "gym": {"action_limit": (None, 5.0), "detect": (False, True)},
+        "difficulty": {"aim": (0.6, 0.4), "window": (100, 25)},
+    },
+}
+
+#: A kind of block is known by a key that only it has, since a user's subclass has its own target.
+_KNOWN_BY = {
+    "algo": {"ppo": "optimistic_critic", "sac": "reward_signal_steps_per_update"},
+    "env": {"env": "restarts", "gym": "shared_reward", "unity": "engine"},
+}
+
+
+def migrate(stored: Block) -> Block:
+    """The settings of a run or a sweep. Present ones come back as they are."""
+    values: Block = _renamed(stored)
+    if "sweep" in values:
+        return values | {"sweep": _sweep(values["sweep"])}
+    for kind, _, block in _blocks(values):
+        for added in _ADDED.values():
+            for key, value in added.get(kind, {}).items():
+                block.setdefault(key, copy.deepcopy(value))
+    return values
+
+
+def with_defaults_of(began_in: int, composed: Block, typed: Collection[str]) -> Block:
+    """Settings that were composed today, as a release of that format would have composed them.
+
+    The `typed` keys are the user's own, and stay.
+    """
+    values = copy.deepcopy(composed)
+    for kind, place, block in _blocks(values):
+        for number in range(FORMAT, began_in, -1):
+            for key, (before, after) in _CHANGED.get(number, {}).get(kind, {}).items():
+                is_default = block.get(key, after) == after  # Or a file has set it.
+                if is_default and ".".join((*place, key)) not in typed:
+                    block[key] = before
+    return values
+
+
+def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
+    """Each block that has a history, with its kind and its place."""
+    if "seed" not in values:  # A tournament's record.
+        return
+    yield "run", (), values
+    parts: list[tuple[str, Place]] = [("algo", ("algo",)), ("env", ("env",))]
+    if isinstance(values.get("behaviors"), dict):
+        parts += [("algo", ("behaviors", name)) for name in values["behaviors"]]
+    for group, place in parts:
+        block = value_at(values, place)
+        # A behaviour's block with no target holds only its differences from `algo`.
+        if isinstance(block, dict) and "_target_" in block:
+            yield from ((k, place, block) for k, key in _KNOWN_BY[group].items() if key in block)
+    if isinstance(block := value_at(values, ("curriculum", "auto")), dict):
+        yield "difficulty", ("curriculum", "auto"), block
+
+
+def _renamed(value: Any) -> Any:
+    """A copy."""
+    if isinstance(value, dict):
+        return {key: _renamed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_renamed(inner) for inner in value]
+    return RENAMED.get(value, value) if isinstance(value, str) else value
+
+
+def _sweep(record: Block) -> Block:
+    """Format 1 did not say which it was, and listed no jobs for a search."""
+    record = {"format": 1, "search": not record.get("jobs")} | record
+    kept = [each for each in record["overrides"] if not each.startswith("hydra.sweeper.direction")]
+    return record | {"overrides": kept}

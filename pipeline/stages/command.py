@@ -1,0 +1,241 @@
+"""One command: from its overrides to a stage and the checked settings that it runs with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from pipeline.errors import PipelineError, choices
+from pipeline.report.writing import ReportSettings
+from pipeline.runs import checkpoints
+from pipeline.runs.description import short_name
+from pipeline.runs.folder import saved_config
+from pipeline.runs.run import Identity
+from pipeline.settings.amend import amend, keys_set_by, refuse_unread
+from pipeline.settings.base import Count, Settings, Share, invalid
+from pipeline.settings.changes import Change, differences
+from pipeline.settings.defaults import conf_file
+from pipeline.settings.groups import Groups
+from pipeline.settings.load import changes_in, load, typed_changes
+from pipeline.settings.migrate import FORMAT, with_defaults_of
+from pipeline.settings.nested import Block, within
+from pipeline.settings.overrides import Override
+from pipeline.stages.sources import Sources
+from pipeline.system import shell
+from pipeline.tracking.lookup import home_of
+from pipeline.training.callbacks import classes_of
+from pipeline.training.settings import RunSettings
+
+Stage = Literal[
+    "train", "steer", "evaluate", "export", "bots", "record", "tournament", "import",
+    "inspect", "report", "sync", "ui",
+]  # fmt: skip
+_NEEDING_A_RUN = ("steer", "evaluate", "export", "bots", "record", "import")
+#: These take only its place from a run that they are given, and not its settings.
+_OF_THE_STORE = ("report", "sync", "ui")
+#: Those of a run's settings that an import takes from the command, and not from the old run.
+IMPORT_KEYS = ("output_dir", "experiment", "tracking", "device", "run_name")
+#: The keys that only some stages read.
+_READ_BY = {
+    "resume": ("train",),
+    "run": (*_NEEDING_A_RUN, "tournament", *_OF_THE_STORE),
+    "players": ("tournament",),
+    "lesson": ("train", "steer"),
+    "levels": ("bots",),
+}
+
+
+class StageSettings(Settings):
+    """The keys of `conf/config.yaml` that belong to the command, and are not kept with a run."""
+
+    stage: Stage
+    resume: str | None
+    run: str | None
+    episodes: Count
+    lesson: dict[str, int | str]
+    levels: dict[str, Share]
+    players: tuple[str, ...]
+    port: Annotated[int, Field(ge=1, le=65535)]
+    repeats: Count
+    confirmations: Count
+    report: ReportSettings
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        for key, stages in _READ_BY.items():
+            if getattr(self, key) and self.stage not in stages:
+                raise invalid(key, f"only these stages read this: {', '.join(stages)}.")
+        if self.stage in _NEEDING_A_RUN and not self.run:
+            raise invalid(
+                "run", f"stage={self.stage} needs run=RUN: a run's folder or its MLflow id."
+            )
+        if self.stage == "tournament" and not (self.run or self.players):
+            raise invalid("run", "stage=tournament needs run=RUN, players=[A,B], or both.")
+        return self
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command line, composed and checked: the stage to run, and the settings to run it with."""
+
+    stage: StageSettings
+    settings: RunSettings
+    overrides: Sequence[Override]
+    folder: Path | None = None  # of the run that it resumes or uses
+    changes: Sequence[Change] = ()  # to that run's settings
+    demos: str | None = None  # for stage=inspect
+
+    @classmethod
+    def of(cls, groups: Groups, overrides: Sequence[Override], as_of: int = FORMAT) -> Self:
+        """A command about an earlier run takes that run's settings, with the overrides on top.
+
+        A new run gets the defaults that it would have got in the format `as_of`.
+        """
+        named = load(groups, overrides, only=("stage", "resume", "run", "fork"))
+        if named["fork"] and (named["stage"] != "train" or named["resume"]):
+            raise PipelineError("fork: it starts a new run, so it takes no resume or other stage.")
+        if named["stage"] in ("import", *_OF_THE_STORE) or not any(
+            named[key] for key in ("resume", "run", "fork")
+        ):
+            command = cls._composed(groups, overrides, as_of)
+        else:
+            command = cls._amended(groups, overrides, named["fork"])
+        if command.stage.stage == "train":
+            classes_of(command.settings)
+        return command
+
+    @classmethod
+    def _composed(cls, groups: Groups, overrides: Sequence[Override], as_of: int) -> Self:
+        typed = typed_changes(groups, overrides)
+        values = with_defaults_of(as_of, load(groups, overrides), keys_set_by(typed, {}))
+        _refuse_unknown(list(values))
+        stage = StageSettings.parse({key: values.pop(key, None) for key in _STAGE_KEYS})
+        keys, folder, demos = [each.key for each in overrides], None, None
+        if stage.stage == "inspect":
+            demos, values["demos"] = values["demos"], None
+            if not demos:
+                raise PipelineError("demos: stage=inspect needs demos=PATH, a file or a folder.")
+        elif stage.stage == "import":
+            _refuse_changes_to_an_import(overrides)
+        elif stage.run:
+            output_dir = _absolute(values["output_dir"])
+            folder = Sources(output_dir).folder(stage.run)
+            if "output_dir" not in keys:
+                values["output_dir"] = str(home_of(folder, output_dir))
+        if "rollout" in keys:  # Or `auto` would take lockstep for the default.
+            for block in (values["algo"], *(values["behaviors"] or {}).values()):
+                if isinstance(block, dict) and block.get("name") == "auto":
+                    block["overlap"] = False
+
+        try:
+            settings = RunSettings.parse(values)
+        except PipelineError as error:
+            if {"preset", "algo"} <= set(keys) and "algo." in str(error):
+                raise PipelineError(f"{error}\nA preset's settings are for its own algo.") from None
+            raise
+        # Keys of the root that a file has changed count as much as those that were typed.
+        defaults = conf_file("config")
+        changed = [Change((key,), values[key]) for key in values.keys() & defaults]
+        refuse_unread(settings, keys_set_by([*typed, *changed], defaults))
+        return cls(stage, settings, overrides, folder, demos=demos)
+
+    @classmethod
+    def _amended(cls, groups: Groups, overrides: Sequence[Override], fork: object) -> Self:
+        own = load(groups, overrides, only=(*_STAGE_KEYS, "output_dir"))
+        sources = Sources(_absolute(own.pop("output_dir")))
+        stage = StageSettings.parse(own)
+        folder = sources.folder(str(fork or stage.resume or stage.run), bool(stage.resume))
+        stored = _at_fork(sources, str(fork), folder) if fork else saved_config(folder)
+        if "algo" not in stored:
+            raise PipelineError(f"{folder} is not a training run. Name one that is.")
+        stored["output_dir"] = str(home_of(folder, sources.output_dir))
+
+        changes = changes_to_a_run(groups, overrides, stored)
+        if stage.stage == "steer":  # There it only says where the run is.
+            changes = [change for change in changes if change.key != "output_dir"]
+        settings = amend(RunSettings, stored, changes, steering=stage.stage == "steer")
+        changed = {change.key for change in differences(stored, settings.plain())}
+        if stage.resume:
+            refuse_renaming(changed)
+        if "continue_from" in changed and settings.continue_from and checkpoints.listed(folder):
+            raise PipelineError("continue_from: the run has weights of its own by now.")
+        counts = {c.key for c in changes} & {"evaluation.episodes", "evaluation.final_episodes"}
+        if stage.stage == "evaluate" and counts:
+            raise PipelineError(f"{min(counts)}: stage=evaluate takes episodes=N instead.")
+        return cls(stage, settings, overrides, None if fork else folder, changes)
+
+    def identity(self, command: str) -> Identity:
+        """A new run's name has the overrides that bear on learning: `ppo lr=0.01 dungeon`."""
+        settings, name = self.settings, self.settings.name
+        unnamed = (*RunSettings.incidental, "env.id", "env.path", "evaluation", "fork")
+        named = [o for o in self.overrides if not (o.is_hydras or within(o.key, unnamed))]
+        named = [each for each in named if each.key not in ("algo", "env", "stage")]
+        named.sort(key=lambda each: not within(each.key, ("algo", "seed")))
+        words = [short_name([each.label for each in named])] if named else []
+        if settings.fork:
+            words.insert(0, "fork")
+        if settings.algo and words and not (settings.run_name or self.folder):
+            algo = settings.algo.name
+            name = " ".join([algo, *words, name.removeprefix(f"{algo}-")])[:240]
+        return Identity(name, settings.experiment, command)
+
+
+_STAGE_KEYS = tuple(StageSettings.model_fields)
+
+
+def changes_to_a_run(groups: Groups, overrides: Sequence[Override], stored: Block) -> list[Change]:
+    """Those of `overrides` that are about the run, and not about the command."""
+    changes = changes_in(groups, overrides, stored)
+    _refuse_unknown([change.place[0] for change in changes])
+    return [change for change in changes if change.place[0] not in (*_STAGE_KEYS, "fork")]
+
+
+def refuse_renaming(changed: set[str]) -> None:
+    for key in sorted(changed & {"experiment", "run_name"}):
+        raise PipelineError(
+            f"{key}: what is resumed keeps its name and its experiment in MLflow. Change them "
+            "there, or start a new run from this one with fork=RUN."
+        )
+
+
+def command_line(overrides: Sequence[Override], config_dir: str | None) -> str:
+    flags = ["--config-dir", config_dir] if config_dir else []
+    return shell.command(*flags, *overrides)
+
+
+def _at_fork(sources: Sources, fork: str, folder: Path) -> Block:
+    """The settings that were in force at the checkpoint."""
+    checkpoint = sources.read(fork)
+    if "settings" not in checkpoint:
+        steps = choices("", map(str, checkpoints.listed(folder)))
+        raise PipelineError(
+            f"fork: {fork} holds only policies. Use init_from for those, or name a checkpoint as "
+            f"RUN@STEP. {steps}"
+        )
+    # The step is written out, since the parent may go on.
+    source = f"{folder}@{checkpoint['steps']}"
+    if checkpoint["steps"] not in checkpoints.listed(folder):  # A file that has another name.
+        source = str(_absolute(fork) if _absolute(fork).is_file() else folder)
+    return dict(checkpoint["settings"], fork=source)
+
+
+def _refuse_unknown(keys: Sequence[str]) -> None:
+    valid = [*_STAGE_KEYS, *RunSettings.model_fields]
+    for key in keys:
+        if key not in valid:
+            raise PipelineError(f"{key}: there is no such setting. {choices(key, valid)}")
+
+
+def _refuse_changes_to_an_import(overrides: Sequence[Override]) -> None:
+    for each in overrides:
+        if not (each.is_hydras or within(each.key, ("stage", "run", *IMPORT_KEYS))):
+            raise PipelineError(
+                f"{each.key}: stage=import keeps the old run's settings. Import it first, and "
+                "then give this to resume=RUN."
+            )
+
+
+def _absolute(path: object) -> Path:
+    return Path(str(path)).expanduser().absolute()

@@ -1,0 +1,111 @@
+"""The door that all earlier work comes in by: our runs, MLflow's, ML-Agents', models and functions.
+
+Beyond it everything is one of our checkpoints, or a player.
+"""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pipeline.data.specs import BehaviorSpec
+from pipeline.errors import PipelineError
+from pipeline.fast.acting import make_actor
+from pipeline.mlagents import pt_files
+from pipeline.nets.players import OnnxPlayer, Player, RandomPlayer, ScriptedPlayer
+from pipeline.runs import checkpoints
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.folder import is_run
+from pipeline.runs.sources import checkpoint_files, policy_in, read_run, split_source
+from pipeline.settings.components import locate
+from pipeline.system import shell
+from pipeline.tracking.lookup import find_run
+from pipeline.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A `SourceReader`."""
+
+    output_dir: Path
+    image_order: str | None = None  # that the game's images are read in, if there is a game
+
+    @classmethod
+    def of(cls, settings: RunSettings) -> Self:
+        return cls(settings.output_dir, settings.env.image_order if settings.env else None)
+
+    def folder(self, source: str, whole_run: bool = False) -> Path:
+        """That of the run that `source` names. Unless `whole_run`, it can name a checkpoint."""
+        if pt_files.is_from_mlagents(source):
+            how = shell.command(stage="import", run=source)
+            raise PipelineError(f"{source} was written by ML-Agents. First import it: {how}")
+        if whole_run:
+            return find_run(source, self.output_dir)
+        if (file := Path(source).expanduser()).is_file():
+            inside = (str(each) for each in file.absolute().parents if is_run(each))
+            return find_run(next(inside, source), self.output_dir)
+        return find_run(split_source(source)[0], self.output_dir)
+
+    def read(
+        self, source: str, behavior: str | None = None, spec: BehaviorSpec | None = None
+    ) -> Checkpoint:
+        """A checkpoint file, or a run's latest. `RUN@best` and `RUN@STEP` choose another."""
+        if pt_files.is_from_mlagents(source):
+            if spec and self.image_order:
+                pt_files.check_images(spec.for_policy, self.image_order)
+            return pt_files.read(source, behavior, spec)
+        if (file := Path(source).expanduser()).is_file():
+            return checkpoints.read(file)
+        run, which = split_source(source)
+        return read_run(find_run(run, self.output_dir), which)
+
+    def player(
+        self, source: str, behavior: str, spec: BehaviorSpec, seed: int, deterministic: bool = False
+    ) -> Player:
+        """`random`, a run or checkpoint, an ONNX file, or a function as `module:name`."""
+        if source == "random":
+            return RandomPlayer(spec, seed)
+        if source.endswith(".onnx"):
+            return OnnxPlayer(Path(source).expanduser(), spec)
+        if re.fullmatch(r"[\w.]{2,}:[\w.]+", source):
+            return ScriptedPlayer(locate(source), spec)
+        policy = policy_in(self.read(source, behavior, spec), behavior)
+        if difference := spec.difference(policy.spec):
+            raise PipelineError(f"{source} does not fit the behaviour '{behavior}': {difference}.")
+        return make_actor(policy, seed, deterministic)
+
+    def check(self, source: str) -> None:
+        """Refuse weights that are missing or unreadable now, and not once the game has started."""
+        if pt_files.is_from_mlagents(source):
+            pt_files.check(source)
+        elif not Path(source).expanduser().is_file():
+            checkpoint_files(self.folder(source), split_source(source)[1])
+
+    def lessons_reached(self, settings: RunSettings) -> dict[str, int]:
+        """By the run that this one continues."""
+        source = settings.continue_from
+        if not source:
+            return {}
+        if not pt_files.is_from_mlagents(source):
+            raise PipelineError(
+                f"continue_from: {source} holds no .pt file of ML-Agents. For a run of this "
+                "trainer, use resume, fork or init_from."
+            )
+        recorded, reached = pt_files.lessons_of(source), {}
+        for name, listed in settings.curriculum.lessons.items():
+            if name in recorded:
+                reached[name] = min(recorded[name], len(listed) - 1)
+            else:
+                log.warning(
+                    "The run did not record its lesson of '%s'. Unless you name one, with "
+                    "lesson.%s=N or --lesson %s=N, it starts from the first.",
+                    *(name, name, name),
+                )
+        return reached
+
+    def earlier_policies(self, settings: RunSettings) -> list[Checkpoint]:
+        """Those of the run that this one continues."""
+        return pt_files.history_of(settings.continue_from) if settings.continue_from else []

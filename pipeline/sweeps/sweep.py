@@ -1,0 +1,256 @@
+"""A sweep or a search: one parent run, a child run for each job, and a report at the end.
+
+Both are one loop: a proposer names the next jobs, a launcher runs them, and the proposer is told.
+"""
+
+import copy
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from pipeline.errors import PipelineError, StoppedError
+from pipeline.mlagents.trainer_file import TrainerFile
+from pipeline.runs.folder import LOG, is_run, new_folder, read_summary, saved_config
+from pipeline.runs.journal import first_start
+from pipeline.runs.run import Identity, Run
+from pipeline.settings.groups import Groups
+from pipeline.settings.interpolation import escaped
+from pipeline.settings.load import load
+from pipeline.settings.nested import within
+from pipeline.settings.overrides import Override, overridden
+from pipeline.stages.command import refuse_renaming
+from pipeline.stages.report import report_on_sweep
+from pipeline.stages.sources import Sources
+from pipeline.stages.ui import how_to_open
+from pipeline.sweeps.grid import Grid
+from pipeline.sweeps.jobs import JOBS, Job
+from pipeline.sweeps.launching import Launcher, check_launcher
+from pipeline.sweeps.plan import Plan
+from pipeline.sweeps.search import Search, SearchSettings, with_a_space
+from pipeline.system import shell
+from pipeline.system.interrupts import SweepInterrupts
+from pipeline.tracking.live import tracked_run
+from pipeline.tracking.lookup import home_of
+from pipeline.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+
+_SNAPSHOT = Path(JOBS, "conf")
+
+
+class Proposer(Protocol):
+    """Decides which jobs a sweep has: a `Grid` or a `Search`."""
+
+    kind: str
+    plan: Plan
+    jobs: dict[str, Job]
+
+    @property
+    def labels(self) -> list[str]:
+        """Of the jobs that are known in advance, in order."""
+
+    def to_check(self) -> list[Job]:
+        """Jobs whose settings stand for all of them."""
+
+    def propose(self, sweep: Path) -> list[Job]:
+        """The next ones to launch together. None means that the sweep is over."""
+
+    def tell(self, sweep: Path, jobs: Iterable[Job]) -> None:
+        """These have been launched, and have ended."""
+
+    def conclude(self, run: Run) -> None:
+        """Before the report."""
+
+    def check_outcome(self, sweep: Path) -> None:
+        """After the report, raise if the sweep has failed."""
+
+
+def is_asked_for(groups: Groups, overrides: Sequence[Override]) -> bool:
+    """Whether the configuration itself asks for a sweep, as a search's does."""
+    fixed = [each for each in overrides if not each.is_sweep]
+    return str(groups.compose(fixed).hydra.mode).endswith("MULTIRUN")
+
+
+def to_resume(groups: Groups, overrides: Sequence[Override]) -> Path | None:
+    """The folder that `resume` names, if it is a sweep's."""
+    # The other overrides may make sense only on top of the sweep's own.
+    own = [each for each in overrides if each.key in ("resume", "output_dir")]
+    if not any(each.key == "resume" and each.value for each in own):
+        return None
+    named = load(groups, own, only=("resume", "output_dir"))
+    folder = Sources(Path(str(named["output_dir"]))).folder(named["resume"], whole_run=True)
+    return folder if "sweep" in saved_config(folder) else None
+
+
+def start(groups: Groups, overrides: Sequence[Override], typed: str) -> None:
+    """`typed` is the user's command."""
+    plan = Plan(groups, list(map(groups.expanded, overrides)))
+    if params := _config(plan).hydra.sweeper.get("params"):  # A file's, which typed ones beat.
+        listed = [groups.expanded(Override.read(f"{key}={v}")) for key, v in params.items()]
+        plan = replace(plan, overrides=overridden(listed, plan.overrides))
+    config, folder = _config(plan), None
+    if any(each.key == "hydra.sweep.dir" for each in overrides):
+        folder = Path(config.hydra.sweep.dir).expanduser().absolute()
+    if folder and is_run(folder):
+        resume(folder, plan.overrides, groups.config_dir, typed)
+        return
+    if _is_search(config):
+        plan = with_a_space(plan, _search_settings(config), _trainer_file(plan, config))
+    _run(_proposer(plan, {}), folder, typed)
+
+
+def resume(folder: Path, overrides: Sequence[Override], config_dir: str | None, typed: str) -> None:
+    """Jobs that are planned already are amended. New values of a key add jobs."""
+    record = saved_config(folder).get("sweep")
+    if record is None:
+        raise PipelineError(f"hydra.sweep.dir: {folder} holds a run. Name another folder.")
+    if record["search"] and record["format"] == 1:
+        raise PipelineError(
+            "This search was made by a release that did not store its trials, so it cannot "
+            "resume. Start a new one."
+        )
+    groups = Groups(config_dir or record["config_dir"], folder / _SNAPSHOT)
+    stored = list(map(Override.read, record["overrides"]))
+    if first := first_start(folder):  # Whatever MLFLOW_EXPERIMENT_NAME is by now.
+        stored = overridden(stored, [Override.of("experiment", escaped(first["experiment"]))])
+    before = Plan(groups, stored, record["format"])
+    known = {each.label for each in before.overrides}
+    changes = [groups.expanded(o) for o in overrides if o.key != "resume" and o.label not in known]
+    home = home_of(folder, folder.parent)
+    if "output_dir" in (keys := {each.key for each in changes}):
+        home = (
+            Path(load(groups, changes, only=["output_dir"])["output_dir"]).expanduser().absolute()
+        )
+    _check_resume(keys, record["search"])
+
+    varied = {each.key for each in before.varied}
+    growing = [each for each in changes if each.is_sweep or each.key in varied]
+    fixed = [each for each in changes if each not in growing and each.key != "output_dir"]
+    planned = Job.all_in(folder)
+    if record["search"]:
+        jobs = Search.jobs_of(before, planned, folder)
+    else:
+        jobs = Grid.jobs_of(before, planned)
+    left_as_they_were = [job.amend(folder, groups, fixed, home) for job in jobs.values()]
+    if any(left_as_they_were):
+        log.warning("The jobs that have finished keep their settings, unless max_steps grows too.")
+
+    plan = _changed(before, [*fixed, Override.of("output_dir", escaped(str(home)))], growing, jobs)
+    proposer = _proposer(plan, jobs)
+    if isinstance(proposer, Grid) and growing:
+        proposer.grow()
+    _run(proposer, folder, typed, record["uid"])
+
+
+def _check_resume(keys: set[str], is_search: bool) -> None:
+    refuse_renaming(keys)
+    harmless = (*RunSettings.incidental, "hydra", "hydra/launcher", "launcher", "report")
+    for key in sorted(keys):
+        if key in ("repeats", "fork", "search", "stage") or within(key, ["lesson"]):
+            raise PipelineError(f"{key}: a sweep cannot change this when it resumes.")
+        if is_search and not within(key, harmless):
+            raise PipelineError(
+                f"{key}: a search cannot change this when it resumes, since its trials would "
+                "no longer compare. Start a new search."
+            )
+
+
+def _changed(
+    plan: Plan, fixed: list[Override], growing: list[Override], jobs: dict[str, Job]
+) -> Plan:
+    """The plan for the jobs to come. A key that grows keeps the values that it had."""
+    # A block is merged, so it cannot take the place of an earlier override of its key.
+    blocks = [each for each in fixed if each.text.startswith("{")]
+    overrides = [*overridden(plan.overrides, [o for o in fixed if o not in blocks]), *blocks]
+    for new in growing:
+        old = next((each for each in reversed(overrides) if each.key == new.key), None)
+        earlier = old.options() if old else []
+        texts = {option.label: option.text for option in (*earlier, *new.options())}
+        grown = (old or new).giving(f"choice({','.join(texts.values())})")
+        if old is None:
+            overrides.append(grown)
+            continue
+        overrides = [grown if each is old else each for each in overrides]
+        for job in jobs.values():
+            if not old.is_sweep:
+                job.values[old.key] = old.text
+    return replace(plan, overrides=overrides)
+
+
+def _proposer(plan: Plan, jobs: dict[str, Job]) -> Proposer:
+    config = _config(plan)
+    if _is_search(config):
+        return Search(plan, jobs, _search_settings(config), _trainer_file(plan, config))
+    if config.hydra.runtime.choices["hydra/sweeper"] != "basic":
+        raise PipelineError("hydra/sweeper: the jobs come from a grid, or from search=optuna.")
+    return Grid(plan, jobs or Grid.jobs_of(plan, {}), config.hydra.sweeper.max_batch_size)
+
+
+def _run(proposer: Proposer, folder: Path | None, typed: str, uid: str | None = None) -> None:
+    plan, config, checked = proposer.plan, _config(proposer.plan), proposer.to_check()
+    check_launcher(config, checked)
+    command = plan.command(checked[0].values)
+    settings, varied = command.settings, [each.key for each in plan.varied]
+    name = settings.run_name or f"{proposer.kind} over {', '.join(varied) or 'one job'}"
+    identity = Identity(name[:250], settings.experiment, typed, tags={"stage": "sweep"})
+    identity = replace(identity, uid=uid or identity.uid)
+    record = {
+        "overrides": list(map(str, plan.overrides)),
+        "config_dir": plan.groups.config_dir,
+        "varied": varied,
+        "uid": identity.uid,
+        "jobs": proposer.labels,
+        "search": proposer.kind == "search",
+        "format": plan.began_in,
+    }
+    stored = {"sweep": record, "output_dir": str(settings.output_dir)}
+
+    folder = folder or new_folder(settings.output_dir, proposer.kind)
+    with tracked_run(folder, identity, stored, settings.output_dir, settings.tracking) as run:
+        log.info("%s folder: %s", proposer.kind.capitalize(), folder)
+        plan.save_files([job.values for job in checked], folder / _SNAPSHOT)
+        proposer.plan = replace(plan, groups=Groups(plan.groups.config_dir, folder / _SNAPSHOT))
+        for job in proposer.jobs.values():
+            job.write(folder)
+        launcher = Launcher(config, folder, {"uid": identity.uid, "name": identity.name})
+        try:
+            with SweepInterrupts(folder, LOG), launcher:
+                while jobs := proposer.propose(folder):
+                    launcher.launch(jobs)
+                    proposer.tell(folder, jobs)
+        except (KeyboardInterrupt, StoppedError):
+            raise StoppedError(f"Stopped. To go on: {shell.command(resume=folder)}") from None
+        proposer.conclude(run)
+        report_on_sweep(run, settings, command.stage.report, command.stage.port)
+        places = [folder / each.folder for job in proposer.jobs.values() for each in job.runs]
+        run.summarise(steps=sum(read_summary(place).get("steps", 0) for place in places))
+        proposer.check_outcome(folder)
+    log.info(how_to_open(folder, settings.output_dir))
+
+
+def _config(plan: Plan) -> DictConfig:
+    """Hydra's own settings, beside the first job's, which they may refer to."""
+    overrides = plan.overrides_of(next(plan.samples()))
+    config = copy.deepcopy(plan.groups.compose(overrides))
+    with open_dict(config):
+        config.update(escaped(load(plan.groups, overrides)))
+    return config
+
+
+def _is_search(config: DictConfig) -> bool:
+    return bool(config.hydra.runtime.choices["hydra/sweeper"] == "optuna")
+
+
+def _search_settings(config: DictConfig) -> SearchSettings:
+    block = OmegaConf.to_container(config.hydra.sweeper, resolve=True)
+    assert isinstance(block, dict)
+    del block["params"]  # They have become overrides by now.
+    return SearchSettings.parse(block, "hydra.sweeper")
+
+
+def _trainer_file(plan: Plan, config: DictConfig) -> TrainerFile | None:
+    return TrainerFile.of_preset(plan.groups.config_dir, config.hydra.runtime.choices.preset)

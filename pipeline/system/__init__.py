@@ -1,0 +1,1 @@
+"""Files, processes, signals and the terminal, alike on every operating system."""

@@ -1,0 +1,66 @@
+"""A run whose journal is carried to MLflow as it is written."""
+
+import contextlib
+import logging
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from pipeline.runs.folder import CURSOR, read_cursor, update_summary
+from pipeline.runs.run import Identity, Run, open_run
+from pipeline.settings.base import Positive, Settings
+from pipeline.settings.nested import Block
+from pipeline.system import processes, shell
+from pipeline.tracking.store import store_uri
+
+log = logging.getLogger(__name__)
+
+
+class TrackingSettings(Settings):
+    """The `tracking` block: when the journal is sent, and how long the run waits for that."""
+
+    mode: Literal["live", "offline"]
+    patience: Positive
+
+
+def tracked_run(
+    folder: Path, identity: Identity, config: Block, output_dir: Path, settings: TrackingSettings
+) -> contextlib.AbstractContextManager[Run]:
+    """`open_run`, with an uploader beside it unless the run is offline."""
+    if settings.mode == "offline":
+        return open_run(folder, identity, config, contextlib.nullcontext())
+    return open_run(folder, identity, config, _uploader(folder, output_dir, settings.patience))
+
+
+@contextlib.contextmanager
+def _uploader(folder: Path, output_dir: Path, patience: float) -> Iterator[None]:
+    earlier = read_cursor(folder).get("run_id")
+    with (folder / "uploader.log").open("ab") as errors:
+        uploader = processes.start_module(
+            "pipeline.tracking.uploader",
+            *(str(folder), str(output_dir)),
+            outlives=True,  # To record that a run was killed.
+            # Not an argument, since a URI can hold a password.
+            variables={"MLFLOW_TRACKING_URI": store_uri(output_dir)},
+            stdin=subprocess.PIPE,
+            stdout=errors,
+            stderr=errors,
+        )
+    try:
+        yield
+    finally:
+        assert uploader.stdin is not None
+        uploader.stdin.close()
+        processes.stop(uploader, patience)
+        if uploader.returncode:
+            log.warning(
+                "Not all of this run has reached MLflow (see %s). Nothing is lost. To send the "
+                "rest: %s",
+                *(folder / "uploader.log", shell.command(stage="sync", run=folder)),
+            )
+        if earlier not in (None, now := read_cursor(folder).get("run_id")):
+            log.info("This folder is now MLflow run %s, and no longer %s.", now, earlier)
+        if (folder / CURSOR).exists():
+            with contextlib.suppress(OSError):
+                update_summary(folder)

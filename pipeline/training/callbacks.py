@@ -1,0 +1,106 @@
+"""The one way to do work between a run's ticks. Reports, evaluation and checkpoints use it too."""
+
+import time
+from pathlib import Path
+from typing import Protocol
+
+from pipeline.data.state import Stateful
+from pipeline.errors import PipelineError
+from pipeline.runs.run import Run
+from pipeline.settings.components import locate
+from pipeline.training.rollout import Rollout
+from pipeline.training.settings import RunSettings
+from pipeline.training.trainer import Trainer
+
+
+class Training(Protocol):
+    """A run in progress, as its callbacks see it."""
+
+    steps: int  # of all behaviours together
+    train_seconds: float
+    # These three are for the built-in callbacks, and may change in any release.
+    trainer: Trainer
+    rollout: Rollout
+    run: Run
+
+    @property
+    def settings(self) -> RunSettings: ...
+
+    @property
+    def folder(self) -> Path: ...
+
+    def due(self, period: int) -> bool:
+        """Whether the latest tick took the steps past a multiple of `period`. Never, for 0."""
+
+    def log(
+        self,
+        values: dict[str, float],
+        step: int | None = None,
+        behavior: str | None = None,
+        own: dict[str, float] | None = None,
+    ) -> None:
+        """Add points to curves, by default the run's at this step.
+
+        A member of a team has its `own` values in place of the team's.
+        """
+
+    def steer(self, *overrides: str) -> None:
+        """Make the changes that `stage=steer` would: all of them, or none."""
+
+    def save(self) -> None:
+        """Write a checkpoint."""
+
+    def stop(self) -> None:
+        """End training after this tick. The run is scored and exported as one that has finished."""
+
+
+class Callback(Stateful):
+    """Override any of these. Attributes that are named in `saved` go into checkpoints."""
+
+    def on_start(self, training: Training) -> None:
+        """Before the first tick, of a new run or of one that resumes."""
+
+    def on_tick(self, training: Training) -> None:
+        """After every tick, so keep it cheap. `training.due` says when a period has passed."""
+
+    def on_metrics(
+        self, training: Training, behavior: str | None, values: dict[str, float], step: int
+    ) -> None:
+        """Points have been logged: a behaviour's, or with None the run's."""
+
+    def on_checkpoint(self, training: Training) -> None:
+        """One has just been written."""
+
+    def on_end(self, training: Training, error: BaseException | None) -> None:
+        """Training is over, however it ended. The last checkpoint and evaluation follow."""
+
+
+class Checkpoints(Callback):
+    """Saves the run every so many steps, and every so many minutes."""
+
+    def on_start(self, training: Training) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_tick(self, training: Training) -> None:
+        settings = training.settings
+        overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
+        due = training.due(1 if overdue else settings.checkpoint_interval)
+        if due and not training.trainer.finished:  # The end of a run is saved anyway.
+            training.save()
+
+    def on_checkpoint(self, training: Training) -> None:
+        self._saved_at = time.monotonic()
+
+
+def classes_of(settings: RunSettings) -> list[type[Callback]]:
+    """Those that the setting `callbacks` names."""
+    classes = []
+    for name in settings.callbacks or ():
+        try:
+            found = locate(name)
+        except PipelineError as error:
+            raise PipelineError(f"callbacks: {error}") from None
+        if not (isinstance(found, type) and issubclass(found, Callback)):
+            raise PipelineError(f"callbacks: '{name}' should be a subclass of pipeline.Callback.")
+        classes.append(found)
+    return classes

@@ -1,0 +1,111 @@
+seed: 0
+max_steps: 64
+max_ticks: null
+summary_freq: 10000
+checkpoint_interval: 500000
+checkpoint_minutes: 10.0
+keep_checkpoints: 5
+init_from: null
+continue_from: null
+demos: null
+experiment: pipeline
+run_name: null
+output_dir: /game/outputs
+device: cpu
+threads: null
+fast_paths: true
+rollout: lockstep
+max_lag: 0.5
+ray:
+  address: null
+  collectors: null
+  cpus: 1.0
+evaluation:
+  interval: 50000
+  episodes: 32
+  final_episodes: 2
+  deterministic: false
+  target: null
+  max_ticks: 10000
+  gif: false
+tracking:
+  mode: offline
+  patience: 120.0
+algo:
+  _target_: pipeline.algos.ppo.PPO
+  name: ppo
+  max_steps: null
+  summary_freq: null
+  init_from: null
+  learning_rate: 0.001
+  learning_rate_schedule: linear
+  max_grad_norm: 1.0
+  batch_size: 16
+  network:
+    hidden_units: 4
+    num_layers: 2
+    normalize: true
+    vis_encode_type: simple
+    goal_conditioning_type: hyper
+    encoders: {}
+    memory: null
+    deterministic: false
+  buffer_size: 32
+  reward_signals:
+    extrinsic:
+      _target_: pipeline.rewards.signal.Extrinsic
+      gamma: 0.99
+      strength: 1.0
+  behavioral_cloning: null
+  self_play: null
+  critic: agent
+  shared_critic: false
+  critic_kwargs: null
+  loss: null
+  loss_kwargs: null
+  joint_ratio: false
+  num_epoch: 4
+  lambd: 0.95
+  time_horizon: null
+  epsilon: 0.2
+  epsilon_schedule: constant
+  beta: 0.005
+  beta_schedule: linear
+  normalize_values: true
+  optimistic_critic: true
+behaviors: {}
+env:
+  _target_: pipeline.envs.gym.make
+  name: gym
+  num_envs: 2
+  num_workers: 0
+  separate_evaluation: true
+  kwargs: {}
+  difficulty: {}
+  restarts:
+    timeout_wait: 60.0
+    max_lifetime_restarts: 10
+    restarts_rate_limit_n: 3
+    restarts_rate_limit_period_s: 60.0
+  endless_groups: null
+  global_state: false
+  agent_id: false
+  share_policy: true
+  entities: []
+  goals: []
+  images: []
+  vectors: []
+  ignore: []
+  most_entities: 20
+  action_limit: 5.0
+  detect: true
+  id: CartPole-v1
+  groups: auto
+  shared_reward: none
+  statistics: []
+  wrappers: null
+curriculum:
+  parameters: {}
+  lessons: {}
+  auto: null
+  revisit: 0.0
