@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from pipeline.report import pictures
+from pipeline.settings.groups import Groups
 from pipeline.tracking.store import ENVIRONMENT
 
 os.environ |= ENVIRONMENT | {"SDL_VIDEODRIVER": "dummy", "PLAYER_PYTHON": sys.executable}
-os.environ.pop("MLFLOW_TRACKING_URI", None)
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PYTHONDONTWRITEBYTECODE"):
+    os.environ.pop(name, None)
 # Commands that the tests start must find the toy environments and the examples.
 HERE = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE), str(HERE.parent / "examples")])
@@ -29,6 +32,28 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def composed_once():
+    """No test edits `conf/`, so each set of its choices is composed once."""
+    original, composed = Groups.__init__, {}
+
+    def share(groups, config_dir=None, snapshot=None):
+        original(groups, config_dir, snapshot)
+        if config_dir is None and snapshot is None:
+            groups._composed = composed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Groups, "__init__", share)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_learning_curve(request, monkeypatch):
+    """Drawing it takes longer than most of these runs train. Commands in a process still do."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(pictures, "draw_learning_curve", lambda _, __, path: path.touch())
 
 
 @pytest.fixture

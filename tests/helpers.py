@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 
 import pipeline
 from pipeline.envs.protocol import EnvContext
@@ -126,6 +127,18 @@ def stage(line, config_dir=None):
 
 def values(result, key):
     return [value for _, value in curves(getattr(result, "folder", result))[key]]
+
+
+def untimed(folder):
+    return {key: points for key, points in curves(folder).items() if not key.startswith("Time/")}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def config_of(folder):
+    return yaml.safe_load((folder / "config.yaml").read_bytes())
 
 
 def weights(folder):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -225,6 +226,12 @@ class Graded(Solo):
         return tick
 
 
+class Chatty(Echo):
+    def pay(self, actions):
+        print("The game prints as it plays.", flush=True)
+        return super().pay(actions)
+
+
 class Faulty(Graded):
     """Goes wrong at `tick`, as `fault` says. With `once`, only while that file is absent."""
 
@@ -254,6 +261,10 @@ class Faulty(Graded):
                 step.reward[:] = 1e38
             case "crash":
                 os._exit(7)
+            case "exit":
+                sys.exit(0)
+            case "kill":
+                signal.raise_signal(signal.SIGKILL)
             case "preempt":
                 signal.raise_signal(signal.SIGUSR2)
             case "hang":

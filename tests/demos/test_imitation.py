@@ -1,10 +1,13 @@
 """Demonstrations, cloning and reward signals."""
 
+import os
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import example, given
@@ -117,6 +120,26 @@ def test_any_other_file_is_refused(data):
     Path("a.demo").write_bytes(data)
     with pytest.raises(PipelineError, match="^a.demo: "):
         parse(Path("a.demo"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits memory with setrlimit")
+def test_a_file_that_cannot_fit_in_memory_is_refused_before_it_is_read():
+    import resource
+
+    written(path := Path("a.demo"), [3])
+    os.truncate(path, 8 * 2**30)  # Sparse, so it takes no room.
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30, before[1]))
+    try:
+        with pytest.raises(PipelineError, match="a.demo: it needs 8.0 GiB, and ulimit -v"):
+            parse(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def test_a_buffer_that_cannot_hold_one_tick_is_named():
+    with pytest.raises(PipelineError, match="buffer_size"):
+        train(f"{toy('Echo')} algo=bc algo.teacher=toys:echo algo.buffer_size=8 max_steps=200")
 
 
 def test_messages_name_the_file_the_field_and_both_values(said):

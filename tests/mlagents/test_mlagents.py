@@ -9,11 +9,13 @@ import sys
 from pathlib import Path
 from subprocess import PIPE
 
+import numpy as np
 import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import PLAYER, ROOT, build, command_of, composed, settings, stage, start, values
+from pipeline import load_policy
+from helpers import PLAYER, QUIET, ROOT, build, command_of, composed, settings, stage, start, values
 from pipeline.algos.sac import SACSettings
 from pipeline.cli.learn import run
 from pipeline.errors import PipelineError
@@ -106,6 +108,12 @@ def test_defaults_are_ml_agents(dry):
 )
 def test_a_file_reads_the_same_however_it_was_saved(saved, dry):
     assert dry(saved) == dry(FILE)
+
+
+@pytest.mark.parametrize("name", ["No", "007", "1.10", "null", "2024-01-31"])
+def test_names_and_numbers_are_read_as_typed(name, dry):
+    found = dry(FILE.replace("Reach", name).replace("500000", "0500000"))["behaviors"]
+    assert list(found) == [name] and found[name]["max_steps"] == 500_000
 
 
 def test_default_settings_are_inherited_as_in_ml_agents(dry):
@@ -236,6 +244,10 @@ def test_a_file_of_hydras_keeps_its_header_however_it_was_saved(above, encoding)
         (
             FILE.replace("0.0003", "0,0003"),
             "behaviors.Reach.hyperparameters.learning_rate: should be a valid number",
+        ),
+        (
+            "behaviors: {Reach: {hyperparameters: {learning_rate: 0,001}}}",
+            "line 1: the comma in 0,001 ends the number",
         ),
         (FILE.replace("ppo", "dqn"), "trainer_type: 'dqn' is not supported"),
         (FILE.replace("behaviors", "behaviours"), "behaviours: .*Did you mean 'behaviors'"),
@@ -374,6 +386,25 @@ def test_results_resume_force_and_initialize_from(said):
     assert said.text.count("fresh: nothing") == 3
     (earlier,) = Path("results").glob("x.replaced-*")
     assert [read_json(each / "summary.json")["steps"] for each in (earlier, folder)] == [1200, 112]
+
+
+def test_initialize_from_takes_a_checkpoint_of_a_run():
+    learn("--run-id=a", "evaluation.final_episodes=4")
+    still = FILE.replace("0.0003", "0")
+    for which in ("best", "400"):
+        learn(f"--run-id={which}", f"--initialize-from=a@{which}", steps=16, text=still)
+        assert saved_config(Path("results", which))["init_from"].endswith(f"a@{which}")
+    ours, theirs = (load_policy(f"results/{each}") for each in ("400", "a@400"))
+    seen = np.random.default_rng(0).normal(size=(5, 8))
+    assert np.array_equal(ours.act(seen).continuous, theirs.act(seen).continuous)
+
+
+@posix_only
+def test_a_build_that_fails_to_start_under_auto_is_the_error_that_is_shown():
+    Path("Broken").write_text("#!/bin/sh\necho 'no display' >&2\nexit 3\n")
+    Path("Broken").chmod(0o755)
+    with pytest.raises(PipelineError, match="exit code 3"):
+        stage(f"{QUIET} algo=auto env=unity env.path=Broken")
 
 
 def test_a_misspelt_behaviour_gives_the_names_found():

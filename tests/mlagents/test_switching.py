@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 
-from helpers import ROOT, build, learner_of, stage, trainer, values
+from helpers import ROOT, build, contents, learner_of, stage, trainer, values
 from pipeline.cli.learn import run
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.errors import PipelineError
@@ -28,10 +28,6 @@ REWARD = "Environment/Cumulative Reward"
 
 def copied(name):
     return Path(shutil.copytree(RUNS / name, f"results/{name}"))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def learn(name, *arguments, **changes):
@@ -186,6 +182,8 @@ def test_import_brings_curves_settings_and_the_model_into_mlflow_and_can_be_resu
     before = contents(old := copied("reach"))
     with pytest.raises(PipelineError, match="First import it: .*stage=import"):
         stage(f"stage=evaluate run={old}")
+    with pytest.raises(PipelineError, match="ML-Agents.*stage=import.*pipeline-learn .*--resume"):
+        stage(f"resume={old}")
     with pytest.raises(PipelineError, match="max_steps: stage=import keeps the old run's"):
         stage(f"stage=import run={old} max_steps=5")
     folder = Path(stage(f"stage=import run={old}")["folder"])

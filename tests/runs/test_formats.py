@@ -8,7 +8,10 @@ import pytest
 import torch
 
 import pipeline
-from helpers import ROOT, stage
+from helpers import ROOT, contents, stage
+from pipeline.cli.main import run
+from pipeline.runs.folder import saved_config
+from pipeline.system.files import read_json
 from pipeline.runs import checkpoints, migrations
 from pipeline.runs.journal import curves
 from pipeline.training.rollout import Lockstep
@@ -31,7 +34,7 @@ def test_a_stored_run_resumes_with_all_that_it_held(stored, monkeypatch):
     folder = Path(shutil.copytree(stored, "old"))
     shutil.copytree(ROOT / "tests" / "format_1" / "demos", "demos")
     with monkeypatch.context() as patch:
-        patch.setattr(migrations, "from_format_1", lambda checkpoint: checkpoint)
+        patch.setattr(migrations, "migrate", lambda checkpoint, written_in: checkpoint)
         before = checkpoints.read_latest(folder)
     held, restored = arrays(before["trainer"]), []
 
@@ -48,8 +51,42 @@ def test_a_stored_run_resumes_with_all_that_it_held(stored, monkeypatch):
 
 
 @pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_a_stored_model_plays(stored):
+def test_a_stored_model_plays_as_it_did(stored):
+    """`actions.json` has what the release that stored the model did with the same inputs."""
+    wanted = read_json(stored.parent / "actions.json")
     for behavior in checkpoints.read(stored / "model.safetensors")["policies"]:
         policy = pipeline.load_policy(stored / "model.safetensors", behavior)
-        actions = policy.act([np.ones((3, *sensor.shape)) for sensor in policy.spec.sensors])
-        assert len(actions.discrete) == 3 and np.isfinite(actions.continuous).all()
+        rng = np.random.default_rng(0)
+        ticks = [
+            policy.act([3 * rng.normal(size=(8, *sensor.shape)) for sensor in policy.spec.sensors])
+            for _ in range(3)
+        ]
+        for kind, actions in wanted[f"{stored.name}/{behavior}"].items():
+            found = np.ravel([getattr(tick, kind) for tick in ticks])
+            np.testing.assert_allclose(found, actions, atol=1e-5)
+
+
+def stored_sweep(path):
+    return Path(shutil.copytree(ROOT / "tests" / path, Path("outputs/old").absolute()))
+
+
+@pytest.mark.parametrize("stored", ["format_1/sweeps/grid", "format_2/sweeps/grid"])
+def test_the_later_jobs_of_a_stored_sweep_get_the_settings_of_its_first(stored):
+    shutil.rmtree((folder := stored_sweep(stored)) / "1")
+    first = saved_config(folder / "0") | {"output_dir": str(folder.parent), "max_steps": 100}
+    run([f"resume={folder}", "max_steps=100", "seed=2"])
+    for seed in range(3):
+        assert saved_config(folder / str(seed)) == first | {"seed": seed}
+        summary = read_json(folder / str(seed) / "summary.json")
+        assert summary["status"] == "FINISHED" and summary["steps"] >= 100
+
+
+@pytest.mark.parametrize("torn", [b"", b'{"op_code": 4, "worker_id": "1'])
+def test_a_stored_search_goes_on_from_its_trials_even_if_its_last_line_is_torn(torn):
+    folder = stored_sweep("format_2/sweeps/search")
+    with (folder / "optuna.log").open("ab") as journal:
+        journal.write(torn)
+    before, files = read_json(folder / "search.json")["trials"], contents(folder / "0")
+    run([f"resume={folder}", "hydra.sweeper.n_trials=3"])
+    *earlier, new = read_json(folder / "search.json")["trials"]
+    assert earlier == before and new["outcome"] == "finished" and contents(folder / "0") == files

@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -14,16 +15,20 @@ from helpers import (
     QUIET,
     SMALL,
     command,
+    command_of,
+    config_of,
+    contents,
     stage,
     start,
     toy,
     train,
+    untimed,
     values,
     wait_until,
     weights,
 )
 from pipeline.errors import NotFiniteError, PipelineError
-from pipeline.runs import checkpoints
+from pipeline.runs import checkpoints, migrations
 from pipeline.runs.journal import curves
 from pipeline.system.files import read_json
 from pipeline.tracking.store import connect, store_uri
@@ -68,12 +73,8 @@ def cut_back(folder, keep):
     return copy
 
 
-def untimed(folder):
-    return {key: points for key, points in curves(folder).items() if not key.startswith("Time/")}
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_a_resumed_run_ends_bit_for_bit_the_same(case):
+def test_a_resumed_or_forked_run_ends_bit_for_bit_the_same(case):
     if "demos" in CASES[case]:
         pipeline.record(toys.aim, "demos", *toy("Aim").split(), episodes=200)
     whole = train(EVERY + CASES[case])
@@ -83,6 +84,8 @@ def test_a_resumed_run_ends_bit_for_bit_the_same(case):
     assert weights(copy).equal(weights(whole.folder))
     logged = untimed(whole.folder)
     assert all(points == logged[key][-len(points) :] for key, points in untimed(copy).items())
+    fork = Path(stage(f"fork={whole.folder}@{list(checkpoints.listed(whole.folder))[2]}")["folder"])
+    assert weights(fork).equal(weights(whole.folder)) and untimed(fork) == logged
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="kills with a signal")
@@ -162,8 +165,12 @@ def test_a_resumed_environment_gets_the_present_lesson_first(monkeypatch):
 
 
 def test_episodes_restart_where_the_game_cannot_be_saved():
-    folder = train(SMALL + "algo=ppo env=gym env.id=CartPole-v1 max_steps=500").folder
-    assert stage(f"resume={folder} max_steps=1000")["steps"] >= 1000
+    """Each episode has ten steps, so one that was joined across the resume would have more."""
+    line = "algo=ppo env=gym env.id=ordinary:Match env.num_envs=1 max_steps=25 summary_freq=5"
+    folder = train(SMALL + line).folder
+    stage(f"resume={folder} max_steps=60")
+    lengths = curves(folder)["Environment/Episode Length"]
+    assert lengths == [(10, 10), (20, 10), (35, 10), (45, 10), (55, 10)]
 
 
 def test_a_resume_changes_what_it_names_and_whatever_followed_that():
@@ -213,6 +220,44 @@ def test_a_damaged_checkpoint_gives_an_announced_fall_back(damage, said):
     assert f"Falling back to {before.name}" in said.text and weights(folder).equal(wanted)
 
 
+def test_a_checkpoint_that_may_be_sound_is_never_deleted(monkeypatch):
+    folder = train(SMALL + toy("Echo") + EVERY + "keep_checkpoints=2").folder
+    files, (_, last) = contents(folder), checkpoints.listed(folder).values()
+
+    def busy(path, *arguments, original=checkpoints.safe_open):
+        if Path(path) == last:
+            raise OSError("the share is busy")
+        return original(path, *arguments)
+
+    def faulty(checkpoint, written_in):
+        return checkpoint["a key that a migration expects"]
+
+    for module, name, patched, error in [
+        (checkpoints, "safe_open", busy, "Cannot read .*the share is busy"),
+        (migrations, "migrate", faulty, "a key that a migration expects"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, patched)
+            with pytest.raises((PipelineError, KeyError), match=error):
+                stage(f"resume={folder} max_steps=1300")
+        assert contents(folder) == files
+
+    last.write_bytes(damaged := files[last][:-50])
+    stage(f"resume={folder} max_steps=1300")
+    assert last.with_suffix(".damaged").read_bytes() == damaged
+
+
+@pytest.mark.parametrize("lost", [None, "journal.jsonl"])
+def test_settings_that_were_cut_at_the_end_of_any_line_come_from_a_copy(lost):
+    folder = train(SMALL + toy("Echo") + "max_steps=32 curriculum.revisit=0.25").folder
+    whole, lines = config_of(folder), (folder / "config.yaml").read_text().splitlines(True)
+    if lost:
+        (folder / lost).unlink()
+    for kept in (1, 10, len(lines) // 2, len(lines) - 1):
+        (folder / "config.yaml").write_text("".join(lines[:kept]))
+        assert command_of(f"resume={folder}").settings.plain() == whole
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -251,7 +296,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole():
     assert code == 1 and "If the disk is full" in output and "Traceback" not in output
     (folder,) = Path("outputs").iterdir()
     assert all(checkpoints.read(path) for path in (folder / "checkpoints").iterdir())
-    assert stage(f"resume={folder}")["steps"] >= 20_000
+    stage(f"resume={folder}")
+    ours, unbroken = (
+        checkpoints.read_latest(each)["trainer"]["behaviors"]["Toy"]["learner"]["table"]["columns"]
+        for each in (folder, train(line).folder)
+    )
+    assert len(ours["reward"]) >= 20_000
+    assert all(np.array_equal(ours[name], unbroken[name]) for name in unbroken)
 
 
 def test_checkpoints_also_come_by_the_clock_and_a_target_stops_the_run():

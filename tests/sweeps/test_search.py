@@ -11,7 +11,8 @@ import optuna
 import pytest
 import yaml
 
-from helpers import PLAYER, QUIET, SMALL, composed, start, toy, wait_until
+import toys
+from helpers import PLAYER, QUIET, SMALL, command, composed, start, toy, wait_until
 from pipeline.cli import learn
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
@@ -207,3 +208,27 @@ def test_the_winner_comes_back_as_the_ml_agents_file(kind, scored_by_rate, said,
     again = yaml.safe_load(capsys.readouterr().out)["behaviors"]["3DBall"]
     confirmed = yaml.safe_load((search_folder() / "best" / "config.yaml").read_text())["algo"]
     assert again | {"max_steps": None, "summary_freq": None} == confirmed
+
+
+FAULTY = f"{ECHO} {toy('Faulty')} search=optuna max_steps=64 evaluation.interval=0 algo.beta=interval(0,1) "
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_a_trial_whose_process_is_killed_does_not_end_the_search():
+    line = f"{FAULTY} env.kwargs={{fault:kill,tick:2,once:true}} hydra.sweeper.n_trials=2"
+    line += " hydra.sweeper.n_jobs=2 launcher=joblib hydra.launcher.n_jobs=2"
+    code, output = command(*line.split())
+    assert code == 0 and "Traceback" not in output and Path("kill.happened").exists(), output
+    assert [trial["outcome"] for trial in trials_of(search_folder())] == ["finished"] * 2
+
+
+def test_a_search_whose_trials_all_failed_tries_them_again_once_the_game_is_mended(monkeypatch):
+    line = f"{FAULTY} env.kwargs={{fault:raise,tick:2}} hydra.sweeper.n_trials=2"
+    with pytest.raises(PipelineError, match="Every trial of the search failed"):
+        run(line.split())
+    failed = trials_of(folder := search_folder())
+    monkeypatch.setattr(toys.Faulty, "fail", lambda game, fault, tick: tick)
+    run([f"resume={folder}"])
+    assert [(trial["values"], trial["outcome"]) for trial in trials_of(folder)] == [
+        (trial["values"], "finished") for trial in failed
+    ]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers import QUIET, ROOT, SMALL, command, stage, start, toy, train, wait_until, weights
+import pipeline
+from helpers import QUIET, ROOT, SMALL, command, config_of, contents, stage, start, toy, train, values, wait_until, weights
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.runs import checkpoints
@@ -21,6 +22,7 @@ from pipeline.tracking.store import connect, store_uri
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 TINY = f"{QUIET} {SMALL} max_steps=300 "
+ECHO = f"{QUIET} {SMALL} {toy('Echo')} algo=ppo max_steps=256 summary_freq=256 "
 
 
 def sweep_folder():
@@ -100,6 +102,74 @@ def test_an_interrupted_sweep_skips_resumes_and_starts():
     stage("stage=sync")
     _, parent, children = family()
     assert parent.info.status == "FINISHED" and len(children) == 6
+
+
+def test_a_game_that_exits_ends_only_its_own_job():
+    line = f"-m {TINY} {toy('Faulty')} env.kwargs.fault=exit env.kwargs.tick=2,0"
+    with pytest.raises(PipelineError, match="1 of 2 jobs failed: env.kwargs.tick=2"):
+        run(line.split())
+    assert statuses(sweep_folder()) == ["FAILED", "FINISHED"]
+
+
+def test_a_sweep_grows_by_a_seed_or_an_algorithm_and_runs_only_the_new_jobs():
+    run(["-m", *ECHO.split(), "seed=0,1"])
+    folder = sweep_folder()
+    files = contents(folder / "0") | contents(folder / "1")
+    run([f"resume={folder}", "seed=0,1,2"])
+    run([f"resume={folder}", "algo=mappo"])
+    jobs = [config_of(folder / str(number)) for number in range(6)]
+    assert [(job["algo"]["name"], job["seed"]) for job in jobs] == [
+        (name, seed) for name in ("ppo", "mappo") for seed in (0, 1, 2)
+    ]
+    assert statuses(folder) == ["FINISHED"] * 6
+    assert contents(folder / "0") | contents(folder / "1") == files
+    assert weights(folder / "5").equal(weights(train(f"{ECHO} algo=mappo seed=2").folder))
+    assert "algo=mappo" in (folder / "report" / "report.html").read_text("utf-8")
+
+
+class Editor(pipeline.Callback):
+    def on_start(self, training):
+        Path("conf/preset/mine.yaml").write_text("# @package _global_\nalgo: {beta: 0.75}")
+
+
+def test_a_file_that_is_edited_after_a_sweep_starts_reaches_none_of_its_jobs():
+    Path("conf/preset").mkdir(parents=True)
+    Path("conf/preset/mine.yaml").write_text("# @package _global_\nalgo: {beta: 0.25}")
+    line = f"-m --config-dir=conf {ECHO} preset=mine callbacks=[test_sweeps.Editor] seed=0,1"
+    run(line.split())
+    run([f"resume={sweep_folder()}", "seed=2"])
+    assert [config_of(sweep_folder() / job)["algo"]["beta"] for job in "012"] == [0.25] * 3
+
+
+@posix_only
+def test_a_job_that_was_steered_and_killed_stays_steered():
+    line = f"{ECHO} {toy('Slow', 1)} max_steps=1e9 algo.learning_rate_schedule=constant seed=0,1"
+    process = start("-m", *line.split(), stdout=subprocess.DEVNULL)
+    try:
+        job = wait_until(lambda: next(Path().glob("outputs/*/0/journal.jsonl"), None)).parent
+        stage(f"stage=steer run={job} algo.learning_rate=0.02")
+    finally:
+        process.kill()
+        process.wait()
+    run([f"resume={sweep_folder()}", f"max_steps={max(checkpoints.listed(job)) + 300}"])
+    rates = [values(sweep_folder() / job, "Policy/Learning Rate")[-1] for job in "01"]
+    assert rates == pytest.approx([0.02, 0.001])
+
+
+def test_finished_jobs_go_on_for_any_larger_budget_and_keep_other_settings(said):
+    run(["-m", *ECHO.split(), "seed=0,1"])
+    folder = sweep_folder()
+    run([f"resume={folder}", "algo.beta=0.5"])
+    assert "have finished keep their settings" in said.text
+    assert config_of(folder / "1")["algo"]["beta"] == 0.005
+    run([f"resume={folder}", "algo.max_steps=512"])
+    assert [max(checkpoints.listed(folder / job)) for job in "01"] == [512, 512]
+
+    files = contents(folder)
+    for refused in ("algo.typo=1", "algo.network.num_layers=1", "algo=pp0", "repeats=2"):
+        with pytest.raises(PipelineError, match=refused.partition("=")[0]):
+            run([f"resume={folder}", "max_steps=1024", refused])
+    assert contents(folder) == files
 
 
 def test_a_sac_sweep_of_format_1_goes_on_with_the_defaults_that_it_had():

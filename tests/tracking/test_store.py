@@ -90,6 +90,18 @@ def test_a_copied_store_is_whole_and_leaves_the_original_alone(original, folder)
     assert {path: path.stat().st_mtime_ns for path in original.rglob("*")} == before
 
 
+def test_a_copy_of_a_runs_folder_that_goes_on_is_a_run_of_its_own(folder):
+    run_id = read_json(folder / "summary.json")["run_id"]
+    copy = shutil.copytree(folder, folder.with_name("copy"))
+    resume(f"{copy} algo.beta=50")
+    ours, theirs = (assert_whole(client_of(), each) for each in (folder, copy))
+    assert ours.info.run_id == run_id == theirs.data.tags["copied_from"] != theirs.info.run_id
+    assert ours.data.tags["model.model"] != theirs.data.tags["model.model"]
+
+    resume(shutil.move(folder, folder.with_name("renamed")))
+    assert assert_whole(client_of(), folder.with_name("renamed")).info.run_id == run_id
+
+
 @pytest.mark.parametrize("old", ["file:///gone/a%20b", "file:///C:/Users/Zo%C3%AB/outputs"])
 def test_a_store_from_another_machine_opens_whole(original, folder, monkeypatch, old):
     with contextlib.closing(sqlite3.connect("outputs/mlflow.db")) as database:
@@ -337,7 +349,7 @@ def test_ray_workers_get_the_store_and_its_credentials_and_no_file_does(monkeypa
 def test_a_closed_stdout_costs_nothing_and_warnings_go_to_stderr():
     reader, writer = os.pipe()
     os.close(reader)
-    line = f"{QUIET} {toy('Echo')} algo=ppo max_steps=32"
+    line = f"{QUIET} {toy('Chatty')} algo=ppo max_steps=32"
     process = start(*line.split(), stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     (warning,) = process.communicate()[1].splitlines()

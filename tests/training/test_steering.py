@@ -2,6 +2,7 @@
 
 import itertools
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import onnxruntime
 import pytest
 import yaml
 
-from helpers import QUIET, SMALL, build, stage, start, toy, train, values, wait_until
+import pipeline
+from helpers import QUIET, SMALL, build, config_of, stage, start, toy, train, values, wait_until
 from pipeline.cli.learn import run
 from pipeline.errors import PipelineError
 from pipeline.runs.journal import curves
@@ -91,6 +93,36 @@ def test_pipeline_learn_keeps_a_change_until_its_file_is_edited(said):
     assert "curriculum.parameters.goal_radius stays 3.0, as it was steered" in said.text
     assert rate_after_a_resume(learning_rate=0.001) == pytest.approx(0.001)
     assert values(folder, "Environment/Episode Length")[-1] == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="kills with a signal")
+def test_a_request_dies_with_its_command():
+    line = f"{QUIET} {toy('Faulty')} algo=ppo env.kwargs={{fault:hang,tick:3,once:true}}"
+    process, folder = running(*line.split(), pattern="outputs/*")
+    wait_until(Path("hanging").exists)
+    asking = start("stage=steer", f"run={folder}", "algo.beta=0.5", stdout=subprocess.DEVNULL)
+    try:
+        wait_until(lambda: list(folder.glob("steering/*.request")))
+    finally:
+        for each in (asking, process):
+            each.kill()
+            each.wait()
+    stage(f"resume={folder} max_steps=2000")
+    assert config_of(folder)["algo"]["beta"] == 0.005 and not list(folder.glob("steering/*"))
+
+
+@pytest.mark.parametrize("game", ["env=unity env.path=Game", "env=dungeon curriculum=none"])
+def test_a_misspelt_parameter_is_refused_whatever_the_game(game):
+    name = "goal_radius" if "unity" in game else "size"
+
+    class Typist(pipeline.Callback):
+        def on_tick(self, training):
+            training.steer(f"curriculum.parameters.{name}s=3")
+
+    build()
+    line = f"{QUIET} {game} algo=ppo curriculum.parameters.{name}=5"
+    with pytest.raises(PipelineError, match=f"did not begin with this .*Did you mean '{name}'"):
+        pipeline.train(*line.split(), callbacks=[Typist()])
 
 
 def test_bots_come_from_a_thinned_history_at_the_levels_asked_for():
