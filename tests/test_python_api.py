@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pipeline
-from helpers import QUIET, ROOT, command, train
+from helpers import QUIET, ROOT, command, train, weights
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 
@@ -41,7 +42,8 @@ def test_a_users_own_environment_encoder_and_algorithm():
     )
     assert result.eval_return > 0.9
     assert pipeline.load_policy(result.folder).act([[3.0]]).discrete.tolist() == [[1]]
-    assert pipeline.train(resume=result.folder, max_steps=11_000).steps >= 11_000
+    resumed = pipeline.train(resume=result.folder, max_steps=10_500)
+    assert resumed.steps >= 10_500 and resumed.eval_return > 0.9  # Too short to learn afresh.
     with pytest.raises(PipelineError, match="env.length: should be greater than or equal to 1"):
         pipeline.train("env=line", "env.length=0", config_dir=EXAMPLES)
 
@@ -89,7 +91,11 @@ def test_a_path_may_begin_with_a_tilde_and_a_resume_names_a_mistyped_key(tmp_pat
     model, onnx = (f"~/runs/{name}/{file}" for file in ("model.safetensors", "Dungeon.onnx"))
     run(["stage=export", f"run={model}"])
     assert list(tmp_path.glob("runs/*/exports/*.onnx"))
-    assert train(f"algo=bc env=dungeon algo.teacher={onnx} max_steps=100").steps >= 100
+    pupils = [
+        train(f"algo=bc env=dungeon algo.teacher={path} max_steps=100 evaluation.final_episodes=0")
+        for path in (onnx, Path(onnx).expanduser())
+    ]
+    assert torch.equal(*(weights(pupil.folder) for pupil in pupils))
     for key, message in [
         ("algo.learning_rate.x", "algo.learning_rate: should be a valid number"),
         ("algo.self_play.save_steps.x", "save_steps: should be a valid integer"),

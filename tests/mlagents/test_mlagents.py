@@ -14,8 +14,8 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pipeline import load_policy
 from helpers import PLAYER, QUIET, ROOT, build, command_of, composed, settings, stage, start, values
+from pipeline import load_policy
 from pipeline.algos.sac import SACSettings
 from pipeline.cli.learn import run
 from pipeline.errors import PipelineError

@@ -18,6 +18,7 @@ from pipeline.errors import PipelineError
 from pipeline.mlagents import pt_files
 from pipeline.nets.export import to_onnx
 from pipeline.nets.policy import Policy
+from pipeline.runs import checkpoints
 from pipeline.system.files import read_json, write_json
 from pipeline.tracking.store import connect, store_uri
 
@@ -125,7 +126,12 @@ def test_every_trainer_goes_on_and_says_what_is_fresh(name, fresh, said, monkeyp
     copied(name)
     learn(name, f"--run-id={name}", "--resume", max_steps=1000)
     assert f"fresh: {fresh}\n" in said.text and "Make them agree" not in said.text
-    assert read_json(Path(f"results/{name}-continued/summary.json"))["steps"] >= 1000
+    checkpoint = checkpoints.read_latest(Path(f"results/{name}-continued"))
+    assert checkpoint["steps"] >= 1000
+    (theirs,), (ours,) = (c["policies"].values() for c in (pt_files.read(RUNS / name), checkpoint))
+    for key, old in theirs["weights"].items():
+        if key.endswith(".weight"):  # A fresh layer would be about 1.4 times its norm away.
+            assert (ours["weights"][key] - old).norm() < 0.7 * old.norm(), key
 
 
 def test_sacs_twins_are_theirs():
@@ -197,7 +203,8 @@ def test_import_brings_curves_settings_and_the_model_into_mlflow_and_can_be_resu
     assert (folder / "best" / "Reach.onnx").exists() and logged.info.status == "FINISHED"
     build()
     assert stage(f"stage=evaluate run={folder} episodes=50")["eval_return"] > 0
-    assert stage(f"resume={folder} max_steps=24200 tracking.mode=offline")["steps"] >= 24200
+    resumed = stage(f"resume={folder} max_steps=24400 tracking.mode=offline")
+    assert resumed["steps"] >= 24400 and resumed["eval_return"] > 0
     assert contents(old) == before
 
 
@@ -250,3 +257,4 @@ def test_a_released_status_with_a_parameter_that_is_gone_still_resumes():
     write_json(status, read_json(status) | {"gone": {"lesson_num": 1}})
     learn("reach", "--resume", max_steps=200)
     assert read_json(Path("results/reach/summary.json"))["steps"] >= 200
+    assert "gone" not in read_json(status) and "goal_radius" in read_json(status)

@@ -10,10 +10,10 @@ import torch
 import pipeline
 from helpers import ROOT, contents, stage
 from pipeline.cli.main import run
-from pipeline.runs.folder import saved_config
-from pipeline.system.files import read_json
 from pipeline.runs import checkpoints, migrations
+from pipeline.runs.folder import saved_config
 from pipeline.runs.journal import curves
+from pipeline.system.files import read_json
 from pipeline.training.rollout import Lockstep
 
 RUNS = sorted(path.parent for path in ROOT.glob("tests/format_*/*/config.yaml"))

@@ -227,7 +227,9 @@ def test_pipeline_learn_changes_exactly_the_keys_that_are_edited_or_typed(
 
 def test_a_block_is_merged_into_the_runs_own_and_not_into_the_defaults(original):
     stage(f"resume={(folder := copy_of(original))} algo.self_play={{window:7}}")
-    assert config_of(folder)["algo"]["self_play"].items() >= {"window": 7, "save_steps": 100}.items()
+    assert (
+        config_of(folder)["algo"]["self_play"].items() >= {"window": 7, "save_steps": 100}.items()
+    )
 
     pendulum = train(f"{SMALL} {QUICK} algo=ppo env=gym env.id=Pendulum-v1 max_steps=16").folder
     stage(f"resume={pendulum} env.kwargs={{g:5}}")

@@ -10,7 +10,21 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from helpers import QUIET, ROOT, SMALL, command, config_of, contents, stage, start, toy, train, values, wait_until, weights
+from helpers import (
+    QUIET,
+    ROOT,
+    SMALL,
+    command,
+    config_of,
+    contents,
+    stage,
+    start,
+    toy,
+    train,
+    values,
+    wait_until,
+    weights,
+)
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.runs import checkpoints

@@ -8,6 +8,7 @@ import pipeline
 from helpers import SMALL, advance, learner_of, stage, toy, train, trainer, values
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.errors import PipelineError
+from pipeline.runs.journal import curves
 
 SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_init_steps=100 algo.steps_per_update=8"
 
@@ -22,10 +23,15 @@ def test_a_critic_only_sensor_reaches_the_critic_and_nothing_else(algo, loss):
     model = onnxruntime.InferenceSession(result.folder / "Toy.onnx")
     assert [each.name for each in model.get_inputs()] == ["obs_0"]
     assert pipeline.load_policy(result.folder).act([[1.0]]).continuous.shape == (1, 1)
-    assert stage(f"resume={result.folder} max_steps=2100")["steps"] > 2048
+    stage(f"resume={result.folder} max_steps=2560")
+    step, resumed = curves(result.folder)[f"Losses/{loss} Loss"][-1]
+    assert step == 2560 and resumed < 0.05
     stage(f"stage=record run={result.folder} episodes=4")
     (demo,) = result.folder.rglob("*.demo")
-    assert train(f"algo=bc {toy('Privileged')} demos={demo} max_steps=4").steps >= 4
+    clone = train(f"algo=bc {toy('Privileged')} demos={demo} max_steps=4")
+    assert [sensor.name for sensor in pipeline.load_policy(clone.folder).spec.sensors] == [
+        "nothing"
+    ]
 
 
 def test_what_would_show_a_policy_the_critics_sensor_is_refused():

@@ -189,7 +189,10 @@ def test_a_seed_repeats_and_any_rollout_resumes_another(task):
     )
     assert torch.equal(weights(first.folder), weights(second.folder))
     for steps, rollout in [(1500, "lockstep"), (1800, "overlap")]:
+        before = weights(first.folder)
         assert stage(f"resume={first.folder} max_steps={steps} rollout={rollout}")["steps"] >= steps
+        # It has gone on learning from those weights, and not from new ones.
+        assert 0 < (weights(first.folder) - before).norm() < 0.25 * before.norm()
 
 
 def test_the_settings_of_the_rollout_that_a_resume_leaves_are_kept_and_unread():

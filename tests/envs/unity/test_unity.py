@@ -9,6 +9,7 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import psutil
 import pytest
@@ -21,10 +22,12 @@ from helpers import (
     advance,
     build,
     environment,
+    learner_of,
     stage,
     start,
     train,
     trainer,
+    untimed,
     values,
 )
 from pipeline.data.step import Actions
@@ -156,8 +159,10 @@ def test_a_fault_gives_one_message_and_keeps_what_was_learnt(fault, message, lea
 
 @sends_megabytes
 def test_a_message_beyond_grpcs_usual_limit_is_accepted(monkeypatch):
+    usual = train(unity() + "max_steps=350")
     monkeypatch.setenv("ODD", "large")
-    assert train(unity() + "max_steps=350").steps >= 350
+    large = train(unity() + "max_steps=350")
+    assert large.steps >= 350 and untimed(large.folder) == untimed(usual.folder)
 
 
 def test_a_crashed_build_restarts_on_the_present_lesson(said):
@@ -221,7 +226,9 @@ def test_four_runs_at_once_need_no_port_settings():
     try:
         for made in runs:
             made.tick()
-        assert all(advance(made).steps >= 100 for made in runs)
+        # With one seed they play the same game, unless one hears another's build.
+        first, *others = (learner_of(advance(made)).table["obs_0"] for made in runs)
+        assert len(first) >= 100 and all(np.array_equal(first, other) for other in others)
     finally:
         for made in runs:
             made.env.close()
