@@ -8,7 +8,7 @@ import make_settings
 from helpers import ROOT, settings
 from pipeline.stages.command import StageSettings
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_settings_page_is_current_and_explains_every_key():

@@ -42,7 +42,7 @@ export WINEDLLOVERRIDES="mscoree,mshtml=;winemenubuilder.exe,winedbg.exe=;ucrtba
 export WINEPATH="Z:$home/py;Z:$home/py/Library/bin" HOME=$home/home TMPDIR=$home/tmp
 export LC_ALL=C.UTF-8 KMP_AFFINITY=disabled
 unset PYTHONDONTWRITEBYTECODE PYTHONUNBUFFERED
-[ $# -gt 0 ] || set -- tests/{tracking,persistence,cli,mlagents,envs/unity} tests/training/test_{steering,windows}.py
+[ $# -gt 0 ] || set -- tests/{tracking,runs,settings,sweeps,cli,mlagents,envs/unity} tests/training/test_{steering,windows}.py
 # Windows' Python cannot take a Linux file or terminal as a standard stream, but it can take a pipe.
 : | "$WINELOADER" "$home/py/python.exe" -m pytest --capture=sys -p no:hypothesispytest -p no:hydra_pytest \
     -p no:cacheprovider "$@" 2>&1 | cat

@@ -11,7 +11,11 @@ from pipeline.errors import PipelineError
 from pipeline.runs import checkpoints
 from pipeline.runs.journal import curves
 
-LINE = SMALL + toy("Echo") + "algo=ppo max_steps=512 summary_freq=256 algo.learning_rate_schedule=constant "
+LINE = (
+    SMALL
+    + toy("Echo")
+    + "algo=ppo max_steps=512 summary_freq=256 algo.learning_rate_schedule=constant "
+)
 
 
 def train_with(callback, more=""):
@@ -111,3 +115,10 @@ def test_anything_else_is_refused_before_a_run_is_made(given, message):
     with pytest.raises(PipelineError, match=message):
         train_with(given)
     assert not Path("outputs").exists()
+
+
+def test_the_example_halves_the_learning_rate_on_a_plateau():
+    line = f"{LINE} {toy('Mortal')} summary_freq=80 max_steps=600 algo.learning_rate=0.01"
+    result = train(f"{line} callbacks=[my_project.callback.HalveOnPlateau]")
+    assert set(values(result, "Environment/Return")) == {5}  # Seven summaries, so two plateaus.
+    assert config_of(result.folder)["algo"]["learning_rate"] == 0.0025
