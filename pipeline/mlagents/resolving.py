@@ -18,8 +18,8 @@ OURS = "ours"
 def resolve(document: Block) -> Block:
     """The result is valid as input, here and in ML-Agents' own layout."""
     known = conf_file("mlagents")
-    top = {"default_settings": None, "behaviors": None, "environment_parameters": None}
-    resolved = _filled("", document, top | known["run"] | {"debug": False})
+    blocks = ("default_settings", "behaviors", "environment_parameters", *known["run"])
+    resolved = _filled("", document, dict.fromkeys(blocks) | {"debug": False})
     for name, defaults in known["run"].items():
         resolved[name] = _filled(name, resolved[name], defaults, lenient=name == "torch_settings")
 

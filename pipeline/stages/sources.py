@@ -41,7 +41,10 @@ class Sources:
         """That of the run that `source` names. Unless `whole_run`, it can name a checkpoint."""
         if pt_files.is_from_mlagents(source):
             how = shell.command(stage="import", run=source)
-            raise PipelineError(f"{source} was written by ML-Agents. First import it: {how}")
+            raise PipelineError(
+                f"{source} was written by ML-Agents. First import it: {how}\n"
+                "To train it further, you can also give pipeline-learn its YAML file and --resume."
+            )
         if whole_run:
             return find_run(source, self.output_dir)
         if (file := Path(source).expanduser()).is_file():

@@ -40,6 +40,8 @@ from pipeline.training.settings import RunSettings
 log = logging.getLogger(__name__)
 
 _SNAPSHOT = Path(JOBS, "conf")
+#: On a resume, even one new value of these adds jobs, since a job with another is another job.
+_ALWAYS_GROWING = ("algo", "seed")
 
 
 class Proposer(Protocol):
@@ -127,7 +129,7 @@ def resume(folder: Path, overrides: Sequence[Override], config_dir: str | None, 
         )
     _check_resume(keys, record["search"])
 
-    varied = {each.key for each in before.varied}
+    varied = {*_ALWAYS_GROWING, *(each.key for each in before.varied)}
     growing = [each for each in changes if each.is_sweep or each.key in varied]
     fixed = [each for each in changes if each not in growing and each.key != "output_dir"]
     planned = Job.all_in(folder)

@@ -43,7 +43,7 @@ class _Watchdog:
 
 
 _WATCHDOG = _Watchdog()
-_JOBS: dict[int, windows.Job] = {}  # On Windows, these do its work.
+_JOBS: dict[int, windows.JobObject] = {}  # On Windows, these do its work.
 
 
 def collect_garbage_seldom() -> None:
@@ -63,7 +63,7 @@ def start(
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | own
         process = subprocess.Popen(command, creationflags=flags, **options)
         if not outlives:
-            _JOBS[process.pid] = windows.Job(process.pid)
+            _JOBS[process.pid] = windows.JobObject(process.pid)
             psutil.Process(process.pid).resume()
         return process
     process = subprocess.Popen(command, start_new_session=True, **options)

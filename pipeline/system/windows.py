@@ -17,7 +17,7 @@ def _kernel() -> Any:
     return _ctypes.WinDLL("kernel32")
 
 
-class Job:
+class JobObject:
     """A process and all that it starts. They end at `close`, or when this process does."""
 
     def __init__(self, pid: int) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import platform
 import zlib
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
@@ -129,18 +129,23 @@ class Delivery:
         writer, arrived = run.data.tags.get(_WRITER), int(run.data.tags.get(DELIVERED, 0))
         if writer == self._name or not arrived:
             return False
-        if writer is None:  # An earlier release wrote it.
-            others = run_folders(self._output_dir)
-        else:
-            where, _, path = writer.partition(" ")
-            others = [Path(path)] if self._name.startswith(where) else []
-        for other in others:
+        for other in self._possible_originals(writer):
             same_run = read_cursor(other).get("run_id") == run.info.run_id
             if same_run and not other.samefile(self._folder):
                 return True
-        if writer is None or arrived <= self._cursor.get("time", 0):
+        if writer is None or arrived <= read_cursor(self._folder).get("time", 0):
             return False
         return all(event["time"] != arrived for event, _ in journal.read(self._folder))
+
+    def _possible_originals(self, writer: str | None) -> list[Path]:
+        """Where the folder that last wrote to the run may be by now."""
+        if writer is None:  # An earlier release wrote it.
+            return run_folders(self._output_dir)
+        where, _, path = writer.partition(" ")
+        if self._name.startswith(where):
+            return [Path(path)]
+        name = PureWindowsPath(path).name  # The store has moved, perhaps from another system.
+        return [folder for folder in run_folders(self._output_dir) if folder.name == name]
 
     def _send(self, events: list[tuple[Event, int]]) -> None:
         cursor = self._cursor

@@ -297,11 +297,12 @@ def test_a_replay_of_images_is_saved_and_read_back_without_a_second_copy(tmp_pat
     try:
         checkpoints.write(path, before.checkpoint())
         checkpoint = checkpoints.read(path)
-        after.restore(checkpoint, same_game=True)
         peak = tracemalloc.get_traced_memory()[1]
+        after.restore(checkpoint, same_game=True)  # It makes the table that the rows go into.
+        beside_the_table = tracemalloc.get_traced_memory()[1] - images.nbytes
     finally:
         tracemalloc.stop()
-    assert peak < 0.2 * images.nbytes
+    assert max(peak, beside_the_table) < 0.2 * images.nbytes
     assert np.array_equal(learner_of(after).table.obs[0], images)
     mapped = [each.path for each in psutil.Process().memory_maps()] if psutil.LINUX else []
     assert str(path) not in mapped  # Or Windows could not delete it.

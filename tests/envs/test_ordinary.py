@@ -13,7 +13,9 @@ from pipeline.envs.gym.masks import flat_mask
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
 from pipeline.evaluation.evaluation import random_players
+from pipeline.settings.migrate import migrate
 from pipeline.stages.trained import eval_envs_of
+from pipeline.training.settings import RunSettings
 
 GYM = "algo=ppo env=gym env.id="
 MATCH = GYM + "ordinary.Match "
@@ -114,8 +116,9 @@ def test_how_an_observation_is_read(line, sensor):
 
 def test_a_run_that_was_stored_without_the_new_keys_reads_its_game_as_it_did():
     chosen = settings(MATCH + "env.kwargs={show:floats,act:open}")
-    stored = {k: v for k, v in chosen.env.plain().items() if k not in ("detect", "action_limit")}
-    (spec,) = type(chosen.env).parse(stored).build(EnvContext(0)).specs.values()
+    stored = chosen.plain()
+    del stored["env"]["detect"], stored["env"]["action_limit"]
+    (spec,) = RunSettings.parse(migrate(stored)).env.build(EnvContext(0)).specs.values()
     assert (spec.sensors[0].shape, spec.actions.low, spec.actions.high) == ((1440,), (-1,), (1,))
 
 

@@ -403,7 +403,7 @@ def test_initialize_from_takes_a_checkpoint_of_a_run():
 def test_a_build_that_fails_to_start_under_auto_is_the_error_that_is_shown():
     Path("Broken").write_text("#!/bin/sh\necho 'no display' >&2\nexit 3\n")
     Path("Broken").chmod(0o755)
-    with pytest.raises(PipelineError, match="exit code 3"):
+    with pytest.raises(PipelineError, match="exited with code 3"):
         stage(f"{QUIET} algo=auto env=unity env.path=Broken")
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 
-from helpers import ROOT, build, contents, learner_of, stage, trainer, values
+from helpers import ROOT, build, config_of, contents, learner_of, stage, trainer, values
 from pipeline.cli.learn import run
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.errors import PipelineError
@@ -188,7 +188,9 @@ def test_import_brings_curves_settings_and_the_model_into_mlflow_and_can_be_resu
     before = contents(old := copied("reach"))
     with pytest.raises(PipelineError, match="First import it: .*stage=import"):
         stage(f"stage=evaluate run={old}")
-    with pytest.raises(PipelineError, match="ML-Agents.*stage=import.*pipeline-learn .*--resume"):
+    with pytest.raises(
+        PipelineError, match="(?s)ML-Agents.*stage=import.*pipeline-learn .*--resume"
+    ):
         stage(f"resume={old}")
     with pytest.raises(PipelineError, match="max_steps: stage=import keeps the old run's"):
         stage(f"stage=import run={old} max_steps=5")
@@ -257,4 +259,4 @@ def test_a_released_status_with_a_parameter_that_is_gone_still_resumes():
     write_json(status, read_json(status) | {"gone": {"lesson_num": 1}})
     learn("reach", "--resume", max_steps=200)
     assert read_json(Path("results/reach/summary.json"))["steps"] >= 200
-    assert "gone" not in read_json(status) and "goal_radius" in read_json(status)
+    assert list(config_of(Path("results/reach"))["curriculum"]["lessons"]) == ["goal_radius"]

@@ -60,7 +60,7 @@ def exported(case, squash="clip"):
     torch.manual_seed(0)
     network = settings(option and f"algo.network.{option}").algo.network
     policy = Policy(BehaviorSpec(sensors, actions), network, squash)
-    policy.inputs.learn(observations(sensors, 50, np.random.default_rng(0)), np.arange(50))
+    policy.inputs.update(observations(sensors, 50, np.random.default_rng(0)), np.arange(50))
     with torch.no_grad():
         for head in filter(None, (policy.mean, policy.logits)):
             head.weight *= 10

@@ -51,7 +51,7 @@ class Bus(TorchDispatchMode):
 @pytest.fixture
 def bus(monkeypatch):
     monkeypatch.setattr(machine, "choose_device", lambda *_: GPU)
-    monkeypatch.setattr("pipeline.training.trainer.to_onnx", lambda policy: None)
+    monkeypatch.setattr("pipeline.training.build.to_onnx", lambda policy: None)
     made, step = Bus(), Adam.step
     monkeypatch.setattr(Adam, "step", lambda *given: (step(*given), made.events.append("step")))
     return made
@@ -99,7 +99,7 @@ def copying_on_the_host(monkeypatch):
 
 
 @pytest.mark.usefixtures("copying_on_the_host")
-@pytest.mark.parametrize("ring", [None, 48])
+@pytest.mark.parametrize("ring", [None, 52])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_copy_on_the_device_follows_the_table(seed, ring):
     table, rng = Table(SPEC, ring), np.random.default_rng(seed)

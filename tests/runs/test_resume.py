@@ -249,7 +249,7 @@ def test_a_checkpoint_that_may_be_sound_is_never_deleted(monkeypatch):
 
 @pytest.mark.parametrize("lost", [None, "journal.jsonl"])
 def test_settings_that_were_cut_at_the_end_of_any_line_come_from_a_copy(lost):
-    folder = train(SMALL + toy("Echo") + "max_steps=32 curriculum.revisit=0.25").folder
+    folder = train(SMALL + toy("Echo") + "max_steps=32 curriculum.parameters.level=2").folder
     whole, lines = config_of(folder), (folder / "config.yaml").read_text().splitlines(True)
     if lost:
         (folder / lost).unlink()

@@ -143,7 +143,8 @@ def test_steering_changes_exactly_the_named_keys_or_nothing(training, drawn, ref
     before, files = config_of(training), contents(training)
     with pytest.raises(PipelineError):
         stage(f"stage=steer run={training} {typed} {refused}")
-    assert contents(training) == files
+    log = {training / "run.log": None}  # The run goes on writing its progress there.
+    assert contents(training) | log == files | log
     stage(f"stage=steer run={training} {typed}")
     assert flattened(config_of(training)) == flattened(before) | named
 

@@ -30,6 +30,7 @@ from stores import (
 LIVE = " tracking.mode=live "
 
 
+@pytest.mark.draws
 def test_a_run_is_recorded_whole(monkeypatch):
     if git := shutil.which("git"):
         subprocess.run([git, "init", "-q"], check=True)

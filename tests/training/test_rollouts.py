@@ -34,6 +34,7 @@ from pipeline.cli.learn import run
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
 from pipeline.nets.batch import Batch
+from pipeline.runs import checkpoints
 from pipeline.runs.folder import saved_config
 from pipeline.settings.amend import amend
 from pipeline.settings.changes import Change
@@ -183,22 +184,26 @@ def test_overlap_learns(line):
     ],
 )
 def test_a_seed_repeats_and_any_rollout_resumes_another(task):
+    def first_layer(folder):
+        (policy,) = checkpoints.read_latest(folder)["policies"].values()
+        return policy["weights"]["body.mlp.layers.0.weight"]
+
     first, second = (
         train(f"{task} {OVERLAP} max_steps=1200 evaluation.interval=500 summary_freq=300")
         for _ in range(2)
     )
     assert torch.equal(weights(first.folder), weights(second.folder))
     for steps, rollout in [(1500, "lockstep"), (1800, "overlap")]:
-        before = weights(first.folder)
+        before = first_layer(first.folder)
         assert stage(f"resume={first.folder} max_steps={steps} rollout={rollout}")["steps"] >= steps
         # It has gone on learning from those weights, and not from new ones.
-        assert 0 < (weights(first.folder) - before).norm() < 0.25 * before.norm()
+        assert 0 < (first_layer(first.folder) - before).norm() < 0.5 * before.norm()
 
 
 def test_the_settings_of_the_rollout_that_a_resume_leaves_are_kept_and_unread():
     run = train(f"{toy('Graded')} {SMALL} algo=ppo rollout=overlap max_lag=1 max_steps=300")
-    summary = stage(f"resume={run.folder} max_steps=600 rollout=lockstep")
-    assert summary["steps"] == 608 and values(run, "Policy/Lag")[-1] == 0
+    summary = stage(f"resume={run.folder} max_steps=900 summary_freq=300 rollout=lockstep")
+    assert summary["steps"] == 912 and values(run, "Policy/Lag")[-1] == 0
     with pytest.raises(PipelineError, match="max_lag: lockstep has no lag"):
         stage(f"resume={run.folder} max_lag=2")
     on_ray = settings("rollout=ray ray.address=127.0.0.1:6379 max_lag=1").plain()

@@ -57,7 +57,16 @@ def test_scores_from_an_easier_lesson_do_not_stand_as_the_best():
     assert (best["phase"], best["score"]) == (1, 0.0)
 
 
+@pytest.fixture
+def heeding_hangups():
+    """Under nohup, this process has inherited that SIGHUP is ignored."""
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, earlier)
+
+
 @posix
+@pytest.mark.usefixtures("heeding_hangups")
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGINT"])
 def test_a_signal_saves_the_run_and_its_repeat_does_not_cut_that_short(name, monkeypatch):
     def twice(runner, save=Runner._save):
