@@ -1,18 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+ISOLATED := unshare --net --map-root-user
 
-.PHONY: train test test-ray test-wine lint setup docs fingerprint proto
+.PHONY: train test test-all test-slow test-ray test-wine lint setup docs fingerprint proto
 
 train: $(READY)
 	$(BIN)/python -m pipeline +algo=coma
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: test test-slow test-ray
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 # Ray asks cloud metadata addresses about itself, so it gets a network with nothing but loopback.
 test-ray: $(READY)
-	unshare --net --map-root-user $(BIN)/python -m pytest tests/training/test_cluster.py
+	if $(ISOLATED) ip link set lo up; then $(ISOLATED) $(BIN)/python -m pytest tests/training/test_cluster.py; \
+	else echo "Skipped the tests of Ray, since no network namespace can be made here."; fi
 
 test-wine: $(READY)
 	tests/wine.sh

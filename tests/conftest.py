@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from pipeline.report import pictures
 from pipeline.settings.groups import Groups
+from pipeline.tracking import relocation, store
 from pipeline.tracking.store import ENVIRONMENT
 
 os.environ |= ENVIRONMENT | {"SDL_VIDEODRIVER": "dummy", "PLAYER_PYTHON": sys.executable}
@@ -46,6 +48,23 @@ def composed_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Groups, "__init__", share)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_blank_store(tmp_path_factory):
+    """MLflow takes seconds to make its tables, so each new store is a copy of the first."""
+    blank, create = tmp_path_factory.mktemp("blank") / store.STORE, store._create
+
+    def copy(file):
+        if not blank.exists():
+            create(blank)
+        shutil.copyfile(blank, file)
+        roots = ((each.parent / relocation.ARTIFACTS).as_uri() for each in (blank, file))
+        relocation._readdress(file, *roots)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "_create", copy)
         yield
 
 

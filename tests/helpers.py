@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import yaml
 
@@ -34,6 +35,11 @@ PLAYER = ROOT / "tests" / "unity_player" / "Player.x86_64"
 WINE = "WINEPREFIX" in os.environ
 QUIET = "tracking.mode=offline evaluation.gif=false evaluation.final_episodes=16 device=cpu "
 SMALL = " algo.buffer_size=256 algo.batch_size=64 algo.network.hidden_units=16 "
+
+
+def slow_but(cases, *quick):
+    """For `parametrize`: `make test` runs only the `quick` ones."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def toy(name, copies=16):

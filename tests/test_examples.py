@@ -28,6 +28,7 @@ OWN = ["algo.critic=my_project.critic.MeanCritic", "algo.loss=my_project.loss.Pe
 
 
 @pytest.mark.parametrize("own", OWN)
+@pytest.mark.slow
 def test_an_example_changes_the_result_and_still_credits_a_sacrifice(own):
     line = f"algo=coma {SMALL} env.num_envs=4 fast_paths=false "
     assert (policy_after(line + own) - policy_after(line)).abs().max() > 1e-3

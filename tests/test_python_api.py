@@ -48,6 +48,7 @@ def test_a_users_own_environment_encoder_and_algorithm():
         pipeline.train("env=line", "env.length=0", config_dir=EXAMPLES)
 
 
+@pytest.mark.slow
 def test_the_examples_from_the_command_line_in_worker_processes():
     line = f"algo=reinforce env=line env.num_workers=2 max_steps=600 {QUIET}"
     code, output = command("--config-dir", EXAMPLES, *line.split())

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from hydra.core.override_parser import types
@@ -158,6 +158,7 @@ def _written(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
+@lru_cache(1024)  # A sweep reads the same overrides for each job, at about 1 ms each.
 def _parse(text: str) -> types.Override:
     try:
         return OverridesParser.create().parse_overrides([f"key={text}"])[0]

@@ -44,6 +44,7 @@ def team_q(learner):
 @pytest.mark.parametrize(
     ("algo", "wanted"), [("qmix", [[0, 1], [1, 8]]), ("vdn", [[-1.5, 2.5], [2.5, 6.5]])]
 )
+@pytest.mark.slow
 def test_qmix_holds_a_monotonic_matrix_and_vdn_its_nearest_sum(algo, wanted):
     """Table 2 of Rashid et al. 2018."""
     line = game("Matrix") + "env.kwargs.payoff=[[0,1],[1,8]] algo.learning_rate_schedule=linear "
@@ -65,6 +66,7 @@ def test_the_teams_q_never_falls_as_a_members_rises_and_ignores_the_absent():
 
 
 @pytest.mark.parametrize(("algo", "best"), [("qmix", 8), ("vdn", 7)])
+@pytest.mark.slow
 def test_the_two_step_game(algo, best):
     line = LEARNERS[algo] + game("TwoStep") + RANDOM + "max_steps=6000"
     assert train(line).eval_return == best
@@ -87,6 +89,7 @@ def test_the_target_is_the_target_networks_value_of_the_online_networks_allowed_
 
 
 @given(seeds)
+@pytest.mark.slow
 def test_replay_holds_each_of_a_groups_transitions_once_however_it_is_indexed(seed):
     """Against `GroupCredit` on the whole of the lives, which has its own slow twin."""
     lives, rng = Lives(seed), np.random.default_rng(seed)
@@ -182,6 +185,7 @@ def test_comas_targets_are_td_lambda_on_the_q_of_the_actions_taken():
 
 @pytest.mark.parametrize("algo", LEARNERS)
 @pytest.mark.parametrize("task", ["Sacrifice", "SacrificeBetweenDecisions"])
+@pytest.mark.slow
 def test_an_agent_that_dies_is_credited(algo, task):
     assert recent_score(f"{toy(task)} {LEARNERS[algo]} max_steps=3000") > 0.85
 

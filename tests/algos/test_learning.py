@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import SMALL, advance, learner_of, recent_score, toy, trainer
+from helpers import SMALL, advance, learner_of, recent_score, slow_but, toy, trainer
 from pipeline.algos.base import MinibatchMetrics
 
 QUICK = SMALL + "algo.learning_rate=0.01 "
@@ -14,7 +14,7 @@ LEARNERS = {name: f"algo={name} {QUICK}" for name in ("ppo", "mappo", "coma")} |
 MEMORY = " algo.network.memory={memory_size:16,sequence_length:4} "
 
 
-@pytest.mark.parametrize("algo", LEARNERS)
+@pytest.mark.parametrize("algo", slow_but(LEARNERS, "coma"))
 def test_a_time_limit_is_not_the_end_of_the_task(algo):
     def value(task):
         line = (
@@ -35,7 +35,7 @@ def test_the_critic_starts_at_the_level_of_the_rewards():
     assert metrics["Policy/Extrinsic Value Estimate"] == pytest.approx(100, abs=1)
 
 
-@pytest.mark.parametrize("algo", LEARNERS)
+@pytest.mark.parametrize("algo", ["ppo", "coma", "sac"])  # mappo's critic sees no action.
 def test_hybrid_actions_with_masks_and_bounds(algo):
     assert recent_score(f"{toy('Hybrid')} {LEARNERS[algo]} max_steps=5000") > 0.88
 
@@ -45,7 +45,7 @@ def test_continuous_actions(algo):
     assert recent_score(f"{toy('Aim')} {LEARNERS[algo]} max_steps=5000") > 0.8
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", slow_but(range(3), 0))
 @pytest.mark.parametrize("algo", ["ppo", "mappo", "coma"])
 def test_only_a_group_critic_credits_a_sacrifice(algo, seed):
     score = recent_score(f"{toy('Sacrifice')} {LEARNERS[algo]} max_steps=4000 seed={seed}")
@@ -57,7 +57,7 @@ def test_a_sacrifice_is_credited_with_the_timing_that_unity_has(task):
     assert recent_score(f"{toy(task)} {LEARNERS['coma']} max_steps=4000") > 0.85
 
 
-@pytest.mark.parametrize("algo", ["ppo", "coma", "sac", "shared"])
+@pytest.mark.parametrize("algo", slow_but(["ppo", "coma", "sac", "shared"], "ppo"))
 def test_memory_recalls_a_cue(algo):
     learner = LEARNERS.get(algo, LEARNERS["ppo"] + "algo.shared_critic=true")
     assert recent_score(f"{toy('Recall')} {learner} {MEMORY} max_steps=6000") > 0.9
@@ -67,6 +67,7 @@ def test_without_memory_the_cue_is_lost():
     assert recent_score(f"{toy('Recall')} {LEARNERS['ppo']} max_steps=6000") < 0.65
 
 
+@pytest.mark.slow
 def test_normalisation_finds_a_signal_far_from_zero():
     line = (
         f"{toy('Offset')} {LEARNERS['ppo']} max_steps=20000 algo.beta=0.05 algo.learning_rate=0.003"
@@ -75,7 +76,7 @@ def test_normalisation_finds_a_signal_far_from_zero():
     assert recent_score(line + " algo.network.normalize=false") < 0.65
 
 
-@pytest.mark.parametrize("algo", ["ppo", "coma", "sac"])
+@pytest.mark.parametrize("algo", slow_but(["ppo", "coma", "sac"], "ppo"))
 @pytest.mark.parametrize("task", ["Picture", "Crowd", "Goal"])
 def test_every_kind_of_sensor(task, algo):
     line = (
@@ -85,6 +86,7 @@ def test_every_kind_of_sensor(task, algo):
 
 
 @pytest.mark.parametrize("signal", [None, "curiosity", "rnd"])
+@pytest.mark.slow
 def test_novelty_leads_down_a_corridor(signal):
     line = f"{toy('LuringCorridor')} {SMALL} algo=ppo max_steps=8000 algo.network.normalize=false "
     line += "algo.learning_rate=0.003 algo.beta=0.02 "

@@ -26,6 +26,7 @@ QUICK = " algo=masac algo.buffer_init_steps=300 algo.steps_per_update=8 algo.bat
     ],
     ids=["a sacrifice", "hybrid and masked actions", "unlike members", "memory"],
 )
+@pytest.mark.slow
 def test_it_learns(task, least):
     assert recent_score(task + QUICK) > least
 

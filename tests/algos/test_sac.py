@@ -288,6 +288,7 @@ def test_a_resume_can_shrink_the_ring(tmp_path):
     assert learner.table["age"].tolist() == np.repeat([3, 4, 5, 6], 16).tolist()
 
 
+@pytest.mark.slow
 def test_a_replay_of_images_is_saved_and_read_back_without_a_second_copy(tmp_path):
     line = f"{SAC} {task('Camera', 256)} algo.buffer_init_steps=1e6 algo.buffer_size=8000 "
     line += "algo.network.vis_encode_type=fully_connected"

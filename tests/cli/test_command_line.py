@@ -132,6 +132,7 @@ def test_a_long_name_is_cut_by_bytes():
     assert safe_name(name) != safe_name(name + "走") and safe_name(name[:70]) == name[:70]
 
 
+@pytest.mark.slow
 def test_it_runs_from_a_wheel_in_another_folder(tmp_path):
     source = tmp_path / "source"
     for name in ("pipeline", "conf"):
@@ -158,6 +159,7 @@ def test_it_runs_from_a_wheel_in_another_folder(tmp_path):
     assert "Score: " in output and "\x1b" not in output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     variables = os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "120"}
     code, output = command("max_steps=2e4", *QUIET.split(), env=variables)

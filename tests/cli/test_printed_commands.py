@@ -127,6 +127,7 @@ def test_windows_gets_the_quotes_that_cmd_and_powershell_share(argument, printed
         assert words(printed, ("pwsh", "-NoProfile", "-Command")) == [argument]
 
 
+@pytest.mark.slow
 def test_a_sweeps_suggestions_run(home, said):
     faulty = f"{toy('Faulty')} env.kwargs.fault=raise env.kwargs.tick=2,999".split()
     where = ["--config-dir", str(home / "conf"), f"output_dir={home}/runs", f"experiment={AWKWARD}"]
@@ -148,6 +149,7 @@ def test_a_sweeps_suggestions_run(home, said):
     )
 
 
+@pytest.mark.slow
 def test_a_stopped_runs_suggestions_run(home, said, monkeypatch):
     faulty = f"{toy('Faulty')} env.kwargs={{tick:2,fault:raise}}".split()
     with pytest.raises(Exception, match="the game broke"):
@@ -168,6 +170,7 @@ def test_a_stopped_runs_suggestions_run(home, said, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["-m", "search=optuna hydra.sweeper.n_trials=1 confirmations=1"])
+@pytest.mark.slow
 def test_an_interrupted_sweep_or_search_goes_on_as_it_says(kind, home, said, monkeypatch):
     line = [*TINY, *f"{toy('Echo')} {kind} algo.beta=0.1,0.2 preset=mine --config-dir=conf".split()]
     with monkeypatch.context() as patch, pytest.raises(StoppedError) as stop:
@@ -187,6 +190,7 @@ def test_the_examples_in_the_help_are_valid_settings():
         settings(" ".join(example))
 
 
+@pytest.mark.slow
 def test_a_searchs_and_a_scripts_commands_repeat_them(home, said):
     search = "search=optuna hydra.sweeper.n_trials=1 confirmations=1 algo.beta=interval(0,0.1)"
     run([*TINY, *toy("Echo").split(), *search.split(), "preset=mine", "--config-dir=conf"])
@@ -196,6 +200,7 @@ def test_a_searchs_and_a_scripts_commands_repeat_them(home, said):
     assert len(list(home.glob("outputs/*/*.onnx"))) == 3
 
 
+@pytest.mark.slow
 def test_pipeline_learns_suggestions_run(home, said, monkeypatch):
     Path("my game.yaml").write_text("behaviors: {Reach: {max_steps: 64}, 3D Ball: }")
     arguments = [str(home / "my game.yaml"), f"--env={PLAYER}", "--offline", f"--run-id={AWKWARD}"]

@@ -98,6 +98,7 @@ def test_a_file_cut_anywhere_gives_its_whole_records_or_an_error(share):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_corrupt_file_is_read_or_refused_in_bounded_memory(seed):
     written(Path("a.demo"), [2, 2])
     data, rng, refused = Path("a.demo").read_bytes(), np.random.default_rng(seed), 0
@@ -243,6 +244,7 @@ def test_a_teacher_labels_the_students_states_and_is_scored_apart(kind):
 
 
 @pytest.mark.parametrize("algo", LEARNERS)
+@pytest.mark.slow
 def test_cloning_on_the_side_teaches_actions_in_the_environments_units(algo):
     line = f"{toy('Aim')} {LEARNERS[algo]} algo.learning_rate=0.005 max_steps=2500 "
     line += "algo.reward_signals.extrinsic.strength=0 " + "algo.init_entcoef=1e-4" * (algo == "sac")
@@ -252,6 +254,7 @@ def test_cloning_on_the_side_teaches_actions_in_the_environments_units(algo):
     assert result.eval_return > 0.9
 
 
+@pytest.mark.slow
 def test_cloning_on_the_side_decays_away():
     cloning = f"algo.behavioral_cloning={{demo_path:{demos_of('Aim', toys.aim)},steps:600}}"
     result = train(f"{toy('Aim')} {LEARNERS['ppo']} {cloning} max_steps=1280 summary_freq=256")
@@ -260,6 +263,7 @@ def test_cloning_on_the_side_decays_away():
 
 @pytest.mark.parametrize("options", ["", ",use_vail:true"])
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.slow
 def test_gail_alone_recovers_the_expert(algo, options):
     gail = f"{{demo_path:{demos_of('Echo', toys.echo)},use_actions:true,learning_rate:0.005,network:{{hidden_units:16}}{options}}}"
     line = f"{toy('Echo')} {LEARNERS[algo]} algo.learning_rate=0.01 max_steps=4000 "
@@ -267,6 +271,7 @@ def test_gail_alone_recovers_the_expert(algo, options):
 
 
 @pytest.mark.parametrize("algo", LEARNERS)
+@pytest.mark.slow
 def test_every_add_on_changes_the_update_and_logs_its_loss(algo):
     demos = demos_of("Sacrifice", lambda obs, mask: np.ones(len(obs[0])), 20)
 

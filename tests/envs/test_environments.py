@@ -189,6 +189,7 @@ def test_vmas_restarts_only_the_copies_that_ended():
     assert moved.tolist() == (before.arena == 1).tolist()
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
     line = "env.num_envs=200 algo=ppo algo.num_epoch=1 algo.batch_size=4096"
     made, blocks = trainer(f"{ZOO}third_party.Dropping {line}"), []
@@ -226,6 +227,7 @@ LEVELS = (
 )
 
 
+@pytest.mark.slow
 def test_a_frozen_and_a_crashed_worker_restart_on_the_present_lesson(said):
     faults = "env.kwargs={tick:8,fault:crash+hang,once:true} env.restarts.timeout_wait=8"
     made = trainer(f"{toy('Faulty', 4)} algo=ppo env.num_workers=4 {LEVELS} {faults}")

@@ -123,6 +123,7 @@ def test_a_run_that_was_stored_without_the_new_keys_reads_its_game_as_it_did():
 
 
 @pytest.mark.parametrize("show", ["tiny", "list", "records", "graph", "word"])
+@pytest.mark.slow
 def test_small_pictures_lists_and_text_are_learnt_from(show):
     assert (
         recent_score(
@@ -253,6 +254,7 @@ def test_minigrid_is_read_as_its_grid_and_direction():
     assert [shape for _, shape, _ in sensors("preset=minigrid")] == [(1,), (147,)]
 
 
+@pytest.mark.slow
 def test_atari_is_scored_and_filmed_as_the_whole_game_with_its_own_points():
     line = "preset=atari env.num_envs=1 env.kwargs.episodic_life=true "
     (table,) = collect(environment(line), 400).values()

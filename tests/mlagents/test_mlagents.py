@@ -147,6 +147,7 @@ behaviors:
     assert sizes == [(8, 1), (32, 4)]
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_nothing_but_yaml_in_utf_8():
     Path("a.yaml").write_text("behaviors: {Läufer走: {trainer_type: sac, framework: x}}", "utf-8")
     variables = os.environ | {"PYTHONIOENCODING": "cp1252"}  # As a redirect is on Windows.
@@ -349,6 +350,7 @@ def learn(*arguments, steps=600, text=FILE):
     run(["config.yaml", f"--env={build()}", "--offline", *arguments])
 
 
+@pytest.mark.slow
 def test_the_installed_script_finds_a_class_in_the_working_folder():
     Path("own.py").write_text(
         "import uuid\nclass Log:\n channel_id = uuid.uuid4()\n"
@@ -362,6 +364,7 @@ def test_the_installed_script_finds_a_class_in_the_working_folder():
     assert Path("made").exists()
 
 
+@pytest.mark.slow
 def test_results_resume_force_and_initialize_from(said):
     learn("--run-id=x")
     folder = Path("results/x")
@@ -429,6 +432,7 @@ def test_what_cannot_be_resumed_is_refused_by_name():
 
 
 @posix_only
+@pytest.mark.slow
 def test_inference_plays_until_interrupted_and_changes_nothing():
     learn(steps=100)
     before = {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}

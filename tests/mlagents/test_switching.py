@@ -78,6 +78,7 @@ def test_so_do_its_probabilities_for_each_image_encoder(name):
     np.testing.assert_allclose(found, session.run([sampler.input[0]], feed)[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_resume_goes_on_with_no_dip_and_leaves_the_old_files_alone(said):
     before = contents(old := copied("reach"))
     learn("reach", "--run-id=reach", "--resume", max_steps=26000)
@@ -121,6 +122,7 @@ def test_adams_moments_and_the_critic_are_theirs():
         ("resnet", "the optimiser"),
     ],
 )
+@pytest.mark.slow
 def test_every_trainer_goes_on_and_says_what_is_fresh(name, fresh, said, monkeypatch):
     monkeypatch.setenv("ODD", "15")
     copied(name)
@@ -153,6 +155,7 @@ def test_sacs_twins_are_theirs():
     torch.testing.assert_close(learner_of(made).targets(inputs[:, :8], inputs[:, 8:])[1, :, 0], x)
 
 
+@pytest.mark.slow
 def test_a_lone_pt_file_and_a_changed_game(said):
     shutil.copy(RUNS / "reach" / "Reach" / "checkpoint.pt", "Reach-24012.pt")
     fixed = ["--lesson=goal_radius=narrow"]
@@ -184,6 +187,7 @@ def test_a_lone_pt_file_and_a_changed_game(said):
     assert "assumed: vector (vector [10]) is obs_0 (vector [8]), with values added" in said.text
 
 
+@pytest.mark.slow
 def test_import_brings_curves_settings_and_the_model_into_mlflow_and_can_be_resumed():
     before = contents(old := copied("reach"))
     with pytest.raises(PipelineError, match="First import it: .*stage=import"):
@@ -246,6 +250,7 @@ def test_the_command_that_resumes_does_not_repeat_the_lesson(said):
     assert "--resume" in command and "goal_radius" not in command and "--lesson" not in command
 
 
+@pytest.mark.slow
 def test_bots_of_a_continued_run_are_not_passed_off_as_easy(said):
     copied("reach")
     learn("reach", "--run-id=reach", "--resume", "--lesson=goal_radius=1", max_steps=24100)

@@ -63,6 +63,7 @@ def lean(obs, mask):
 
 @pytest.mark.parametrize("algo", [f"algo=ppo {SMALL}", f"algo=coma {SMALL}", SAC])
 @pytest.mark.parametrize("task", [toy("Hybrid") + MEMORY, toy("Goal"), toy("Crowd"), "imitation"])
+@pytest.mark.slow
 def test_nothing_waits_between_the_gradient_steps_of_an_update(algo, task, bus):
     if task == "imitation":
         task = "env=gym env.id=CartPole-v1 env.num_envs=16"
@@ -119,6 +120,7 @@ def test_the_copy_on_the_device_follows_the_table(seed, ring):
 
 
 @pytest.mark.parametrize("algo", [f"algo=coma {SMALL}", SAC + "algo.buffer_size=300"])
+@pytest.mark.slow
 def test_learning_from_the_copy_gives_the_same_weights(algo, request):
     def weights():
         made = trainer(f"{toy('Hybrid')} {algo} {MEMORY} algo.reward_signals.curiosity=true")

@@ -222,6 +222,7 @@ def test_the_page_fits_a_phone(written):
     assert page_width <= 390 and name_width > 300
 
 
+@pytest.mark.slow
 def test_a_run_that_was_extended_is_kept_apart_and_ticks_are_the_environments(monkeypatch, said):
     monkeypatch.setattr(figures, "draw", lambda *_: None)  # For speed.
     line = f"{SMALL} env.num_envs=4 evaluation.final_episodes=2"

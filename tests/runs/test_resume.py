@@ -18,6 +18,7 @@ from helpers import (
     command_of,
     config_of,
     contents,
+    slow_but,
     stage,
     start,
     toy,
@@ -73,7 +74,7 @@ def cut_back(folder, keep):
     return copy
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but(CASES, "lessons", "self-play", "sac"))
 def test_a_resumed_or_forked_run_ends_bit_for_bit_the_same(case):
     if "demos" in CASES[case]:
         pipeline.record(toys.aim, "demos", *toy("Aim").split(), episodes=200)
@@ -89,6 +90,7 @@ def test_a_resumed_or_forked_run_ends_bit_for_bit_the_same(case):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="kills with a signal")
+@pytest.mark.slow
 def test_sigkill_then_resume_gives_the_same_weights_and_the_same_points():
     line = SMALL + EASY + EVERY + "max_steps=6000"
     process = start(*(QUIET + line).split(), "output_dir=killed")
@@ -107,6 +109,7 @@ def test_evaluation_does_not_disturb_training():
     assert weights(train(line).folder).equal(weights(train(line + "evaluation.interval=0").folder))
 
 
+@pytest.mark.slow
 def test_a_resume_applies_and_records_its_overrides_even_from_mlflow_alone():
     first = train(
         SMALL + toy("Echo") + "max_steps=512 summary_freq=128 algo.learning_rate_schedule=constant"
@@ -281,6 +284,7 @@ def test_a_nan_is_named_and_never_saved(fault, message):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="limits file sizes with setrlimit")
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole():
     import resource
 

@@ -27,6 +27,7 @@ def pool_of(made):
 @pytest.mark.parametrize(
     "algo", ["ppo", "coma", "sac algo.steps_per_update=16 algo.buffer_init_steps=100"]
 )
+@pytest.mark.slow
 def test_self_play_wraps_any_learner_and_beats_its_anchor(algo):
     result = train(
         f"{toy('Duel')} algo={algo} {PLAY} algo.learning_rate=0.01 max_steps=4000 algo.self_play.anchor_share=0.2 summary_freq=1000"
@@ -131,6 +132,7 @@ def test_fitted_ratings_recover_the_true_ones():
     np.testing.assert_allclose(fit_ratings(points, games), true, atol=0.5)
 
 
+@pytest.mark.slow
 def test_a_tournament_ranks_checkpoints_and_other_players():
     line = "max_steps=2400 checkpoint_interval=1200 algo.learning_rate=0.003"
     run = train(f"{toy('Duel')} {PLAY} {line}").folder

@@ -199,6 +199,7 @@ def resume_unity():
     write_trainer_file({})
     arguments = ["game.yaml", f"--env={build()}", "--offline"]
     learn.run([*arguments, "behaviors.Reach.max_grad_norm=7"])
+    shutil.copytree("results/ppo", "first")
     return lambda *more: learn.run([*arguments, "--resume", *more])
 
 
@@ -212,7 +213,8 @@ def test_pipeline_learn_changes_exactly_the_keys_that_are_edited_or_typed(
     resume_unity, edits, drawn, refused
 ):
     folder, (named, typed) = Path("results/ppo"), drawn
-    kept = shutil.copytree(folder, "kept")
+    shutil.rmtree(folder)  # Each example starts from the same run.
+    shutil.copytree("first", folder)
     before, files = config_of(folder), contents("results")
     write_trainer_file(edits)
     with pytest.raises(PipelineError):
@@ -222,8 +224,6 @@ def test_pipeline_learn_changes_exactly_the_keys_that_are_edited_or_typed(
     resume_unity(*typed.split())
     edited = {f"behaviors.Reach.{key}": value for key, value in edits.items()}
     assert changed(before, config_of(folder)) == edited | named
-    shutil.rmtree(folder)
-    shutil.move(kept, folder)
 
 
 def test_a_block_is_merged_into_the_runs_own_and_not_into_the_defaults(original):

@@ -58,6 +58,7 @@ def scored_by_rate(monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_a_search_survives_divergence_stops_hopeless_trials_and_confirms_its_winner(monkeypatch):
     monkeypatch.setattr(training, "publish_models", lambda *_, **__: None)  # For speed.
     line = f"{ECHO} max_steps=1600 search=optuna hydra.sweeper.n_trials=4 confirmations=2"
@@ -102,6 +103,7 @@ def test_the_thresholds_stop_the_trials_that_optunas_pruner_would(seed):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_search_that_is_killed_halfway_resumes_and_repeats_no_finished_trial(said):
     line = f"{ECHO} {toy('Slow', 1)} search=optuna hydra.sweeper.n_trials=4 max_steps=40 evaluation.final_episodes=1 evaluation.interval=0 algo.beta=interval(0,1)"
     process = start(*line.split())
@@ -122,6 +124,7 @@ def test_a_search_that_is_killed_halfway_resumes_and_repeats_no_finished_trial(s
     assert read_json(folder / "summary.json")["status"] == "FINISHED"
 
 
+@pytest.mark.slow
 def test_more_trials_can_be_added_and_are_those_of_an_unbroken_search(scored_by_rate):
     line = f"{ECHO} search=optuna hydra.sweeper.n_jobs=2 hydra.sweeper.sampler.n_startup_trials=2"
     line = [*line.split(), "algo.learning_rate=interval(0.001,1)", "algo.num_epoch=range(2,8,2)"]
@@ -187,6 +190,7 @@ def test_a_mistake_in_a_search_is_named_before_anything_is_made(line, message):
 
 
 @pytest.mark.parametrize("kind", ["poca", "sac"])
+@pytest.mark.slow
 def test_the_winner_comes_back_as_the_ml_agents_file(kind, scored_by_rate, said, capsys):
     mine = {"trainer_type": kind, "max_steps": 7000, "hyperparameters": {"learning_rate": 0.5}}
     Path("game.yaml").write_text(yaml.safe_dump({"behaviors": {"3DBall": mine}}))
@@ -214,6 +218,7 @@ FAULTY = f"{ECHO} {toy('Faulty')} search=optuna max_steps=64 evaluation.interval
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_trial_whose_process_is_killed_does_not_end_the_search():
     line = f"{FAULTY} env.kwargs={{fault:kill,tick:2,once:true}} hydra.sweeper.n_trials=2"
     line += " hydra.sweeper.n_jobs=2 launcher=joblib hydra.launcher.n_jobs=2"
@@ -222,6 +227,7 @@ def test_a_trial_whose_process_is_killed_does_not_end_the_search():
     assert [trial["outcome"] for trial in trials_of(search_folder())] == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_a_search_whose_trials_all_failed_tries_them_again_once_the_game_is_mended(monkeypatch):
     line = f"{FAULTY} env.kwargs={{fault:raise,tick:2}} hydra.sweeper.n_trials=2"
     with pytest.raises(PipelineError, match="Every trial of the search failed"):

@@ -58,6 +58,7 @@ def family():
     return client, parent, children
 
 
+@pytest.mark.slow
 def test_a_multirun_is_one_parent_with_named_children_and_a_report():
     line = f"{TINY} tracking.mode=live hydra.job.chdir=true +algo=ppo,coma -m seed=0,1"
     code, output = command(*line.split())
@@ -97,6 +98,7 @@ def test_failures_are_reported_at_once_and_the_rest_finish(said):
 
 
 @posix_only
+@pytest.mark.slow
 def test_an_interrupted_sweep_skips_resumes_and_starts():
     process = start(
         "-m", *f"{TINY} {toy('Slow', 1)} algo=ppo summary_freq=20 seed=0,1,2,3,4,5".split()
@@ -138,6 +140,7 @@ def test_a_sweep_grows_by_a_seed_or_an_algorithm_and_runs_only_the_new_jobs():
     assert statuses(folder) == ["FINISHED"] * 6
     assert contents(folder / "0") | contents(folder / "1") == files
     assert weights(folder / "5").equal(weights(train(f"{ECHO} algo=mappo seed=2").folder))
+    run(["stage=report", f"run={folder}"])
     assert "algo=mappo" in (folder / "report" / "report.html").read_text("utf-8")
 
 
@@ -156,6 +159,7 @@ def test_a_file_that_is_edited_after_a_sweep_starts_reaches_none_of_its_jobs():
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_job_that_was_steered_and_killed_stays_steered():
     line = f"{ECHO} {toy('Slow', 1)} max_steps=1e9 algo.learning_rate_schedule=constant seed=0,1"
     process = start("-m", *line.split(), stdout=subprocess.DEVNULL)
@@ -215,6 +219,7 @@ def test_a_sac_sweep_of_format_1_goes_on_with_the_defaults_that_it_had():
         pytest.param("hydra/launcher=submitit_local", marks=posix_only),
     ],
 )
+@pytest.mark.slow
 def test_parallel_jobs_with_workers_match_their_stand_alone_results(launcher):
     line = f"{TINY} env.num_envs=4 env.num_workers=2"
     code, output = command("-m", *f"{line} {launcher} seed=0,1".split())
@@ -239,6 +244,7 @@ def test_a_job_that_is_warned_of_pre_emption_saves_before_its_launcher_acts():
     assert "Slurm" in Groups().compose([Override("launcher", "slurm")]).hydra.launcher._target_
 
 
+@pytest.mark.slow
 def test_under_ray_in_a_namespace_with_only_loopback():
     """Ray asks cloud metadata addresses about itself when it starts, so it is never run outside."""
     if not importlib.util.find_spec("ray"):
@@ -261,6 +267,7 @@ def test_under_ray_in_a_namespace_with_only_loopback():
 
 
 @pytest.mark.skipif(bool(shutil.which("srun")), reason="there is one")
+@pytest.mark.slow
 def test_slurm_is_refused_where_there_is_none():
     pytest.importorskip("submitit")
     code, output = command("-m", "launcher=slurm", "seed=0,1")

@@ -81,6 +81,7 @@ def assert_whole(client, folder):
     return run
 
 
+@pytest.mark.slow
 def test_a_copied_store_is_whole_and_leaves_the_original_alone(original, folder):
     before = {path: path.stat().st_mtime_ns for path in original.rglob("*")}
     resume(folder)
@@ -90,6 +91,7 @@ def test_a_copied_store_is_whole_and_leaves_the_original_alone(original, folder)
     assert {path: path.stat().st_mtime_ns for path in original.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_runs_folder_that_goes_on_is_a_run_of_its_own(folder):
     run_id = read_json(folder / "summary.json")["run_id"]
     copy = shutil.copytree(folder, folder.with_name("copy"))
@@ -179,6 +181,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.slow
 def test_after_damage_a_resume_goes_on_as_the_same_run(folder, damage):
     run_id = read_json(folder / "summary.json")["run_id"]
     DAMAGE[damage](client := client_of(), run_id, folder)
@@ -294,6 +297,7 @@ class Gateway(http.server.BaseHTTPRequestHandler):
     def log_message(self, *arguments): ...
 
 
+@pytest.mark.slow
 def test_a_server_that_stalls_on_a_file_and_refuses_it_holds_up_nothing_else(folder, monkeypatch):
     gateway = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gateway)
     gateway.behind, gateway.strict = free_port(), True
@@ -346,6 +350,7 @@ def test_ray_workers_get_the_store_and_its_credentials_and_no_file_does(monkeypa
     assert "secret" not in OmegaConf.to_yaml(config)
 
 
+@pytest.mark.slow
 def test_a_closed_stdout_costs_nothing_and_warnings_go_to_stderr():
     reader, writer = os.pipe()
     os.close(reader)

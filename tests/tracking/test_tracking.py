@@ -133,6 +133,7 @@ def test_a_torn_journal_line_costs_only_itself():
     assert curves(Path()) == {"a": [(1, 1), (2, 2)], "b": [(1, 5)]}
 
 
+@pytest.mark.slow
 def test_eight_uploaders_at_once_make_one_store_and_one_experiment():
     folders = [
         train(f"{toy('Echo')} algo=ppo max_steps=32 seed={seed}").folder for seed in range(8)
@@ -179,6 +180,7 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX sig
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_server_that_is_absent_frozen_or_restarted_loses_nothing():
     port = free_port()
     uri = f"http://127.0.0.1:{port}"
@@ -203,6 +205,7 @@ def test_a_server_that_is_absent_frozen_or_restarted_loses_nothing():
         process.kill()
 
 
+@pytest.mark.slow
 def test_with_no_server_at_all_the_run_finishes_and_says_how_to_sync(monkeypatch, said):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     result = train(f"{LIVE} {toy('Echo')} algo=ppo max_steps=32")
@@ -210,6 +213,7 @@ def test_with_no_server_at_all_the_run_finishes_and_says_how_to_sync(monkeypatch
 
 
 @posix_only
+@pytest.mark.slow
 def test_the_status_is_true_after_sigterm_sigkill_and_an_exception():
     (living, alive), (doomed, dead) = (start_endless("tracking.mode=offline") for _ in range(2))
     try:

@@ -90,6 +90,7 @@ def on_screen(browser, selector, value):
     )
 
 
+@pytest.mark.slow
 def test_the_printed_address_shows_who_won_with_no_click(browser, served):
     browser.get(served[2])
     lines = (".scatterlayer .trace:has(.point) .js-line", "e.style.stroke")
@@ -104,6 +105,7 @@ def test_the_printed_address_shows_who_won_with_no_click(browser, served):
     assert "Model registry" in on_screen(browser, "aside a", "e.innerText")  # Not GenAI's menu.
 
 
+@pytest.mark.slow
 def test_a_search_opens_on_its_settings_against_their_scores(browser, served, swept, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ann:secret@127.0.0.1:{served[1]}")
     browser.get("about:blank")
@@ -117,6 +119,7 @@ def test_a_search_opens_on_its_settings_against_their_scores(browser, served, sw
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGHUP")
+@pytest.mark.slow
 def test_the_server_ends_with_its_terminal(served):
     process, port, _ = served
     wait_until(lambda: is_up(port))
@@ -164,6 +167,7 @@ def test_names_are_short(overrides, name):
     assert short_name(overrides.split()) == name
 
 
+@pytest.mark.slow
 def test_single_runs_can_be_told_apart_and_seeds_share_a_colour(store):
     for line in ("", "", "seed=1", "algo.learning_rate=0.01"):
         folder = train(f"algo=ppo max_steps=1 evaluation.final_episodes=1 {line}").folder
@@ -176,7 +180,7 @@ def test_single_runs_can_be_told_apart_and_seeds_share_a_colour(store):
     ]
     colors = [run.data.tags["mlflow.runColor"] for run in runs]
     assert colors[0] == colors[1] == colors[2] != colors[3]
-    assert min(runs[0].data.metrics) == "At a Glance/Score" and folder.name.endswith("ppo-dungeon")
+    assert min(runs[0].data.metrics) == "At a Glance/Score" and "_ppo-dungeon" in folder.name
 
 
 def test_the_description_gives_the_result_the_lessons_and_the_command(store):

@@ -12,7 +12,10 @@ from pipeline.runs.journal import curves
 from pipeline.system import processes
 from pipeline.system.files import read_json
 
-pytestmark = pytest.mark.skipif(not ray_nodes.isolated(), reason="only `make test-ray` runs Ray")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not ray_nodes.isolated(), reason="only `make test-ray` runs Ray"),
+]
 RAY = f"{QUIET} {SMALL} rollout=ray algo=ppo evaluation.interval=0 "
 LESSONS = "curriculum.lessons.l=[{name:a,parameters:{level:1},completion_criteria:{min_lesson_length:50}},{name:b,parameters:{level:2}}] "
 
@@ -75,6 +78,7 @@ def test_a_run_outlives_a_node_scores_no_broken_episode_and_takes_up_a_new_node(
     ],
     ids=["self-play", "unity"],
 )
+@pytest.mark.slow
 def test_it_learns(node, line, key, least):
     build()
     more = "ray={collectors:2,cpus:0.5} algo.learning_rate=0.01 evaluation.final_episodes=200"

@@ -53,6 +53,7 @@ class EnoughError(Exception):
 
 
 @pytest.mark.parametrize("kind", BROKEN)
+@pytest.mark.slow
 def test_a_broken_task_raises_its_finding_early(kind, said, monkeypatch):
     def stop(reporter, training):
         if f", {kind}. " in said.text or training.steps > 20_000:
@@ -70,6 +71,7 @@ def test_a_broken_task_raises_its_finding_early(kind, said, monkeypatch):
     assert kind in [each["kind"] for each in read_json(summary)["findings"]]
 
 
+@pytest.mark.slow
 def test_a_finding_is_said_once_in_all_three_places_even_after_a_resume(said):
     result = train(f"{BROKEN['constant_observation']} {SMALL} max_steps=9000 tracking.mode=live")
     stage(f"resume={result.folder} max_steps=16000 tracking.mode=offline")
@@ -101,6 +103,7 @@ def test_a_sound_run_has_none_and_logs_its_diagnostics():
         "env.kwargs.pay=nothing env.wrappers=[ordinary.Pausing]",
     ],
 )
+@pytest.mark.slow
 def test_a_game_that_only_looks_broken_raises_none(line):
     result = train(f"{MATCH} {SMALL} algo.learning_rate=0.01 max_steps=9000 {line}")
     assert read_json(result.folder / "summary.json")["findings"] == []
@@ -127,6 +130,7 @@ def test_only_a_larger_budget_answers_a_finding_about_the_budget():
     assert kinds() == []
 
 
+@pytest.mark.slow
 def test_explained_variance_is_one_where_the_return_can_be_known_and_zero_where_it_is_noise():
     line = f"{SMALL} algo.learning_rate=0.01 max_steps=5000 summary_freq=1000 "
     known = train(MATCH + line + "env.id=ordinary.Reusing env.num_envs=1 env.kwargs.pay=always")

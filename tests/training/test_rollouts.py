@@ -171,6 +171,7 @@ def test_the_ratio_is_against_the_weights_that_acted(monkeypatch):
         toy("Echo") + "algo=bc algo.teacher=toys:echo algo.steps_per_round=200 max_steps=1000",
     ],
 )
+@pytest.mark.slow
 def test_overlap_learns(line):
     assert recent_score(line + OVERLAP) > 0.8
 
@@ -183,6 +184,7 @@ def test_overlap_learns(line):
         + "algo=sac algo.batch_size=32 algo.buffer_init_steps=200 algo.steps_per_update=8 ",
     ],
 )
+@pytest.mark.slow
 def test_a_seed_repeats_and_any_rollout_resumes_another(task):
     def first_layer(folder):
         (policy,) = checkpoints.read_latest(folder)["policies"].values()
@@ -260,6 +262,7 @@ def test_threaded_overlaps_a_unity_game_whose_behaviours_come_late():
     assert values(folder, "Reach/Policy/Lag")[-1] > 0
 
 
+@pytest.mark.slow
 def test_a_games_error_reaches_the_user_and_a_hung_game_does_not_hold_the_run():
     line = QUIET + toy("Faulty") + SMALL + OVERLAP
     with pytest.raises(RuntimeError, match="the game broke"):

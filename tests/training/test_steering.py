@@ -28,6 +28,7 @@ def running(*arguments, pattern, module="pipeline"):
     return process, wait_until(lambda: [*Path().glob(f"{pattern}/journal.jsonl")])[0].parent
 
 
+@pytest.mark.slow
 def test_changes_reach_the_run_are_recorded_and_are_kept_by_a_resume(said):
     line = (
         QUIET + SMALL + toy("Graded") + LESSONS + "algo=ppo algo.learning_rate_schedule=constant "
@@ -67,6 +68,7 @@ def test_changes_reach_the_run_are_recorded_and_are_kept_by_a_resume(said):
     assert tags["resume.1.algo.learning_rate"] == "0.02"
 
 
+@pytest.mark.slow
 def test_pipeline_learn_keeps_a_change_until_its_file_is_edited(said):
     def write(steps, **numbers):
         numbers |= {"learning_rate_schedule": "constant", "batch_size": 64, "buffer_size": 256}
@@ -96,6 +98,7 @@ def test_pipeline_learn_keeps_a_change_until_its_file_is_edited(said):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="kills with a signal")
+@pytest.mark.slow
 def test_a_request_dies_with_its_command():
     line = f"{QUIET} {toy('Faulty')} algo=ppo env.kwargs={{fault:hang,tick:3,once:true}}"
     process, folder = running(*line.split(), pattern="outputs/*")

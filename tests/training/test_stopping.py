@@ -131,6 +131,7 @@ def test_an_exception_in_an_update_does_not_cost_the_earlier_ones(monkeypatch):
 
 
 @posix
+@pytest.mark.slow
 def test_no_process_outlives_a_trainer_that_is_killed():
     hung = "env.num_workers=1 env.kwargs={tick:5,fault:hang}"
     process = start(*(QUIET + toy("Faulty") + hung).split())
@@ -143,6 +144,7 @@ def test_no_process_outlives_a_trainer_that_is_killed():
 
 
 @posix
+@pytest.mark.slow
 def test_a_parallel_sweep_that_is_terminated_lets_its_jobs_save():
     line = f"-m launcher=joblib hydra.launcher.n_jobs=2 seed=1,2 {QUIET} {SMALL} {toy('Slow')} summary_freq=16"
     process = start(*line.split())

@@ -26,6 +26,7 @@ def inputs_of(path):
 
 
 @pytest.mark.parametrize("line", ["algo=coma", "algo=mappo" + MEMORY])
+@pytest.mark.slow
 def test_unlike_members_learn_as_one_team_and_each_gets_its_own_model(line, said):
     result = train(f"{game('Toll')} {TEAM} {line} {QUICK} max_steps=5000 summary_freq=2000")
     assert result.eval_return > 0.8 and result.steps >= 10000
@@ -53,11 +54,13 @@ def test_apart_the_porter_does_not_pay():
         "algo=coma_2018 algo.batch_size=64 algo.buffer_size=64 algo.learning_rate=0.02",
     ],
 )
+@pytest.mark.slow
 def test_the_baselines_train_unlike_members_too(line):
     assert recent_score(f"{game('Gate')} {TEAM} {line} max_steps=1500") > 0.8
 
 
 @pytest.mark.parametrize("algo", ["coma", "mappo"])
+@pytest.mark.slow
 def test_agents_that_see_the_same_need_ids_or_policies_of_their_own(algo):
     line = f"{game('Doors')} algo={algo} {QUICK}"
     assert recent_score(f"{line} max_steps=3000") < 0.65
@@ -74,6 +77,7 @@ def test_agents_that_see_the_same_need_ids_or_policies_of_their_own(algo):
         ("env=gym env.id=lbforaging:Foraging-8x8-2p-2f-v3", 2),
     ],
 )
+@pytest.mark.slow
 def test_every_kind_of_environment_numbers_its_agents_and_keeps_the_team_whole(line, behaviors):
     line += f" algo=coma {SMALL} env.num_envs=2 env.agent_id=true"
     shared, apart = (
@@ -98,6 +102,7 @@ def test_every_kind_of_environment_numbers_its_agents_and_keeps_the_team_whole(l
         ("Lottery", "algo=coma_2018 algo.batch_size=64 algo.buffer_size=64", "Q"),
     ],
 )
+@pytest.mark.slow
 def test_the_global_state_reaches_critics_and_mixers_and_no_policy(task, line, loss):
     result = train(f"{game(task)} {line} env.global_state=true max_steps=2048 summary_freq=512")
     assert values(result, f"Losses/{loss} Loss")[-1] < 0.05  # Blind, it is 0.125 or more.
@@ -144,6 +149,7 @@ def test_members_that_cannot_have_one_learner_are_told_why(line, reason, said):
         ("reward", "null", 0),
     ],
 )
+@pytest.mark.slow
 def test_a_lesson_goes_by_the_teams_score_or_by_a_members_own_reward(measure, behavior, lesson):
     criteria = f"{{measure:{measure},behavior:{behavior},threshold:0.7,min_lesson_length:20}}"
     lessons = (

@@ -28,6 +28,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_200_checkpoints_survive_a_process_that_keeps_reading_the_files():
     with subprocess.Popen([sys.executable, "-c", READER], stdout=subprocess.PIPE) as reader:
         try:
@@ -53,6 +54,7 @@ def test_files_that_stay_open_are_written_all_the_same():
     assert read_json(folder / "summary.json")["steps"] == 128
 
 
+@pytest.mark.slow
 def test_curves_reach_mlflow_while_the_run_trains():
     line = (
         f"{QUIET} {toy('Slow')} {SMALL} algo=ppo tracking.mode=live summary_freq=256 max_steps=1e9"

@@ -66,6 +66,7 @@ def test_a_build_trains_and_is_described(said):
 
 
 @pytest.mark.parametrize("scene", ["rescue", "sensors", "noughts"])
+@pytest.mark.slow
 def test_groups_sensors_and_teams(scene):
     result = train(unity(scene, "--areas", 4, algo="coma") + "max_steps=1200 env.num_envs=2")
     assert values(result, "Losses/Baseline Loss") and result.steps >= 1200
@@ -73,6 +74,7 @@ def test_groups_sensors_and_teams(scene):
         assert 0 <= values(result, "Environment/Group Cumulative Reward")[0] < 1
 
 
+@pytest.mark.slow
 def test_two_behaviours_that_share_a_group_id_are_one_team_and_a_sensor_can_be_the_critics(said):
     line = "env.critic_sensors=[map,mop] algo.learning_rate=0.01 max_steps=2000"
     result = train(unity("gate", "--areas", 8, algo="coma") + line)
@@ -144,6 +146,7 @@ def test_separate_evaluation_launches_a_build_of_its_own():
         ("nan", "worker 0, behaviour 'Reach': sensor 'vector' sent a NaN", True),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_gives_one_message_and_keeps_what_was_learnt(fault, message, learnt, monkeypatch):
     monkeypatch.setenv("ODD", fault)
     patience = 5 if fault in ("absent", "hang") else 60
@@ -221,6 +224,7 @@ def test_builds_run_at_once_and_none_waits_for_another():
         assert len(workers) == 2
 
 
+@pytest.mark.slow
 def test_four_runs_at_once_need_no_port_settings():
     runs = [trainer(unity() + "max_steps=100") for _ in range(4)]
     try:
@@ -266,6 +270,7 @@ def in_the_editor(*arguments, module="pipeline"):
     return process, play
 
 
+@pytest.mark.slow
 def test_stop_and_play_three_times_over_is_one_run():
     Path("a.yaml").write_text("behaviors: {Reach: {max_steps: 1500, summary_freq: 100}}")
     process, play = in_the_editor("a.yaml", "--offline", module="pipeline.learn")
@@ -288,6 +293,7 @@ def test_stop_and_play_three_times_over_is_one_run():
         ("", ["--crash-after", "500"], "closed its connection"),
     ],
 )
+@pytest.mark.slow
 def test_an_editor_that_stays_stopped_or_crashes_leaves_a_model(odd, arguments, message):
     process, play = in_the_editor(
         "algo=ppo", "env=unity", "env.restarts.timeout_wait=6", *QUIET.split()
