@@ -207,7 +207,9 @@ def resume_unity():
 @given(
     st.fixed_dictionaries({}, optional={key: values for key, (values, _) in IN_A_FILE.items()}),
     overrides({"behaviors.Reach.beta": st.floats(0.1, 1), "tracking.patience": st.floats(1, 99)}),
-    st.sampled_from(["behaviors.Reach.typo=1", "algo.network.hidden_units=8", "--env-args=--typo"]),
+    st.sampled_from(
+        ["behaviors.Reach.typo=1", "algo.network.hidden_units=8", "--env-args --scene recall"]
+    ),
 )
 def test_pipeline_learn_changes_exactly_the_keys_that_are_edited_or_typed(
     resume_unity, edits, drawn, refused
@@ -218,7 +220,7 @@ def test_pipeline_learn_changes_exactly_the_keys_that_are_edited_or_typed(
     before, files = config_of(folder), contents("results")
     write_trainer_file(edits)
     with pytest.raises(PipelineError):
-        resume_unity(*typed.split(), *refused.split("=", refused.startswith("--")))
+        resume_unity(*typed.split(), *refused.split())
     assert contents("results") == files
 
     resume_unity(*typed.split())
