@@ -77,7 +77,13 @@ def test_a_run_too_short_for_one_update_says_so(said):
 
 
 @pytest.mark.parametrize(
-    ("line", "message"), [("repeats=3", "only a sweep's jobs"), ("search=optuna", "as a command")]
+    ("line", "message"),
+    [
+        ("repeats=3", "only a sweep's jobs"),
+        ("search=optuna", "as a command"),
+        ("launcher=joblib", "Add -m"),
+        ("report.x=ticks", "Add -m"),
+    ],
 )
 def test_what_only_a_sweep_reads_is_refused(line, message):
     with pytest.raises(PipelineError, match=message):

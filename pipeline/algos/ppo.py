@@ -28,7 +28,16 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 from pipeline.rewards.signal import Metrics, RewardSignal
-from pipeline.settings.base import Count, Fixed, NonNegative, Positive, Share, Steerable, invalid
+from pipeline.settings.base import (
+    Count,
+    Fixed,
+    Initial,
+    NonNegative,
+    Positive,
+    Share,
+    Steerable,
+    invalid,
+)
 from pipeline.settings.components import locate, subclass_of
 from pipeline.settings.nested import Block
 
@@ -50,7 +59,7 @@ class PPOSettings(ReinforcementSettings):
     beta: Steerable[NonNegative]
     beta_schedule: Schedule
     normalize_values: bool
-    optimistic_critic: bool
+    optimistic_critic: Initial[bool]
 
     @property
     def obstacle_to_teams(self) -> str | None:

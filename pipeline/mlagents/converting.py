@@ -57,7 +57,7 @@ def convert(resolved: Block, more: Sequence[Change], stored: Block | None = None
     What the file has no key for stays as it is.
     """
     resolved = _as_we_take_it(resolved)
-    keys, base = Keys(resolved), stored or _defaults()
+    keys, base = Keys(resolved), stored or unity_defaults()
     given: Block = {"algo": None, "behaviors": {}, "curriculum": {"parameters": {}, "lessons": {}}}
     changes = []
     try:
@@ -83,7 +83,8 @@ def convert(resolved: Block, more: Sequence[Change], stored: Block | None = None
         raise PipelineError(keys.in_their_words(str(error))) from None
 
 
-def _defaults() -> Block:
+def unity_defaults() -> Block:
+    """The settings of `python -m pipeline env=unity`."""
     values = load(Groups(), [Override("env", "unity")])
     return {key: value for key, value in values.items() if key in RunSettings.model_fields}
 

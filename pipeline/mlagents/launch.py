@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.errors import PipelineError
@@ -17,12 +18,15 @@ from pipeline.runs.folder import is_run, saved_config
 from pipeline.runs.run import Identity
 from pipeline.runs.sources import split_source
 from pipeline.settings.amend import amend
-from pipeline.settings.changes import Change
+from pipeline.settings.changes import Change, differences
 from pipeline.settings.groups import Groups
+from pipeline.settings.interpolation import escaped
 from pipeline.settings.load import changes_in
 from pipeline.settings.nested import Block, value_at
 from pipeline.settings.overrides import Override
-from pipeline.training.settings import RunSettings
+from pipeline.training.auto import keep_rollout
+from pipeline.training.callbacks import classes_of
+from pipeline.training.settings import RunSettings, refuse_renaming
 from pipeline.training.steering import Lessons, shown, steered
 
 log = logging.getLogger(__name__)
@@ -44,23 +48,21 @@ class Launch:
         if options.resume_from or (self.resuming and is_from_mlagents(self.folder)):
             more["continue_from"] = self._continue(options.resume_from or self.folder)
         stored = saved_config(self.folder) if self.resuming and is_run(self.folder) else None
-        if options.experiment:
-            if stored and options.experiment != stored["experiment"]:
-                raise PipelineError("--experiment: a run that resumes stays in its own.")
-            more["experiment"] = options.experiment
         only_checking = options.dry_run or options.to_hydra
         if resolved["env_settings"]["seed"] == -1 and not (stored or only_checking):
             more["seed"] = random.randrange(10_000)
 
         settings = convert(resolved, [Change((key,), value) for key, value in more.items()], stored)
-        values = settings.plain()
-        changes = list(self._steering_to_keep(stored, values)) if stored else []
-        overrides = list(map(Override.read, options.overrides))
-        changes += changes_in(Groups(), overrides, values) if overrides else []
-        self.settings = amend(RunSettings, values, changes) if changes else settings
+        self.settings = self._with_overrides(settings)
+        if stored:
+            values = self.settings.plain()
+            typed = {change.key for change in differences(settings.plain(), values)}
+            refuse_renaming(typed & {change.key for change in differences(stored, values)})
+            self.settings = amend(RunSettings, values, self._steering_to_keep(stored, values))
+        classes_of(self.settings)
 
     def identity(self) -> Identity:
-        return Identity(self.where.run_id, self.settings.experiment, str(self._invocation))
+        return Identity(self.settings.name, self.settings.experiment, str(self._invocation))
 
     def lessons(self) -> Lessons:
         """Those that the user has asked to start from."""
@@ -90,6 +92,17 @@ class Launch:
             else:
                 yield self.settings
 
+    def _with_overrides(self, settings: RunSettings) -> RunSettings:
+        """What is typed as KEY=VALUE beats the file."""
+        options, values = self._invocation.options, settings.plain()
+        overrides = list(map(Override.read, options.overrides))
+        if options.experiment:
+            overrides.append(Override.of("experiment", escaped(options.experiment)))
+        if any(each.key == "rollout" for each in overrides):
+            keep_rollout(values)
+        changes = changes_in(Groups(), overrides, values)
+        return amend(RunSettings, values, [*_for_each_learner(changes, values), *changes])
+
     def _continue(self, theirs: Path) -> str:
         """One of ML-Agents' runs goes on in a folder beside its own."""
         source = self.source = theirs.expanduser().absolute()
@@ -104,13 +117,24 @@ class Launch:
             self.source = self.folder
         return str(source)
 
-    def _steering_to_keep(self, stored: Block, from_the_file: Block) -> Iterator[Change]:
-        """A value that has been edited in the file since it was steered wins."""
+    def _steering_to_keep(self, stored: Block, given: Block) -> Iterator[Change]:
+        """A value that the file or the command has changed since it was steered wins."""
         for place, was in steered(self.folder, stored).items():
-            if value_at(from_the_file, place) == was:
+            if value_at(given, place) == was:
                 now = value_at(stored, place)
                 log.info("%s stays %s, as it was steered.", ".".join(place), shown(now))
                 yield Change(place, now, "replace")
+
+
+def _for_each_learner(changes: Sequence[Change], values: Block) -> Iterator[Change]:
+    """In a file each behaviour has values of its own, which would not follow those for all."""
+    behaviors = [("behaviors", name) for name in values["behaviors"]]
+    for change in changes:
+        if change.place[0] == "algo" and change.how != "delete":
+            yield from (replace(change, place=(*at, *change.place[1:])) for at in behaviors)
+        elif change.place in (("max_steps",), ("summary_freq",)):
+            learners = [*behaviors, ("algo",)] if values["algo"] else behaviors
+            yield from (replace(change, place=(*at, *change.place)) for at in learners)
 
 
 def _initial_run(results: Path, run_id: str, resolved: Block) -> str:

@@ -74,16 +74,17 @@ class ResultsFolder(Callback):
             }
             earlier = status.get(name, {}).get("checkpoints", [])
             entries = [*(e for e in earlier if e["steps"] < steps), entry]
-            for old in entries[: -keep or 0]:
-                remove(path.parent / f"{safe}-{int(old['steps'])}.onnx")
+            while keep and len(entries) > keep:
+                remove(path.parent / f"{safe}-{int(entries.pop(0)['steps'])}.onnx")
             final = entry | {"file_path": str(self._folder / f"{safe}.onnx")}
-            status[name] = {"checkpoints": entries[-keep:], "final_checkpoint": final}
+            status[name] = {"checkpoints": entries, "final_checkpoint": final}
             if behavior.opponents:
                 status[name]["elo"] = behavior.opponents.elo
         for schedule in trainer.curriculum.schedules.values():
             if isinstance(schedule, LessonSchedule):
                 entry = status.setdefault(schedule.name, {})
-                if edited.get(schedule.name) not in (None, self._edits.pop(schedule.name, None)):
+                taken_at_the_start = self._edits.pop(schedule.name, None)
+                if edited.get(schedule.name) not in (None, taken_at_the_start):
                     log.warning(
                         "An edit of %s has no effect while the run trains. Use stage=steer.",
                         STATUS.name,

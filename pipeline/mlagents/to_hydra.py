@@ -4,6 +4,7 @@ import logging
 import re
 
 from pipeline.errors import PipelineError
+from pipeline.mlagents.converting import unity_defaults
 from pipeline.mlagents.invocation import Invocation
 from pipeline.mlagents.keys import Keys
 from pipeline.mlagents.trainer_file import TrainerFile
@@ -14,16 +15,8 @@ from pipeline.system.files import write_text, yaml_text
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-_KEPT = (
-    "seed",
-    "max_steps",
-    "summary_freq",
-    "checkpoint_interval",
-    "keep_checkpoints",
-    "init_from",
-    "device",
-    "rollout",
-)
+#: These get files of their own, or name the one run that the command would have made.
+_NOT_IN_THE_PRESET = ("algo", "env", "curriculum", "output_dir", "run_name", "continue_from")
 
 
 def write_hydra(
@@ -40,7 +33,11 @@ def write_hydra(
         behaviors = {}
     groups = {"env": values["env"], "algo": algo, "curriculum": values["curriculum"]}
     choices = [{f"override /{group}": name if block else None} for group, block in groups.items()]
-    preset = {"defaults": choices, **{key: values[key] for key in _KEPT}, "behaviors": behaviors}
+    defaults = unity_defaults()
+    own = {
+        key: v for key, v in values.items() if key not in _NOT_IN_THE_PRESET and v != defaults[key]
+    }
+    preset = {"defaults": choices, **own, "behaviors": behaviors}
     files = {
         folder / group / f"{name}.yaml": _text(block) for group, block in groups.items() if block
     }

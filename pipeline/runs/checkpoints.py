@@ -89,6 +89,11 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
         ) from None
 
 
+def check_storable(state: Any) -> None:
+    """Raises `TypeError` for a value that a checkpoint cannot hold."""
+    json.dumps(_split(state, {}, ""))
+
+
 def read(path: Path) -> Checkpoint:
     """All of the file is checked, but a table's observations come as `StoredArray`s."""
     try:

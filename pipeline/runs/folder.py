@@ -98,12 +98,19 @@ def _read_rewritten(path: Path) -> dict[str, Any]:
 
 
 def _config_copies(folder: Path) -> Iterator[dict[str, Any]]:
-    """Newest first. A checkpoint's header is JSON in which every dict is a list of pairs."""
+    """Newest first."""
     yield from reversed([event["config"] for event, _ in read(folder) if "config" in event])
     for path in sorted(folder.glob(_CHECKPOINTS), reverse=True):
-        with contextlib.suppress(SafetensorError, ValueError), safe_open(path, "numpy") as file:
-            tree = json.loads(file.metadata()["tree"], object_hook=lambda o: dict(o.get("dict", o)))
-            yield tree["settings"]
+        if header := checkpoint_header(path):
+            yield header["settings"]
+
+
+def checkpoint_header(path: Path) -> dict[str, Any]:
+    """All of a checkpoint but its arrays, unchecked and with no torch. Empty if it is damaged."""
+    with contextlib.suppress(SafetensorError, ValueError), safe_open(path, "numpy") as file:
+        tree = file.metadata()["tree"]  # JSON, in which every dict is a list of pairs.
+        return dict(json.loads(tree, object_hook=lambda pairs: dict(pairs.get("dict", pairs))))
+    return {}
 
 
 def has_unsent_events(folder: Path) -> bool:
@@ -157,8 +164,12 @@ def unchanged_on_failure(folder: Path, game: contextlib.ExitStack) -> Iterator[N
 
 def _put_back(kept: Path, folder: Path) -> None:
     for path in sorted(folder.rglob("*"), reverse=True):
-        if not (kept / path.relative_to(folder)).exists():
-            path.rmdir() if path.is_dir() else path.unlink()
+        if (kept / path.relative_to(folder)).exists():
+            continue
+        if path.is_dir():
+            path.rmdir()
+        else:
+            path.unlink()
     if kept.exists():
         shutil.copytree(kept, folder, dirs_exist_ok=True)
     elif folder.exists():

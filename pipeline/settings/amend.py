@@ -82,6 +82,8 @@ def _may_follow(place: Place, behaviors: list[tuple[str, str]], values: Block) -
         yield from ((*behavior, *place[1:]) for behavior in behaviors)
     elif place in (("max_steps",), ("summary_freq",)):
         yield from ((*block, *place) for block in (*behaviors, ("algo",)))
+    elif place[:2] == ("env", "difficulty") and value_at(values, ("curriculum", "auto")):
+        yield ("curriculum", "auto", "parameters", *place[2:])
     elif place[:-1] == ("env", "kwargs") and value_at(values, place) is not None:
         name = place[-1]
         yield ("curriculum", "auto", "parameters", name, "target")

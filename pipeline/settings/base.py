@@ -139,6 +139,8 @@ def _explain(fault: Any, where: str) -> str:
         path, problem = [*path, fault["ctx"]["key"]], fault["msg"]
     elif fault["type"] == "missing":
         problem = "this setting is required."
+    elif fault["type"] == "tuple_type":
+        problem = f"should be a list in brackets, as [a,b], not {fault['input']!r:.80}."
     elif fault["type"] == "model_type":
         problem = f"should be a block of settings, not {fault['input']!r:.80}."
         problem += " null turns one off." if fault["input"] is False else ""

@@ -26,6 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.errors import PipelineError, choices
 from pipeline.settings.defaults import CONF, conf_file
 from pipeline.settings.documents import read_file
+from pipeline.settings.nested import Block, merged
 from pipeline.settings.overrides import Override
 
 #: Those that `conf/config.yaml` chooses from. The user's own are added to them.
@@ -136,13 +137,33 @@ class Groups:
         loader, arguments = self.hydra.config_loader, self.arguments(overrides)
         for entry in loader.compute_defaults_list("config", arguments, RunMode.RUN).defaults:
             name = f"{entry.config_path}.yaml"
-            source = next((root / name for root in self._roots if (root / name).is_file()), None)
+            source = self._file(name)
             if source and ".." not in Path(name).parts and not (snapshot / name).exists():
                 (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, snapshot / name)
 
+    def users_values(self, overrides: Sequence[Override], but_for: str) -> Block:
+        """What the user's own files set, among those that these choices read."""
+        loader, arguments = self.hydra.config_loader, self.arguments(overrides, BARE)
+        values: Block = {}
+        for entry in loader.compute_defaults_list(BARE, arguments, RunMode.RUN).defaults:
+            name = f"{entry.config_path}.yaml"
+            file = self._file(name)
+            if file is None or entry.config_path == but_for or (CONF / name).is_file():
+                continue
+            block = read_file(file)[1]
+            block.pop("defaults", None)
+            for part in reversed(entry.package.split(".") if entry.package else []):
+                block = {part: block}
+            values = merged(values, block)
+        return values
+
+    def _file(self, name: str) -> Path | None:
+        return next((root / name for root in self._roots if (root / name).is_file()), None)
+
     def expanded(self, override: Override) -> Override:
-        """With `glob(...)` written out as the choices that it matches."""
+        """For a sweep: marked if it is a choice, and with `glob(...)` written out."""
+        override = replace(override, of_a_group=self.is_choice(override))
         pattern: object = override.parsed.value()
         if not isinstance(pattern, Glob):
             return override
@@ -155,9 +176,7 @@ class Groups:
         if choice in (None, "None"):
             return "none" if override.key == "env" else "null"
         for name in choice if isinstance(choice, list) else [choice]:
-            if not searching and not any(
-                (r / group / f"{name}.yaml").is_file() for r in self._roots
-            ):
+            if not (searching or self._file(f"{group}/{name}.yaml")):
                 hint = choices(str(name), self.options(group))
                 raise PipelineError(f"{group}: there is no '{name}'. {hint}")
         return override.text

@@ -12,7 +12,7 @@ from pipeline.settings.defaults import conf_file
 from pipeline.settings.groups import BARE, Groups
 from pipeline.settings.interpolation import escaped, resolved
 from pipeline.settings.migrate import migrate
-from pipeline.settings.nested import Block, merged, put, value_at, within
+from pipeline.settings.nested import Block, Place, merged, put, value_at, within
 from pipeline.settings.overrides import Override
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,9 @@ def load(groups: Groups, overrides: Sequence[Override], only: Collection[str] = 
         _apply(change, values)
     if only:
         return {key: resolved(values, (key,)) for key in only}
-    # A group of the user's own can hold values under its name, for other keys to refer to.
-    text = str(values)
-    referred_to = [key for key in values.keys() - conf_file("config") if f"${{{key}." in text]
-    aside = [key for key in referred_to if key not in ("algo", "env") and groups.options(key)]
-    values = {key: value for key, value in resolved(values).items() if key not in aside}
+    values = {
+        k: v for k, v in resolved(values).items() if not _is_only_referred_to(k, groups, values)
+    }
     return migrate({"algo": None, "env": None} | values)  # A group set to null leaves no key.
 
 
@@ -61,45 +59,65 @@ def changes_in(groups: Groups, overrides: Sequence[Override], stored: Block) -> 
     ]
 
 
+def _is_only_referred_to(key: str, groups: Groups, values: Block) -> bool:
+    """A group of the user's own can hold values under its name, for other keys to refer to."""
+    is_ours = key in ("algo", "env", *conf_file("config"))
+    return not is_ours and bool(groups.options(key)) and f"${{{key}." in str(values)
+
+
 def _chosen(groups: Groups, overrides: Sequence[Override], stored: Block) -> Iterator[Change]:
-    """A file of `algo`, `env` or `curriculum` replaces its block. Any other adds to them."""
+    """A file of `algo`, `env` or `curriculum` replaces its block. Any other adds to them.
+
+    But the run's own algorithm or environment, however it comes to be chosen again, does not bring
+    back its defaults. There only what the user's other files set is changed.
+    """
     chosen = []
-    for each in overrides:
+    for each in filter(groups.is_choice, overrides):
         if each.key == "preset":
             log.warning("preset has no effect here: the run keeps the settings that it had.")
-        elif groups.is_choice(each) and not _is_the_runs_own(groups, each, stored):
+        elif not _is_the_runs_own(each.key, each.value, stored):
             chosen.append(each)
     if not chosen:
         return
     config = groups.compose(chosen, BARE)
     values = _plain(config)
     for key, choice in config.hydra.runtime.choices.items():
-        group, _, package = key.partition("@")
-        if group in ("algo", "env", "curriculum") and choice is not None:
-            place = tuple((package or group).split("."))
-            block = value_at(values, place)
-            if group == "curriculum":
-                block = merged(conf_file("config")["curriculum"], block)
-            if place != ("algo",) or stored.get("algo") is not None:
-                yield Change(place, block, "replace")
-            else:
-                yield from (Change(("behaviors", n), block, "replace") for n in stored["behaviors"])
-            put(values, place, {})
+        group, place = _group_and_place(key)
+        if group not in ("algo", "env", "curriculum") or choice is None:
+            continue
+        block, name = value_at(values, place), value_at(values, (*place, "name"))
+        if _is_the_runs_own(key, name, stored):
+            theirs = groups.users_values(chosen, but_for=f"{group}/{name}")
+            put(values, place, value_at(theirs, place) or {})
+            continue
+        if group == "curriculum":
+            block = merged(conf_file("config")["curriculum"], block)
+        yield from (Change(at, block, "replace") for at in _blocks_at(place, stored))
+        put(values, place, {})
     yield from (Change((key,), value) for key, value in values.items() if value != {})
 
 
-def _is_the_runs_own(groups: Groups, choice: Override, stored: Block) -> bool:
-    """Naming a run's own algorithm or environment again must not bring back its defaults."""
-    group, _, package = choice.key.partition("@")
+def _is_the_runs_own(key: str, name: object, stored: Block) -> bool:
+    """Whether the run has the algorithm or the environment of this name, where `key` chooses."""
+    group, place = _group_and_place(key)
     if group not in ("algo", "env"):
         return False
-    place = tuple((package or group).split("."))
-    name = value_at(_plain(groups.compose([choice], BARE)), (*place, "name"))
-    blocks = [value_at(stored, place)]
-    if place == ("algo",) and blocks == [None]:
-        blocks = list(stored["behaviors"].values())
+    blocks = [value_at(stored, at) for at in _blocks_at(place, stored)]
     # A run holds what `auto` chose, in its place.
     return all(block and name in (block.get("name"), "auto") for block in blocks)
+
+
+def _group_and_place(key: str) -> tuple[str, Place]:
+    """Of a choice's key, such as `algo@behaviors.Walker`."""
+    group, _, package = key.partition("@")
+    return group, tuple((package or group).split("."))
+
+
+def _blocks_at(place: Place, stored: Block) -> list[Place]:
+    """A run of pipeline-learn may have behaviours, and no `algo` for them to share."""
+    if place == ("algo",) and stored.get("algo") is None:
+        return [("behaviors", name) for name in stored["behaviors"]]
+    return [place]
 
 
 def _apply(change: Change, values: Block) -> None:

@@ -31,6 +31,7 @@ class Override:
     key: str
     text: str = ""  # the value
     prefix: str = ""  # +, ++, or ~ to delete the key
+    of_a_group: bool = False  # Set by `Groups.expanded`, since a group can have a setting's name.
 
     @classmethod
     def read(cls, typed: str) -> Self:
@@ -47,6 +48,11 @@ class Override:
     def of(cls, key: str, value: Any) -> Self:
         """The override that gives a Python value."""
         return cls(key, _written(value))
+
+    @property
+    def subject(self) -> tuple[str, bool]:
+        """A later override of the same subject takes this one's place."""
+        return self.key, self.of_a_group
 
     @property
     def is_hydras(self) -> bool:
@@ -95,7 +101,7 @@ class Override:
         text = self.text
         if text in ("", "null") or re.fullmatch(r"""(['"]).*\1""", text):
             return text
-        if self.key in _TEXT:
+        if self.key in _TEXT and not self.of_a_group:
             return literal(text)
         if self.is_hydras:
             return text
@@ -125,8 +131,8 @@ class Override:
 
 def overridden(overrides: Iterable[Override], changes: Sequence[Override]) -> list[Override]:
     """`overrides` without the keys that `changes` set, and then `changes`."""
-    changed = {change.key for change in changes}
-    return [*(each for each in overrides if each.key not in changed), *changes]
+    changed = {change.subject for change in changes}
+    return [*(each for each in overrides if each.subject not in changed), *changes]
 
 
 def literal(text: str) -> str:

@@ -25,8 +25,9 @@ from pipeline.settings.overrides import Override
 from pipeline.stages.sources import Sources
 from pipeline.system import shell
 from pipeline.tracking.lookup import home_of
+from pipeline.training.auto import keep_rollout
 from pipeline.training.callbacks import classes_of
-from pipeline.training.settings import RunSettings
+from pipeline.training.settings import RunSettings, refuse_renaming
 
 Stage = Literal[
     "train", "steer", "evaluate", "export", "bots", "record", "tournament", "import",
@@ -44,6 +45,7 @@ _READ_BY = {
     "players": ("tournament",),
     "lesson": ("train", "steer"),
     "levels": ("bots",),
+    "episodes": ("evaluate", "record", "bots", "tournament"),
 }
 
 
@@ -62,10 +64,15 @@ class StageSettings(Settings):
     confirmations: Count
     report: ReportSettings
 
+    @classmethod
+    def of(cls, groups: Groups, overrides: Sequence[Override]) -> Self:
+        return cls.parse(load(groups, overrides, only=_STAGE_KEYS))
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         for key, stages in _READ_BY.items():
-            if getattr(self, key) and self.stage not in stages:
+            is_set = self.plain()[key] != conf_file("config")[key]
+            if is_set and self.stage not in stages:
                 raise invalid(key, f"only these stages read this: {', '.join(stages)}.")
         if self.stage in _NEEDING_A_RUN and not self.run:
             raise invalid(
@@ -124,10 +131,8 @@ class Command:
             folder = Sources(output_dir).folder(stage.run)
             if "output_dir" not in keys:
                 values["output_dir"] = str(home_of(folder, output_dir))
-        if "rollout" in keys:  # Or `auto` would take lockstep for the default.
-            for block in (values["algo"], *(values["behaviors"] or {}).values()):
-                if isinstance(block, dict) and block.get("name") == "auto":
-                    block["overlap"] = False
+        if "rollout" in keys:
+            keep_rollout(values)
 
         try:
             settings = RunSettings.parse(values)
@@ -135,17 +140,18 @@ class Command:
             if {"preset", "algo"} <= set(keys) and "algo." in str(error):
                 raise PipelineError(f"{error}\nA preset's settings are for its own algo.") from None
             raise
-        # Keys of the root that a file has changed count as much as those that were typed.
+        # Keys of the root that a file has changed count as much as those that were typed. But
+        # max_ticks may take the place of a preset's max_steps.
         defaults = conf_file("config")
-        changed = [Change((key,), values[key]) for key in values.keys() & defaults]
+        in_files = (values.keys() & defaults) - {"max_steps"}
+        changed = [Change((key,), values[key]) for key in in_files]
         refuse_unread(settings, keys_set_by([*typed, *changed], defaults))
         return cls(stage, settings, overrides, folder, demos=demos)
 
     @classmethod
     def _amended(cls, groups: Groups, overrides: Sequence[Override], fork: object) -> Self:
-        own = load(groups, overrides, only=(*_STAGE_KEYS, "output_dir"))
-        sources = Sources(_absolute(own.pop("output_dir")))
-        stage = StageSettings.parse(own)
+        stage = StageSettings.of(groups, overrides)
+        sources = Sources(_absolute(load(groups, overrides, only=["output_dir"])["output_dir"]))
         folder = sources.folder(str(fork or stage.resume or stage.run), bool(stage.resume))
         stored = _at_fork(sources, str(fork), folder) if fork else saved_config(folder)
         if "algo" not in stored:
@@ -159,6 +165,8 @@ class Command:
         changed = {change.key for change in differences(stored, settings.plain())}
         if stage.resume:
             refuse_renaming(changed)
+        if fork:  # Now, so that a sweep of forks does not start with a job that cannot run.
+            settings.refuse_conflicts(stored)
         if "continue_from" in changed and settings.continue_from and checkpoints.listed(folder):
             raise PipelineError("continue_from: the run has weights of its own by now.")
         counts = {c.key for c in changes} & {"evaluation.episodes", "evaluation.final_episodes"}
@@ -192,14 +200,6 @@ def changes_to_a_run(groups: Groups, overrides: Sequence[Override], stored: Bloc
     return [change for change in changes if change.place[0] not in (*_STAGE_KEYS, "fork")]
 
 
-def refuse_renaming(changed: set[str]) -> None:
-    for key in sorted(changed & {"experiment", "run_name"}):
-        raise PipelineError(
-            f"{key}: what is resumed keeps its name and its experiment in MLflow. Change them "
-            "there, or start a new run from this one with fork=RUN."
-        )
-
-
 def command_line(overrides: Sequence[Override], config_dir: str | None) -> str:
     flags = ["--config-dir", config_dir] if config_dir else []
     return shell.command(*flags, *overrides)
@@ -207,6 +207,8 @@ def command_line(overrides: Sequence[Override], config_dir: str | None) -> str:
 
 def _at_fork(sources: Sources, fork: str, folder: Path) -> Block:
     """The settings that were in force at the checkpoint."""
+    if "sweep" in saved_config(folder):
+        raise PipelineError(f"fork: {folder} is a sweep. Name one of its jobs, as {folder / '0'}.")
     checkpoint = sources.read(fork)
     if "settings" not in checkpoint:
         steps = choices("", map(str, checkpoints.listed(folder)))

@@ -8,6 +8,7 @@ from pipeline.data.seeds import derived_seed
 from pipeline.errors import PipelineError
 from pipeline.runs.folder import new_folder, run_folders
 from pipeline.runs.run import Identity
+from pipeline.settings.nested import within
 from pipeline.stages import inspection, trained, ui
 from pipeline.stages.bots import export_bots
 from pipeline.stages.command import IMPORT_KEYS, Command
@@ -22,6 +23,8 @@ from pipeline.training.callbacks import Callback
 from pipeline.training.steering import SteeringRequest
 from pipeline.training.steering_requests import ask
 
+_OF_A_SWEEP = ("launcher", "confirmations", "report", "port")
+
 
 def run_stage(command: Command, typed: str, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Returns a summary, which has `eval_return` where the stage scores a policy.
@@ -33,6 +36,9 @@ def run_stage(command: Command, typed: str, callbacks: Sequence[Callback] = ()) 
         raise PipelineError("repeats: only a sweep's jobs repeat. Use -m seed=0,1,2.")
     match stage.stage:
         case "train":
+            for each in command.overrides:
+                if within(each.key, _OF_A_SWEEP) and each.value is not None:
+                    raise PipelineError(f"{each.key}: a single run does not read this. Add -m.")
             identity = command.identity(typed)
             return train(settings, identity, folder, callbacks, lessons=stage.lesson)
         case "import":

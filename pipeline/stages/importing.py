@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from statistics import fmean
 
 from pipeline.data.metrics import SCORE
 from pipeline.mlagents.importing import ImportedRun
@@ -33,7 +34,8 @@ def import_run(source: str, ours: Block, command: str) -> dict[str, str]:
         checkpoints.write(checkpoints.best_path(folder), policies)
         publish_models(run, final=False)
         last = [points[max(points)].get(SCORE) for points in imported.curves.values() if points]
-        score = sum(filter(None, last)) / len(last) if last and None not in last else None
+        known = [score for score in last if score is not None]
+        score = fmean(known) if known and known == last else None
         run.summarise(steps=checkpoint["steps"], eval_return=score)
     for name, behavior in checkpoint["trainer"]["behaviors"].items():
         for note in behavior["learner"]["inexact"]:

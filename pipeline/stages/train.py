@@ -106,6 +106,14 @@ def train(
     return read_summary(folder) | {"folder": str(folder)}
 
 
+def try_resuming(settings: RunSettings, folder: Path) -> None:
+    """Raise whatever would refuse these settings for the run in `folder`, and train nothing."""
+    in_lockstep = settings.model_copy(update={"rollout": "lockstep"})  # It needs no cluster.
+    with contextlib.ExitStack() as game, unchanged_on_failure(folder, game):
+        if checkpoint := checkpoints.read_latest(folder):
+            _restored(in_lockstep, checkpoint, folder, {}, game)
+
+
 def _fresh(
     settings: RunSettings, folder: Path, lessons: Lessons, game: contextlib.ExitStack
 ) -> Rollout:

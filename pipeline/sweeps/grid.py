@@ -1,5 +1,6 @@
 """A sweep over every combination of some values."""
 
+import itertools
 import json
 import logging
 from collections.abc import Iterable
@@ -24,11 +25,10 @@ class Grid:
         self._tried: set[str] = set()
 
     @staticmethod
-    def jobs_of(plan: Plan, planned: dict[str, Job]) -> dict[str, Job]:
-        """Those that are `planned` already, and any that were to come after them."""
-        grid = {str(number): values for number, values in enumerate(plan.grid())}
-        missing = [] if len(planned) >= len(grid) else [key for key in grid if key not in planned]
-        return planned | {key: plan.job(key, grid[key]) for key in missing}
+    def jobs_of(plan: Plan) -> dict[str, Job]:
+        """One for each combination, numbered as Hydra would."""
+        jobs = [plan.job(str(number), values) for number, values in enumerate(plan.grid())]
+        return {job.key: job for job in jobs}
 
     def grow(self) -> None:
         """Add a job for each combination that has none. The others keep their numbers."""
@@ -37,12 +37,16 @@ class Grid:
             return json.dumps(self.plan.command(values).settings.plain(), sort_keys=True)
 
         known = {settings_of(job.values): job for job in self.jobs.values()}
-        for values in self.plan.grid():
-            if job := known.get(settings_of(values)):
-                job.values = dict(values)  # It may have had one of them as a default.
+        # A key that came to be varied later has had its default as a value too.
+        keys = [each.key for each in self.plan.varied]
+        defaulted = {key for key in keys for job in self.jobs.values() if key not in job.values}
+        for values in self.plan.grid(defaulted):
+            settings = settings_of(values)
+            if settings in known:
+                known[settings].values = dict(values)  # It may now name what was a default.
             else:
-                key = str(len(self.jobs))
-                self.jobs[key] = self.plan.job(key, values)
+                key = next(str(n) for n in itertools.count() if str(n) not in self.jobs)
+                known[settings] = self.jobs[key] = self.plan.job(key, values)
 
     @property
     def labels(self) -> list[str]:

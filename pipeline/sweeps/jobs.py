@@ -3,7 +3,7 @@
 import logging
 import statistics
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -18,10 +18,10 @@ from pipeline.settings.amend import amend
 from pipeline.settings.changes import Change, differences
 from pipeline.settings.groups import Groups
 from pipeline.settings.migrate import migrate
-from pipeline.settings.nested import Block
+from pipeline.settings.nested import Block, value_at
 from pipeline.settings.overrides import Override
 from pipeline.stages.command import changes_to_a_run
-from pipeline.stages.train import train
+from pipeline.stages.train import train, try_resuming
 from pipeline.sweeps.pruning import Pruner, TrialPrunedError
 from pipeline.system.files import read_json, remove, write_json
 from pipeline.training.settings import RunSettings
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 #: In a sweep's folder: a file for each job, and the YAML files that the jobs are composed from.
 JOBS = "jobs"
-#: A change to one of these gives a run that has finished more to do.
+#: The limits that end a run, as the ends of their keys.
 _ENDS = (("max_steps",), ("max_ticks",), ("evaluation", "target"))
 
 
@@ -115,14 +115,30 @@ class Job:
             stored = run.present_settings(sweep) | {"output_dir": str(home)}
             settings = amend(RunSettings, stored, changes_to_a_run(groups, overrides, stored))
             changes = list(differences(RunSettings.parse(stored).plain(), settings.plain()))
+            more_to_do = any(_moves_the_end(change, stored) for change in changes)
             if checkpoints.listed(sweep / run.folder):
-                trained = [*stored["behaviors"], *([""] if stored["algo"] else [])]
-                settings.refuse_conflicts(stored, trained, has_team=False)
-            if run.is_finished(sweep) and not any(map(_moves_the_end, changes)):
+                settings.refuse_conflicts(stored)
+            if run.is_finished(sweep) and not more_to_do:
                 left |= any(not RunSettings.is_incidental(change.key) for change in changes)
             else:
                 run.settings, run.starts = settings.plain(), _starts(sweep / run.folder)
         return left
+
+
+def try_changed_games(sweep: Path, jobs: Iterable[Job]) -> None:
+    """Some changes only the game can refuse. It is asked before they are saved, once for each."""
+    tried = []
+    for run in (run for job in jobs for run in job.runs):
+        folder = sweep / run.folder
+        if not (run.is_pending(sweep) and checkpoints.listed(folder)):
+            continue
+        planned, own = (
+            [settings["env"], settings["curriculum"]]
+            for settings in (run.present_settings(sweep), saved_config(folder))
+        )
+        if planned != own and planned not in tried:
+            tried.append(planned)
+            try_resuming(RunSettings.parse(run.present_settings(sweep)), folder)
 
 
 def run_job(sweep: Path, key: str) -> None:
@@ -172,8 +188,15 @@ def _train(job: Job, sweep: Path) -> None:
         write_json(sweep / job.key / SUMMARY, summary)
 
 
-def _moves_the_end(change: Change) -> bool:
-    return any(change.place[-len(end) :] == end for end in _ENDS) and "kwargs" not in change.place
+def _moves_the_end(change: Change, stored: Block) -> bool:
+    """Whether it raises or lifts one of the limits that end a run."""
+    end = next((end for end in _ENDS if change.place[-len(end) :] == end), None)
+    if end is None or "kwargs" in change.place:
+        return False
+    before = value_at(stored, change.place)
+    if before is None:  # A learner's own limit takes the place of the run's.
+        before = value_at(stored, end)
+    return before is None or change.value is None or bool(change.value > before)
 
 
 def _starts(folder: Path) -> int:

@@ -61,6 +61,11 @@ def check_launcher(config: DictConfig, jobs: Sequence[Job]) -> None:
         raise PipelineError("hydra.sweep.subdir: a sweep finds its jobs by number. Leave it out.")
 
 
+def is_local(config: DictConfig) -> bool:
+    """Whether the jobs run on this machine, which can therefore run their game."""
+    return config.hydra.launcher._target_.endswith(("BasicLauncher", "JoblibLauncher"))
+
+
 class Launcher:
     """The one that `config`, with Hydra's own part in it, names."""
 

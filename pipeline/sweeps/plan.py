@@ -2,24 +2,30 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pipeline.errors import PipelineError
 from pipeline.runs.description import short_name
-from pipeline.settings.amend import UnreadError
+from pipeline.runs.sources import split_source
+from pipeline.settings.amend import UnreadError, amend
 from pipeline.settings.groups import Groups
-from pipeline.settings.migrate import FORMAT
+from pipeline.settings.interpolation import escaped
+from pipeline.settings.load import changes_in
+from pipeline.settings.migrate import FORMAT, migrate
 from pipeline.settings.nested import within
-from pipeline.settings.overrides import Override, overridden
+from pipeline.settings.overrides import Override, literal, overridden
 from pipeline.stages.command import Command, command_line
 from pipeline.sweeps.jobs import Job, PlannedRun
 from pipeline.sweeps.spaces import corners
+from pipeline.training.settings import RunSettings
 
 #: Keys that say how a sweep runs, and not what one of its jobs does.
-_OF_A_SWEEP = re.compile(r"search|launcher|repeats|confirmations|hydra[./](?!searchpath).*")
+_OF_A_SWEEP = re.compile(
+    r"search|launcher|repeats|confirmations|port|report(\..*)?|hydra[./](?!searchpath).*"
+)
 
 Values = Mapping[str, Any]
 """One job's value for each key that the sweep varies, as it would be typed."""
@@ -37,10 +43,14 @@ class Plan:
     def varied(self) -> list[Override]:
         return [each for each in self.overrides if each.is_sweep]
 
-    def grid(self) -> Iterator[Values]:
-        keys = [each.key for each in self.varied]
-        for chosen in itertools.product(*(each.options() for each in self.varied)):
-            yield dict(zip(keys, (option.text for option in chosen), strict=True))
+    def grid(self, defaulted: Collection[str] = ()) -> Iterator[Values]:
+        """Every combination. Each of the `defaulted` keys is also left out, before its values."""
+        axes: list[Sequence[Override | None]] = [
+            [None, *each.options()] if each.key in defaulted else each.options()
+            for each in self.varied
+        ]
+        for chosen in itertools.product(*axes):
+            yield {option.key: option.text for option in chosen if option}
 
     def samples(self) -> Iterator[Values]:
         """A few jobs that between them have each key's extremes, and each choice of a file."""
@@ -52,7 +62,7 @@ class Plan:
     def overrides_of(self, values: Values) -> list[Override]:
         """A key that came to be varied after the job was planned is left at its default."""
         known = [each for each in self.overrides if each.key in values or not each.is_sweep]
-        return [each.giving(values[each.key]) if each.key in values else each for each in known]
+        return [each.giving(values[each.key]) if each.is_sweep else each for each in known]
 
     def command(self, values: Values) -> Command:
         """A key such as `env.difficulty` is left out of the jobs that would not read it."""
@@ -91,6 +101,27 @@ class Plan:
                 )
             )
         return job
+
+    def with_forks_pinned(self) -> Self:
+        """With RUN@STEP in place of RUN, which may have gone on by the time that a job is added."""
+        where = [each for each in self.overrides if each.key == "output_dir"]
+
+        def pinned(fork: Override) -> str:
+            if fork.value is None or split_source(str(fork.value))[1]:
+                return fork.text
+            return literal(escaped(Command.of(self.groups, [fork, *where]).settings.fork))
+
+        overrides = [
+            each.giving(",".join(map(pinned, each.options()))) if each.key == "fork" else each
+            for each in self.overrides
+        ]
+        return replace(self, overrides=overrides)
+
+    def settings_of_the_parent(self, job: Job) -> RunSettings:
+        """Where and how the sweep's own run is tracked: as a job's, with any later changes."""
+        stored, overrides = migrate(job.runs[0].settings), self.overrides_of(job.values)
+        incidental = [o for o in overrides if RunSettings.is_incidental(o.key) and not o.of_a_group]
+        return amend(RunSettings, stored, changes_in(self.groups, incidental, stored))
 
     def save_files(self, jobs: Sequence[Values], snapshot: Path) -> None:
         """So that a later edit of one of the YAML files cannot reach a job."""

@@ -20,22 +20,22 @@ from pipeline.runs.run import Identity, Run
 from pipeline.settings.groups import Groups
 from pipeline.settings.interpolation import escaped
 from pipeline.settings.load import load
-from pipeline.settings.nested import within
+from pipeline.settings.nested import Block, within
 from pipeline.settings.overrides import Override, overridden
-from pipeline.stages.command import refuse_renaming
+from pipeline.stages.command import StageSettings
 from pipeline.stages.report import report_on_sweep
 from pipeline.stages.sources import Sources
 from pipeline.stages.ui import how_to_open
 from pipeline.sweeps.grid import Grid
-from pipeline.sweeps.jobs import JOBS, Job
-from pipeline.sweeps.launching import Launcher, check_launcher
+from pipeline.sweeps.jobs import JOBS, Job, try_changed_games
+from pipeline.sweeps.launching import Launcher, check_launcher, is_local
 from pipeline.sweeps.plan import Plan
 from pipeline.sweeps.search import Search, SearchSettings, with_a_space
 from pipeline.system import shell
 from pipeline.system.interrupts import SweepInterrupts
 from pipeline.tracking.live import tracked_run
 from pipeline.tracking.lookup import home_of
-from pipeline.training.settings import RunSettings
+from pipeline.training.settings import RunSettings, refuse_renaming
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +98,10 @@ def start(groups: Groups, overrides: Sequence[Override], typed: str) -> None:
     if any(each.key == "hydra.sweep.dir" for each in overrides):
         folder = Path(config.hydra.sweep.dir).expanduser().absolute()
     if folder and is_run(folder):
-        resume(folder, plan.overrides, groups.config_dir, typed)
+        new = _new_in(plan.overrides, _stored_plan(folder, groups.config_dir))
+        resume(folder, new, groups.config_dir, typed)
         return
+    plan = plan.with_forks_pinned()
     if _is_search(config):
         plan = with_a_space(plan, _search_settings(config), _trainer_file(plan, config))
     _run(_proposer(plan, {}), folder, typed)
@@ -107,7 +109,40 @@ def start(groups: Groups, overrides: Sequence[Override], typed: str) -> None:
 
 def resume(folder: Path, overrides: Sequence[Override], config_dir: str | None, typed: str) -> None:
     """Jobs that are planned already are amended. New values of a key add jobs."""
-    record = saved_config(folder).get("sweep")
+    record = _record_in(folder)
+    before = _stored_plan(folder, config_dir)
+    groups = before.groups
+    changes = [groups.expanded(each) for each in overrides if each.key != "resume"]
+    new = _new_in(changes, before)
+    _check_resume(new, record["search"])
+    home = _home(folder, groups, new)
+
+    growing = [each for each in new if _adds_jobs(each, before)]
+    # One that the plan has already still counts, since a job may have finished without it.
+    fixed = [each for each in changes if not _adds_jobs(each, before) and each.key != "output_dir"]
+    if record["search"]:
+        jobs = Search.jobs_of(before, Job.all_in(folder), folder)
+    else:
+        jobs = Job.all_in(folder) or Grid.jobs_of(before)
+    left_as_they_were = [job.amend(folder, groups, fixed, home) for job in jobs.values()]
+
+    plan = _changed(before, [*fixed, Override.of("output_dir", escaped(str(home)))], growing, jobs)
+    proposer = _proposer(plan, jobs)
+    if isinstance(proposer, Grid) and (growing or len(jobs) < len(record["jobs"])):
+        proposer.grow()
+    if any(left_as_they_were):
+        kept = "The jobs that have finished keep their settings, unless max_steps grows too."
+        if all(job.is_done(folder) for job in proposer.jobs.values()):
+            raise PipelineError(f"No job would take this change. {kept}")
+        log.warning("%s", kept)
+    if is_local(_config(plan)):
+        try_changed_games(folder, jobs.values())
+    _run(proposer, folder, typed, record["uid"])
+
+
+def _record_in(folder: Path) -> Block:
+    """What a sweep's folder says of it."""
+    record: Block | None = saved_config(folder).get("sweep")
     if record is None:
         raise PipelineError(f"hydra.sweep.dir: {folder} holds a run. Name another folder.")
     if record["search"] and record["format"] == 1:
@@ -115,46 +150,44 @@ def resume(folder: Path, overrides: Sequence[Override], config_dir: str | None, 
             "This search was made by a release that did not store its trials, so it cannot "
             "resume. Start a new one."
         )
+    return record
+
+
+def _stored_plan(folder: Path, config_dir: str | None) -> Plan:
+    record = _record_in(folder)
     groups = Groups(config_dir or record["config_dir"], folder / _SNAPSHOT)
-    stored = list(map(Override.read, record["overrides"]))
+    overrides = [groups.expanded(Override.read(each)) for each in record["overrides"]]
     if first := first_start(folder):  # Whatever MLFLOW_EXPERIMENT_NAME is by now.
-        stored = overridden(stored, [Override.of("experiment", escaped(first["experiment"]))])
-    before = Plan(groups, stored, record["format"])
-    known = {each.label for each in before.overrides}
-    changes = [groups.expanded(o) for o in overrides if o.key != "resume" and o.label not in known]
-    home = home_of(folder, folder.parent)
-    if "output_dir" in (keys := {each.key for each in changes}):
-        home = (
-            Path(load(groups, changes, only=["output_dir"])["output_dir"]).expanduser().absolute()
-        )
-    _check_resume(keys, record["search"])
-
-    varied = {*_ALWAYS_GROWING, *(each.key for each in before.varied)}
-    growing = [each for each in changes if each.is_sweep or each.key in varied]
-    fixed = [each for each in changes if each not in growing and each.key != "output_dir"]
-    planned = Job.all_in(folder)
-    if record["search"]:
-        jobs = Search.jobs_of(before, planned, folder)
-    else:
-        jobs = Grid.jobs_of(before, planned)
-    left_as_they_were = [job.amend(folder, groups, fixed, home) for job in jobs.values()]
-    if any(left_as_they_were):
-        log.warning("The jobs that have finished keep their settings, unless max_steps grows too.")
-
-    plan = _changed(before, [*fixed, Override.of("output_dir", escaped(str(home)))], growing, jobs)
-    proposer = _proposer(plan, jobs)
-    if isinstance(proposer, Grid) and growing:
-        proposer.grow()
-    _run(proposer, folder, typed, record["uid"])
+        overrides = overridden(overrides, [Override.of("experiment", escaped(first["experiment"]))])
+    return Plan(groups, overrides, record["format"])
 
 
-def _check_resume(keys: set[str], is_search: bool) -> None:
-    refuse_renaming(keys)
-    harmless = (*RunSettings.incidental, "hydra", "hydra/launcher", "launcher", "report")
-    for key in sorted(keys):
+def _new_in(overrides: Sequence[Override], plan: Plan) -> list[Override]:
+    known = {each.label for each in plan.overrides}
+    return [each for each in overrides if each.label not in known]
+
+
+def _home(folder: Path, groups: Groups, overrides: Sequence[Override]) -> Path:
+    """The `output_dir` of a sweep that resumes."""
+    if not any(each.key == "output_dir" for each in overrides):
+        return home_of(folder, folder.parent)
+    typed = load(groups, overrides, only=["output_dir"])["output_dir"]
+    return Path(typed).expanduser().absolute()
+
+
+def _adds_jobs(override: Override, plan: Plan) -> bool:
+    is_varied = override.subject in [each.subject for each in plan.varied]
+    return is_varied or override.is_sweep or override.key in _ALWAYS_GROWING
+
+
+def _check_resume(overrides: Sequence[Override], is_search: bool) -> None:
+    refuse_renaming([each.key for each in overrides if not each.of_a_group])
+    harmless = (*RunSettings.incidental, "hydra", "hydra/launcher", "report")
+    for each in overrides:
+        key = each.key
         if key in ("repeats", "fork", "search", "stage") or within(key, ["lesson"]):
             raise PipelineError(f"{key}: a sweep cannot change this when it resumes.")
-        if is_search and not within(key, harmless):
+        if is_search and not (key == "launcher" if each.of_a_group else within(key, harmless)):
             raise PipelineError(
                 f"{key}: a search cannot change this when it resumes, since its trials would "
                 "no longer compare. Start a new search."
@@ -165,11 +198,11 @@ def _changed(
     plan: Plan, fixed: list[Override], growing: list[Override], jobs: dict[str, Job]
 ) -> Plan:
     """The plan for the jobs to come. A key that grows keeps the values that it had."""
-    # A block is merged, so it cannot take the place of an earlier override of its key.
-    blocks = [each for each in fixed if each.text.startswith("{")]
-    overrides = [*overridden(plan.overrides, [o for o in fixed if o not in blocks]), *blocks]
+    # Merging a block or deleting a key builds on an earlier override, which must therefore stay.
+    on_top = [each for each in fixed if each.text.startswith("{") or each.prefix == "~"]
+    overrides = [*overridden(plan.overrides, [o for o in fixed if o not in on_top]), *on_top]
     for new in growing:
-        old = next((each for each in reversed(overrides) if each.key == new.key), None)
+        old = next((each for each in reversed(overrides) if each.subject == new.subject), None)
         earlier = old.options() if old else []
         texts = {option.label: option.text for option in (*earlier, *new.options())}
         grown = (old or new).giving(f"choice({','.join(texts.values())})")
@@ -189,14 +222,14 @@ def _proposer(plan: Plan, jobs: dict[str, Job]) -> Proposer:
         return Search(plan, jobs, _search_settings(config), _trainer_file(plan, config))
     if config.hydra.runtime.choices["hydra/sweeper"] != "basic":
         raise PipelineError("hydra/sweeper: the jobs come from a grid, or from search=optuna.")
-    return Grid(plan, jobs or Grid.jobs_of(plan, {}), config.hydra.sweeper.max_batch_size)
+    return Grid(plan, jobs or Grid.jobs_of(plan), config.hydra.sweeper.max_batch_size)
 
 
 def _run(proposer: Proposer, folder: Path | None, typed: str, uid: str | None = None) -> None:
     plan, config, checked = proposer.plan, _config(proposer.plan), proposer.to_check()
     check_launcher(config, checked)
-    command = plan.command(checked[0].values)
-    settings, varied = command.settings, [each.key for each in plan.varied]
+    settings, varied = plan.settings_of_the_parent(checked[0]), [each.key for each in plan.varied]
+    stage = StageSettings.of(plan.groups, plan.overrides_of(checked[0].values))
     name = settings.run_name or f"{proposer.kind} over {', '.join(varied) or 'one job'}"
     identity = Identity(name[:250], settings.experiment, typed, tags={"stage": "sweep"})
     identity = replace(identity, uid=uid or identity.uid)
@@ -227,7 +260,7 @@ def _run(proposer: Proposer, folder: Path | None, typed: str, uid: str | None = 
         except (KeyboardInterrupt, StoppedError):
             raise StoppedError(f"Stopped. To go on: {shell.command(resume=folder)}") from None
         proposer.conclude(run)
-        report_on_sweep(run, settings, command.stage.report, command.stage.port)
+        report_on_sweep(run, settings, stage.report, stage.port)
         places = [folder / each.folder for job in proposer.jobs.values() for each in job.runs]
         run.summarise(steps=sum(read_summary(place).get("steps", 0) for place in places))
         proposer.check_outcome(folder)

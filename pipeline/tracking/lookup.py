@@ -12,6 +12,7 @@ from pipeline.runs.folder import (
     CONFIG,
     CURSOR,
     LATEST,
+    checkpoint_header,
     is_run,
     new_folder,
     read_cursor,
@@ -74,8 +75,9 @@ def _download(run_id: str, output_dir: Path) -> Path:
                 shutil.move(path, folder)
     except (MlflowException, OSError) as error:
         raise PipelineError(missing % error) from None
-    if (latest := folder / LATEST).exists():  # Its true step is inside it. Any later one wins.
-        latest.replace(latest.with_name("step-0.safetensors"))
+    if (latest := folder / LATEST).exists():
+        steps = checkpoint_header(latest).get("steps", 0)
+        latest.replace(latest.with_name(f"step-{steps:012d}.safetensors"))
 
     # The journal is made again, so that the run goes on as itself and repeats no point.
     resumes = sum(bool(re.fullmatch(r"resume\.\d+\.command", tag)) for tag in run.data.tags)

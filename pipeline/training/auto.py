@@ -104,6 +104,13 @@ def is_pending(settings: RunSettings) -> bool:
     return bool(_autos(settings))
 
 
+def keep_rollout(values: Block) -> None:
+    """For settings whose `rollout` was typed. `auto` would take lockstep for the default."""
+    for block in (values["algo"], *(values["behaviors"] or {}).values()):
+        if isinstance(block, dict) and block.get("name") == "auto":
+            block["overlap"] = False
+
+
 def _autos(settings: RunSettings) -> list[AutoSettings]:
     return [algo for algo in settings.algos if isinstance(algo, AutoSettings)]
 
@@ -119,8 +126,8 @@ def settle(settings: RunSettings, env: Environment, sources: SourceReader) -> Ru
     steps = max(auto.max_steps or settings.max_steps for auto in autos)
     steps = round(settings.max_ticks * game.agents) if settings.max_ticks else steps
     choice = choose(max(autos, key=lambda auto: auto.has_add_ons), game, steps)
-    for source in settings.sources[:1]:  # Weights of another width would not load.
-        stored = sources.read(source, *next(iter(env.specs.items())))
+    if settings.sources:  # Weights of another width would not load.
+        stored = sources.read(settings.sources[0], *next(iter(env.specs.items())))
         network = next(iter(stored["policies"].values()))["network"]
         choice["network"] = {"hidden_units": network["hidden_units"]}
     defaults = defaults_of("algo", choice["name"])

@@ -1,5 +1,6 @@
 """The one way to do work between a run's ticks. Reports, evaluation and checkpoints use it too."""
 
+import inspect
 import time
 from pathlib import Path
 from typing import Protocol
@@ -84,7 +85,8 @@ class Checkpoints(Callback):
     def on_tick(self, training: Training) -> None:
         settings = training.settings
         overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
-        due = training.due(1 if overdue else settings.checkpoint_interval)
+        has_stepped = training.due(1)
+        due = training.due(settings.checkpoint_interval) or (overdue and has_stepped)
         if due and not training.trainer.finished:  # The end of a run is saved anyway.
             training.save()
 
@@ -102,5 +104,12 @@ def classes_of(settings: RunSettings) -> list[type[Callback]]:
             raise PipelineError(f"callbacks: {error}") from None
         if not (isinstance(found, type) and issubclass(found, Callback)):
             raise PipelineError(f"callbacks: '{name}' should be a subclass of pipeline.Callback.")
+        try:
+            inspect.signature(found).bind()
+        except TypeError as error:
+            raise PipelineError(
+                f"callbacks: '{name}' is built with no arguments ({error}). Give them defaults, "
+                "or pass an object to train(callbacks=[...])."
+            ) from None
         classes.append(found)
     return classes

@@ -184,6 +184,7 @@ class Lockstep(Rollout):
             for tracker in self.collector.trackers.values():
                 tracker.begun = self._first_free_episode()
             return
-        if game := state["game"] if same_game else None:
+        game = state["game"] if same_game else None
+        if game:
             self.env.set_parameters(self.trainer.curriculum.parameters())
         self.collector.load_state_dict(state | {"game": game})

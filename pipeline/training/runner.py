@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pipeline.data.metrics import SCORE
 from pipeline.data.state import Stateful
@@ -70,6 +71,8 @@ class Runner(Stateful):
             for callback in self._callbacks:
                 callback.on_start(self)
                 running.append(callback)
+            for callback in self._stateful_callbacks().values():
+                _state_of(callback)  # Better to fail now than at the first checkpoint.
             if save_first:
                 self.save()
             self._clock = time.perf_counter()
@@ -156,6 +159,15 @@ class Runner(Stateful):
                 named[f"{type(callback).__qualname__} {earlier}"] = callback
         return named
 
+    def _callback_states(self) -> dict[str, Any]:
+        states = {}
+        for name, callback in self._stateful_callbacks().items():
+            try:
+                states[name] = _state_of(callback)
+            except PipelineError as error:  # That must not cost the run.
+                log.warning("%s The checkpoint goes without it.", error)
+        return states
+
     def _save_after(self, error: BaseException, first: int) -> None:
         # In mid-tick, a NaN may be in the weights, and a forced stop may have broken anything.
         sound = self.rollout.consistent or not isinstance(error, NotFiniteError | StoppedError)
@@ -168,7 +180,7 @@ class Runner(Stateful):
         path = checkpoints.path_at(folder, trainer.steps)
         rest = {
             "reporter": self.state_dict(),
-            "callbacks": {name: c.state_dict() for name, c in self._stateful_callbacks().items()},
+            "callbacks": self._callback_states(),
             "settings": self.settings.plain(),
         }
         checkpoints.write(path, self.rollout.checkpoint() | rest)
@@ -179,3 +191,14 @@ class Runner(Stateful):
         )
         for callback in self._callbacks:
             callback.on_checkpoint(self)
+
+
+def _state_of(callback: Callback) -> dict[str, Any]:
+    try:
+        checkpoints.check_storable(state := callback.state_dict())
+    except (AttributeError, TypeError, NotFiniteError) as error:
+        raise PipelineError(
+            f"{type(callback).__qualname__}.saved cannot be stored ({error}). Name attributes that "
+            "hold numbers, text and arrays, in any nest of lists and dicts."
+        ) from None
+    return state

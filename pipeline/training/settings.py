@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -165,6 +165,8 @@ class RunSettings(Settings):
             return "lockstep has no lag. Leave it out, or set rollout."
         if key == "max_lag" and all(algo.off_policy for algo in self.algos):
             return f"only on-policy learners read this, and {self.algos[0].name} is not one."
+        if key == "max_steps" and self.max_ticks:
+            return "the budget is max_ticks. Change that, or add max_ticks=null."
         if within(key, ["env.difficulty"]) and not self.curriculum.auto:
             return "only curriculum=auto reads this. Add that, or leave it out."
         name = key.removeprefix("env.kwargs.")
@@ -174,11 +176,18 @@ class RunSettings(Settings):
                 return f"'{name}' is set in two places. Leave this out, or change {where}."
         return None
 
-    def refuse_conflicts(self, earlier: Block, trained: Sequence[str], has_team: bool) -> None:
-        """Unless these settings can go on from a checkpoint of the `trained` behaviours."""
+    def refuse_conflicts(
+        self, earlier: Block, trained: Sequence[str] = (), has_team: bool = False
+    ) -> None:
+        """Unless these settings can go on from a checkpoint that had the `earlier` ones.
+
+        Without the behaviours that it has `trained`, those that the settings name stand in.
+        """
         apart = {key: value for key, value in earlier.items() if key not in ("algo", "behaviors")}
         conflicts: list[Conflict] = list(self.conflicts(apart))
-        for name in trained:
+        if not trained and self.algo and earlier["algo"]:
+            conflicts += self.algo.conflicts(earlier["algo"], "algo.")
+        for name in trained or earlier["behaviors"]:
             where = f"behaviors.{name}." if name in self.behaviors else "algo."
             before = earlier["behaviors"].get(name, earlier["algo"])
             conflicts += self.algo_for(name).conflicts(before, where)
@@ -223,6 +232,16 @@ class RunSettings(Settings):
                 "Correct the name, or add default_settings."
             )
         return algo
+
+
+def refuse_renaming(changed: Collection[str]) -> None:
+    """For a resume, which has `changed` these keys."""
+    for key in ("experiment", "run_name"):
+        if key in changed:
+            raise PipelineError(
+                f"{key}: what is resumed keeps its name and its experiment in MLflow. Change them "
+                "there, or start a new run from this one with fork=RUN."
+            )
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,8 @@ def _check(rollout: Rollout, settings: RunSettings) -> None:
     """What only the running game and its learners can tell."""
     trainer, earlier = rollout.trainer, rollout.trainer.settings
     behaviors = {*trainer.team_of, *earlier.behaviors}
-    for name in settings.behaviors.keys() - behaviors:
+    if unknown := settings.behaviors.keys() - behaviors:
+        name = min(unknown)
         hint = choices(name, behaviors)
         raise PipelineError(f"behaviors.{name}: there is no such behaviour. {hint}")
     known = earlier.curriculum.names

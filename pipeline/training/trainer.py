@@ -64,7 +64,9 @@ class Trainer(Stateful):
     def budget(self) -> int:
         """In steps. Under `max_ticks` it is an estimate."""
         if self.settings.max_ticks:
-            return round(self.steps / (self._tick_progress() or 1)) or self.settings.max_ticks
+            if not (self.steps and self.ticks):
+                return self.steps or self.settings.max_ticks
+            return max(round(self.steps / self._tick_progress()), 1)
         return sum(behavior.learner.max_steps for behavior in self.behaviors.values())
 
     @property

@@ -318,6 +318,20 @@ def test_every_real_file_passes_a_dry_run(shared_data, capsys):
     assert len(files) > 25
 
 
+def test_an_override_beats_each_behaviours_own_value(dry):
+    text = FILE + "  Other: {trainer_type: auto, max_steps: 7, hyperparameters: {learning_rate: 1}}"
+    found = dry(text, "max_steps=9", "algo.learning_rate=0.5", "rollout=lockstep")["behaviors"]
+    assert [(each["max_steps"], each["learning_rate"]) for each in found.values()] == [(9, 0.5)] * 2
+    assert found["Other"]["overlap"] is False
+
+
+def test_to_hydra_keeps_the_overrides():
+    Path("config.yaml").write_text(FILE)
+    run(["config.yaml", "evaluation.target=5", "max_ticks=7", "--experiment=e", "--to-hydra=conf"])
+    through = command_of("preset=mlagents_config", "conf").settings
+    assert (through.evaluation.target, through.max_ticks, through.experiment) == (5, 7, "e")
+
+
 @pytest.mark.parametrize("more", ["", "  Other: {trainer_type: sac}\n"])
 def test_to_hydra_gives_the_same_settings(more, dry):
     example = (PLAYER.parent / "configs" / "reach-curriculum.yaml").read_text()

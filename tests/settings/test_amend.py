@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import pipeline
 from helpers import QUIET, SMALL, build, command_of, config_of, contents, stage, toy, train
 from pipeline.cli import learn
+from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.runs import checkpoints
 from pipeline.settings.nested import flattened
@@ -208,7 +209,14 @@ def resume_unity():
     st.fixed_dictionaries({}, optional={key: values for key, (values, _) in IN_A_FILE.items()}),
     overrides({"behaviors.Reach.beta": st.floats(0.1, 1), "tracking.patience": st.floats(1, 99)}),
     st.sampled_from(
-        ["behaviors.Reach.typo=1", "algo.network.hidden_units=8", "--env-args --scene recall"]
+        [
+            "behaviors.Reach.typo=1",
+            "algo.network.hidden_units=8",
+            "run_name=q",
+            "--experiment=q",
+            "callbacks=[no.Such]",
+            "--env-args --scene recall",
+        ]
     ),
 )
 def test_pipeline_learn_changes_exactly_the_keys_that_are_edited_or_typed(
@@ -284,3 +292,21 @@ def test_text_that_looks_like_an_interpolation_stays_text_in_a_stored_run():
     folder = pipeline.train(*line).folder
     now = command_of(f"resume={folder} algo.beta=${{algo.learning_rate}}").settings
     assert (now.env.kwargs["note"], now.algo.beta) == ("${seed}", now.algo.learning_rate)
+
+
+def test_a_file_that_builds_on_the_runs_own_changes_what_it_sets(original):
+    Path("conf/env").mkdir(parents=True)
+    Path("conf/env/long.yaml").write_text("defaults: [soccer, _self_]\nkwargs: {ticks: 99}")
+    used = command_of(f"stage=evaluate run={original} env=long", "conf").settings
+    assert changed(config_of(original), used.plain()) == {"env.kwargs.ticks": 99}
+
+
+def test_a_new_difficulty_reaches_the_curriculum_that_took_it():
+    folder = train(f"{SMALL} {QUICK} curriculum=auto env.num_envs=2 max_steps=16").folder
+    now = command_of(f"resume={folder} env.difficulty.size.easy=7").settings
+    assert now.curriculum.auto.parameters["size"].easy == 7
+
+
+def test_a_sweep_of_forks_checks_every_job_first(original):
+    with pytest.raises(PipelineError, match="(?s)No job was started.*hidden_units was 16"):
+        run(["-m", f"fork={original}", "algo.network.hidden_units=16,8"])

@@ -41,16 +41,24 @@ def test_a_users_own_groups_compose_as_in_any_hydra_program():
         settings("+ablation=lwo", "conf")
 
 
-@pytest.mark.parametrize("choices", ["low,high", "glob(*)"])
-def test_they_sweep_and_can_be_chosen_on_a_resume(choices):
+@pytest.mark.parametrize(
+    ("group", "choices"), [("ablation", "low,high"), ("experiment", "glob(*)")]
+)
+def test_they_sweep_and_can_be_chosen_on_a_resume(group, choices):
     for name, beta in [("low", 0.25), ("high", 0.75)]:
-        write(f"ablation/{name}", GLOBAL + f"algo: {{beta: {beta}}}")
+        write(
+            f"{group}/{name}", GLOBAL + f"defaults: [override /algo: ppo]\nalgo: {{beta: {beta}}}"
+        )
     line = f"{QUIET} {SMALL} {toy('Echo')} max_steps=16 evaluation.final_episodes=0"
-    run(["-m", "--config-dir=conf", *line.split(), f"+ablation={choices}"])
+    run(["-m", "--config-dir=conf", *line.split(), f"+{group}={choices}", "experiment=mine"])
     jobs = {config_of(job)["algo"]["beta"]: job for job in Path().glob("outputs/*/[01]")}
     assert jobs.keys() == {0.25, 0.75}
-    resumed = command_of(f"resume={jobs[0.25]} +ablation=high", "conf").settings
+    resumed = command_of(f"resume={jobs[0.25]} +{group}=high", "conf").settings
     assert (resumed.algo.beta, resumed.algo.batch_size) == (0.75, 64)
+    run([f"resume={jobs[0.25].parent}", "seed=1"])
+    grown = [config_of(job) for job in Path().glob("outputs/*/[23]")]
+    found = {(job["algo"]["name"], job["algo"]["beta"], job["experiment"]) for job in grown}
+    assert found == {("ppo", 0.25, "mine"), ("ppo", 0.75, "mine")}
 
 
 @pytest.mark.parametrize(
@@ -66,6 +74,8 @@ def test_they_sweep_and_can_be_chosen_on_a_resume(choices):
         ),
         ("env.difficulty.size.easy=4", "env.difficulty.size.easy: only curriculum=auto reads this"),
         ("algo=masac rollout=overlap max_lag=2", "max_lag: only on-policy learners read this"),
+        ("preset=warehouse max_steps=9", "max_steps: the budget is max_ticks"),
+        ("episodes=9", "episodes: only these stages read this: evaluate"),
         ("ray.collectors=2", "ray.collectors: only rollout=ray reads these"),
     ],
 )

@@ -1,6 +1,7 @@
 """Multiruns, launchers, searches and reports."""
 
 import importlib.util
+import itertools
 import shutil
 import signal
 import subprocess
@@ -177,11 +178,26 @@ def test_a_job_that_was_steered_and_killed_stays_steered():
 def test_finished_jobs_go_on_for_any_larger_budget_and_keep_other_settings(said):
     run(["-m", *ECHO.split(), "seed=0,1"])
     folder = sweep_folder()
-    run([f"resume={folder}", "algo.beta=0.5"])
+    files = contents(folder)
+    with pytest.raises(PipelineError, match="No job would take this change"):
+        run([f"resume={folder}", "algo.beta=0.5"])
+    assert contents(folder) == files
+    run([f"resume={folder}", "algo.beta=0.5", "seed=2"])
     assert "have finished keep their settings" in said.text
-    assert config_of(folder / "1")["algo"]["beta"] == 0.005
-    run([f"resume={folder}", "algo.max_steps=512"])
-    assert [max(checkpoints.listed(folder / job)) for job in "01"] == [512, 512]
+    assert [config_of(folder / job)["algo"]["beta"] for job in "012"] == [0.005, 0.005, 0.5]
+    run([f"resume={folder}", "algo.beta=0.5", "algo.max_steps=512"])
+    assert [max(checkpoints.listed(folder / job)) for job in "012"] == [512] * 3
+    assert [config_of(folder / job)["algo"]["beta"] for job in "012"] == [0.5] * 3
+
+
+def test_a_sweep_that_grows_keeps_a_value_that_it_had_by_default():
+    line = f"{QUIET} {SMALL} {toy('Echo')} max_steps=16 evaluation.final_episodes=0"
+    run(["-m", *line.split(), "algo.beta=0.5,0.25"])
+    for more in ("seed=1", "algo=ppo", "seed=0"):
+        run([f"resume={sweep_folder()}", more])
+    jobs = [config_of(job) for job in sweep_folder().glob("[0-9]*")]
+    found = [(job["algo"]["name"], job["algo"]["beta"], job["seed"]) for job in jobs]
+    assert sorted(found) == list(itertools.product(["coma", "ppo"], [0.25, 0.5], [0, 1]))
 
     files = contents(folder)
     for refused in ("algo.typo=1", "algo.network.num_layers=1", "algo=pp0", "repeats=2"):
@@ -272,3 +288,31 @@ def test_slurm_is_refused_where_there_is_none():
     pytest.importorskip("submitit")
     code, output = command("-m", "launcher=slurm", "seed=0,1")
     assert code == 1 and "srun is not on the PATH" in output and "Traceback" not in output
+
+
+def test_a_change_that_the_game_refuses_leaves_a_sweep_as_it_was():
+    run(["-m", *f"{QUIET} {SMALL} env=baton env.num_envs=2 max_steps=16 seed=0,1".split()])
+    files = contents(folder := sweep_folder())
+    for change, message in [("env.kwargs.typo=1", "typo"), ("max_steps=8", "No job would take")]:
+        with pytest.raises(PipelineError, match=message):
+            run([f"resume={folder}", "max_steps=64", change])
+        assert contents(folder) == files
+
+
+def test_a_wrong_key_that_failed_every_job_can_be_taken_back():
+    line = f"-m {QUIET} {SMALL} env=baton env.num_envs=2 max_steps=16 env.kwargs.typo=1 seed=0,1"
+    with pytest.raises(PipelineError, match="2 of 2 jobs failed"):
+        run(line.split())
+    run([f"resume={sweep_folder()}", "~env.kwargs.typo"])
+    assert statuses(sweep_folder()) == ["FINISHED"] * 2
+
+
+def test_a_sweep_of_forks_keeps_its_step_and_outlives_their_parent():
+    parent = train(f"{ECHO} max_steps=32").folder
+    run(["-m", f"fork={parent}", "max_steps=64", "seed=1,2"])
+    stage(f"resume={parent} max_steps=48")
+    run([f"resume={(folder := sweep_folder())}", "seed=3"])
+    assert {config_of(folder / job)["fork"] for job in "012"} == {f"{parent}@32"}
+    shutil.rmtree(parent)
+    run([f"resume={folder}", "max_steps=80"])
+    assert [max(checkpoints.listed(folder / job)) for job in "012"] == [80] * 3

@@ -215,6 +215,7 @@ def test_a_killed_run_that_is_resumed_from_mlflow_alone_keeps_its_best_model(fol
     run_id = read_json(Path("outputs/killed/summary.json"))["run_id"]
     shutil.rmtree("outputs/killed")
     ruin = "max_steps=4000 algo.beta=50 evaluation={interval:0,deterministic:false}"
+    stage(f"stage=export run={run_id}@2000")
     summary = stage(f"resume={run_id} {ruin}")
     stage("stage=sync")
     kept = client_of().download_artifacts(run_id, "checkpoints/best.safetensors", ".")

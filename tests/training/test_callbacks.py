@@ -122,3 +122,15 @@ def test_the_example_halves_the_learning_rate_on_a_plateau():
     result = train(f"{line} callbacks=[my_project.callback.HalveOnPlateau]")
     assert set(values(result, "Environment/Return")) == {5}  # Seven summaries, so two plateaus.
     assert config_of(result.folder)["algo"]["learning_rate"] == 0.0025
+
+
+def test_state_that_cannot_be_stored_is_named_at_once_or_else_left_out(said):
+    class Spoilt(Counter):
+        def on_tick(self, training):
+            self.periods = {1}
+
+    result = train_with(spoilt := Spoilt())
+    assert "Spoilt.saved cannot be stored" in said.text
+    assert checkpoints.read_latest(result.folder)["steps"] == 512
+    with pytest.raises(PipelineError, match="Spoilt.saved cannot be stored .*type set"):
+        train_with(spoilt)

@@ -81,17 +81,18 @@ def test_pipeline_learn_keeps_a_change_until_its_file_is_edited(said):
         return values(folder, "Policy/Learning Rate")[-1]
 
     write(10**9)
-    arguments = ["a.yaml", f"--env={build()}", "--offline"]
+    arguments = ["a.yaml", f"--env={build()}", "--offline", "algo.beta=0.02"]
     process, folder = running(*arguments, pattern="results/*", module="pipeline.learn")
     try:
         stage(
-            f"stage=steer run={folder} algo.learning_rate=0.002 curriculum.parameters.goal_radius=3"
+            f"stage=steer run={folder} algo.learning_rate=0.002 algo.beta=0.03 curriculum.parameters.goal_radius=3"
         )
         wait_until(lambda: curves(folder).get("Environment/Episode Length", [(0, 0)])[-1][1] == 1)
     finally:
         process.kill()
         process.wait()
     assert rate_after_a_resume() == pytest.approx(0.002)
+    assert "behaviors.Reach.beta stays 0.03, as it was steered" in said.text
     assert "curriculum.parameters.goal_radius stays 3.0, as it was steered" in said.text
     assert rate_after_a_resume(learning_rate=0.001) == pytest.approx(0.001)
     assert values(folder, "Environment/Episode Length")[-1] == 1

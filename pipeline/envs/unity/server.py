@@ -49,7 +49,8 @@ class Server:
         self.disconnected = False
         self._listeners: list[socket.socket] = []
         # Unity connects to "localhost", which can mean either.
-        for address in [host] if host else ["127.0.0.1", *["[::1]"] * _has_ipv6_loopback()]:
+        loopback = ["127.0.0.1", "[::1]"] if _has_ipv6_loopback() else ["127.0.0.1"]
+        for address in [host] if host else loopback:
             try:
                 self._listeners.append(_listen(address.strip("[]"), port))
             except (OSError, OverflowError) as error:
