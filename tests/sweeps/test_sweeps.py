@@ -189,6 +189,12 @@ def test_finished_jobs_go_on_for_any_larger_budget_and_keep_other_settings(said)
     assert [max(checkpoints.listed(folder / job)) for job in "012"] == [512] * 3
     assert [config_of(folder / job)["algo"]["beta"] for job in "012"] == [0.5] * 3
 
+    files = contents(folder)
+    for refused in ("algo.typo=1", "algo.network.num_layers=1", "algo=pp0", "repeats=2"):
+        with pytest.raises(PipelineError, match=refused.partition("=")[0]):
+            run([f"resume={folder}", "max_steps=1024", refused])
+    assert contents(folder) == files
+
 
 def test_a_sweep_that_grows_keeps_a_value_that_it_had_by_default():
     line = f"{QUIET} {SMALL} {toy('Echo')} max_steps=16 evaluation.final_episodes=0"
@@ -198,12 +204,6 @@ def test_a_sweep_that_grows_keeps_a_value_that_it_had_by_default():
     jobs = [config_of(job) for job in sweep_folder().glob("[0-9]*")]
     found = [(job["algo"]["name"], job["algo"]["beta"], job["seed"]) for job in jobs]
     assert sorted(found) == list(itertools.product(["coma", "ppo"], [0.25, 0.5], [0, 1]))
-
-    files = contents(folder)
-    for refused in ("algo.typo=1", "algo.network.num_layers=1", "algo=pp0", "repeats=2"):
-        with pytest.raises(PipelineError, match=refused.partition("=")[0]):
-            run([f"resume={folder}", "max_steps=1024", refused])
-    assert contents(folder) == files
 
 
 def test_a_sac_sweep_of_format_1_goes_on_with_the_defaults_that_it_had():

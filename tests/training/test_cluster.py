@@ -45,7 +45,7 @@ def test_a_run_outlives_a_node_scores_no_broken_episode_and_takes_up_a_new_node(
         (folder,) = Path("outputs").glob("*_ppo*")
         goes_on()
         family = psutil.Process(second.pid).children(recursive=True)
-        assert any("ray::Actor" in " ".join(each.cmdline()) for each in family)
+        assert any("ray::RayCollector" in " ".join(each.cmdline()) for each in family)
         processes.stop(second, patience=0)
         goes_on()
         node(cpus=1)

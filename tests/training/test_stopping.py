@@ -172,7 +172,7 @@ def test_the_times_add_up_and_the_last_rate_is_a_real_one():
 
 def test_max_ticks_is_a_budget_in_environment_steps_and_drives_the_schedules():
     line = f"{SMALL} {toy('Doubles', 4)} env.kwargs={{scorer:0,grouped:true}} summary_freq=256"
-    result = train(f"{line} max_steps=100 max_ticks=256")
+    result = train(f"{line} max_ticks=256")
     summary = read_json(result.folder / "summary.json")
     assert (summary["ticks"], summary["steps"]) == (256, 1024)
     assert values(result, "Policy/Learning Rate") == pytest.approx(
