@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from pipeline.nets.export import to_onnx
 from pipeline.report import pictures
 from pipeline.settings.groups import Groups
 from pipeline.tracking import relocation, store
 from pipeline.tracking.store import ENVIRONMENT
+from pipeline.training import build
 
 os.environ |= ENVIRONMENT | {"SDL_VIDEODRIVER": "dummy", "PLAYER_PYTHON": sys.executable}
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PYTHONDONTWRITEBYTECODE"):
@@ -65,6 +67,14 @@ def one_blank_store(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "_create", copy)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_trial_export_of_built_in_networks():
+    """It would take a tenth of the tests' time, and `test_export.py` covers those networks."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "to_onnx", lambda policy: policy.settings.encoders and to_onnx(policy))
         yield
 
 

@@ -63,7 +63,7 @@ def check_launcher(config: DictConfig, jobs: Sequence[Job]) -> None:
 
 def is_local(config: DictConfig) -> bool:
     """Whether the jobs run on this machine, which can therefore run their game."""
-    return config.hydra.launcher._target_.endswith(("BasicLauncher", "JoblibLauncher"))
+    return str(config.hydra.launcher._target_).endswith(("BasicLauncher", "JoblibLauncher"))
 
 
 class Launcher:

@@ -235,6 +235,7 @@ def test_so_do_pettingzoos(sharing, turns):
 
 
 @pytest.mark.parametrize("smac", [False, True])
+@pytest.mark.slow
 def test_a_tuple_environment_has_a_mask_for_each_agent_and_perhaps_one_reward(smac):
     line = f"algo=coma env=gym env.id=ordinary.Squad env.kwargs.smac={smac} env.global_state={smac}"
     assert (

@@ -85,6 +85,7 @@ def test_a_multirun_is_one_parent_with_named_children_and_a_report():
     assert client.download_artifacts(parent.info.run_id, "report/ticks.pdf")
 
 
+@pytest.mark.slow
 def test_failures_are_reported_at_once_and_the_rest_finish(said):
     line = f"-m {TINY} {toy('Faulty')} env.kwargs.fault=raise env.kwargs.tick=0,2,999,4,998"
     with pytest.raises(PipelineError, match="2 of 5 jobs failed: env.kwargs.tick=2; .*tick=4"):
@@ -128,6 +129,7 @@ def test_a_game_that_exits_ends_only_its_own_job():
     assert statuses(sweep_folder()) == ["FAILED", "FINISHED"]
 
 
+@pytest.mark.slow
 def test_a_sweep_grows_by_a_seed_or_an_algorithm_and_runs_only_the_new_jobs():
     run(["-m", *ECHO.split(), "seed=0,1"])
     folder = sweep_folder()
@@ -206,6 +208,7 @@ def test_a_sweep_that_grows_keeps_a_value_that_it_had_by_default():
     assert sorted(found) == list(itertools.product(["coma", "ppo"], [0.25, 0.5], [0, 1]))
 
 
+@pytest.mark.slow
 def test_a_sac_sweep_of_format_1_goes_on_with_the_defaults_that_it_had():
     line = f"{QUIET} {toy('Aim')} algo=sac algo.network.hidden_units=4 algo.policy_delay=3"
     run(["-m", *line.split(), "max_steps=50", "seed=0,1"])
@@ -307,6 +310,7 @@ def test_a_wrong_key_that_failed_every_job_can_be_taken_back():
     assert statuses(sweep_folder()) == ["FINISHED"] * 2
 
 
+@pytest.mark.slow
 def test_a_sweep_of_forks_keeps_its_step_and_outlives_their_parent():
     parent = train(f"{ECHO} max_steps=32").folder
     run(["-m", f"fork={parent}", "max_steps=64", "seed=1,2"])

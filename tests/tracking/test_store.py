@@ -201,6 +201,7 @@ def test_a_checkpoint_alone_is_enough_to_go_on(folder):
     assert yaml.safe_load(Path("outputs/bare/config.yaml").read_bytes())["env"] == saved["env"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_that_is_resumed_from_mlflow_alone_keeps_its_best_model(folder):
     class Snapshot(pipeline.Callback):
         """Copies the folder as a SIGKILL after a checkpoint would leave it."""

@@ -31,6 +31,7 @@ LIVE = " tracking.mode=live "
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_a_run_is_recorded_whole(monkeypatch):
     if git := shutil.which("git"):
         subprocess.run([git, "init", "-q"], check=True)

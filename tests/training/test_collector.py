@@ -16,6 +16,7 @@ SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_init
 @pytest.mark.parametrize(
     ("algo", "loss"), [(f"algo=ppo {SMALL}", "Value"), (f"algo=coma {SMALL}", "Value"), (SAC, "Q1")]
 )
+@pytest.mark.slow
 def test_a_critic_only_sensor_reaches_the_critic_and_nothing_else(algo, loss):
     line = f"{toy('Privileged')} {algo} algo.learning_rate=0.01"
     result = train(f"{line} max_steps=2048 summary_freq=512")

@@ -86,6 +86,7 @@ def test_a_finding_is_said_once_in_all_three_places_even_after_a_resume(said):
     assert "`constant_observation` Match: observation never" in tags["mlflow.note.content"]
 
 
+@pytest.mark.slow
 def test_a_sound_run_has_none_and_logs_its_diagnostics():
     result = train(
         f"{MATCH} {SMALL} env.kwargs.show=tiny algo.learning_rate=0.01 max_steps=12000 summary_freq=1000"

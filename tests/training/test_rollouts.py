@@ -232,6 +232,7 @@ def test_their_groups_stay_apart():
     assert np.unique(table["episode"] * 10**6 + table["tick"], return_counts=True)[1].max() == 2
 
 
+@pytest.mark.slow
 def test_they_find_a_team_and_play_one_league():
     made = Several(TEAM + SMALL + "algo=mappo max_steps=600").play()
     assert len(made.behaviors) == 1 and len(made.team_of) == 2
