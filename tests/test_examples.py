@@ -77,6 +77,7 @@ def test_a_loss_and_a_critic_take_settings_of_their_own(said):
         stage(f"resume={folder} algo.critic_kwargs.layers=2")
 
 
+@pytest.mark.slow
 def test_a_loss_can_ask_for_a_joint_ratio_itself():
     line = f"algo=ppo {SMALL} env=vmas env.id=navigation env.num_envs=4 fast_paths=false "
     own = policy_after(f"{line} algo.loss={__name__}.Joint", 600)
@@ -87,6 +88,7 @@ def test_a_loss_can_ask_for_a_joint_ratio_itself():
 PENDULUM = "algo=sac env=gym env.id=Pendulum-v1 algo.buffer_init_steps=256 fast_paths=false "
 
 
+@pytest.mark.slow
 def test_the_sac_example_changes_the_result_unless_its_delta_is_huge():
     own = f"{PENDULUM} algo._target_=my_project.sac.HuberSAC"
     usual = policy_after(PENDULUM, 320)

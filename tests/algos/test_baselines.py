@@ -150,6 +150,7 @@ def test_the_counterfactual_advantage_is_exact():
     assert advantage.tolist() == [[3.5], [-2.0]]
 
 
+@pytest.mark.slow
 def test_comas_critic_gives_the_payoff_of_each_own_choice_against_the_groupmates():
     line = game("Matrix") + "env.kwargs.payoff=[[0,3],[1,8]] env.agent_id=true algo.beta=100 "
     line += "algo.beta_schedule=constant algo.num_epoch=8 max_steps=3040"
@@ -191,11 +192,13 @@ def test_an_agent_that_dies_is_credited(algo, task):
 
 
 @pytest.mark.parametrize("algo", ["qmix", "coma_2018"])
+@pytest.mark.slow
 def test_memory_recalls_a_cue(algo):
     assert recent_score(f"{toy('Recall')} {LEARNERS[algo]} {MEMORY} max_steps=4000") > 0.9
 
 
 @pytest.mark.parametrize("algo", LEARNERS)
+@pytest.mark.slow
 def test_a_masked_choice_is_never_taken_and_the_model_plays_the_best_other(algo):
     result = train(f"{toy('Forbidden')} {LEARNERS[algo]} max_steps=2000")
     model = onnxruntime.InferenceSession(result.folder / "Toy.onnx")

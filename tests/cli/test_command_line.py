@@ -111,11 +111,13 @@ def test_a_mistake_is_named_before_anything_is_made(line, message):
     assert not list(Path().glob("outputs/*"))
 
 
+@pytest.mark.slow
 def test_a_mistake_gives_one_message_and_no_traceback():
     code, output = command("+algo=coma", "+algo.typo=1")
     assert code == 1 and output.startswith("Error: algo.typo") and output.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_help_shows_the_groups_and_examples():
     code, output = command("+algo=ppo", "--help")
     assert code == 0

@@ -87,6 +87,7 @@ def test_a_statistic_that_never_comes_is_called_out(said):
     assert "waits for the statistic 'Playd'" in said.text and "Did you mean 'Played'" in said.text
 
 
+@pytest.mark.slow
 def test_the_logged_value_is_the_one_that_workers_play():
     line = toy("Graded", 4) + "algo=ppo env.num_workers=2 summary_freq=12 max_steps=96"
     result = train(line + lessons("min_lesson_length:8,require_reset:true"))

@@ -219,6 +219,7 @@ def test_offline_cloning_with_and_without_an_environment():
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.slow
 def test_a_clone_is_a_start_for_any_learner(algo):
     clone = train(
         f"algo=bc demos={demos_of('Aim', toys.aim)} max_steps=1e4 algo.network.hidden_units=16 algo.learning_rate=0.01"

@@ -87,6 +87,7 @@ def test_the_native_vector_form_is_used_unless_parameters_vary():
 
 
 @pytest.mark.parametrize("algo", ["ppo", "coma", "sac"])
+@pytest.mark.slow
 def test_every_kind_of_space_trains(algo):
     line = f"{GYM}third_party:Everything-v0 algo={algo} env.entities=[others] env.goals=[goal] "
     line += SMALL + "algo.buffer_init_steps=250 algo.steps_per_update=16" * (algo == "sac")
@@ -208,6 +209,7 @@ def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
     assert min(blocks[-50:]) < max(blocks[50:100]) + 1000
 
 
+@pytest.mark.slow
 def test_workers_share_out_the_copies_and_repeat_from_a_seed():
     def seen():
         with closing(environment(GYM + "Acrobot-v1 env.num_envs=5 env.num_workers=2")) as env:

@@ -149,6 +149,7 @@ def test_the_opening_lines_say_what_was_assumed_and_left_out(said):
 
 
 @pytest.mark.parametrize("act", ["open", "widest"])
+@pytest.mark.slow
 def test_an_action_with_no_bounds_reaches_beyond_one(act):
     assert (
         recent_score(f"{MATCH} {QUICK} env.kwargs.act={act} max_steps=8000") > 7

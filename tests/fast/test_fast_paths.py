@@ -110,6 +110,7 @@ def test_acting_in_numpy_matches_torch(task, memory):
 
 @pytest.mark.parametrize("memory", ["null", MEMORY])
 @pytest.mark.parametrize("algo", ["ppo", "mappo", "coma"])
+@pytest.mark.slow
 def test_two_threads_learn_what_one_does(algo, memory, monkeypatch):
     monkeypatch.setattr(reinforcement, "CHUNK", 100)
     results = []
@@ -179,6 +180,7 @@ def change_in_weights(line):
         (f"{DIAL} algo.buffer_init_steps=280", f"algo._target_={__name__}.FlippedSAC"),
     ],
 )
+@pytest.mark.slow
 def test_a_subclass_that_flips_the_loss_learns_the_opposite(line, change):
     usual = change_in_weights(line)
     assert usual @ change_in_weights(f"{line} fast_paths=false") > 0.99

@@ -203,6 +203,7 @@ def test_a_cell_that_begins_like_a_formula_is_not_one(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@pytest.mark.slow
 def test_the_page_fits_a_phone(written):
     shutil.copy(written[0]["report.html"], "report.html")
     # In a frame, since Chromium has no window this narrow.

@@ -82,6 +82,7 @@ def test_the_later_jobs_of_a_stored_sweep_get_the_settings_of_its_first(stored):
 
 
 @pytest.mark.parametrize("torn", [b"", b'{"op_code": 4, "worker_id": "1'])
+@pytest.mark.slow
 def test_a_stored_search_goes_on_from_its_trials_even_if_its_last_line_is_torn(torn):
     folder = stored_sweep("format_2/sweeps/search")
     with (folder / "optuna.log").open("ab") as journal:

@@ -38,6 +38,7 @@ def test_self_play_wraps_any_learner_and_beats_its_anchor(algo):
     )
 
 
+@pytest.mark.slow
 def test_an_asymmetric_game_trains_both_sides():
     result = train(f"{toy('Uneven')} {PLAY} algo.learning_rate=0.01 max_steps=2500")
     scores = read_json(result.folder / "summary.json")["evaluation"]

@@ -198,6 +198,7 @@ def test_finished_jobs_go_on_for_any_larger_budget_and_keep_other_settings(said)
     assert contents(folder) == files
 
 
+@pytest.mark.slow
 def test_a_sweep_that_grows_keeps_a_value_that_it_had_by_default():
     line = f"{QUIET} {SMALL} {toy('Echo')} max_steps=16 evaluation.final_episodes=0"
     run(["-m", *line.split(), "algo.beta=0.5,0.25"])

@@ -257,6 +257,7 @@ def test_a_folder_that_is_deleted_in_mid_run_is_made_again(folder, said):
 
 
 @pytest.mark.parametrize("uri", ["databricks://profile", "azureml://region/mlflow/v1.0"])
+@pytest.mark.slow
 def test_a_service_chooses_where_artifacts_go_and_has_its_own_ui(folder, monkeypatch, said, uri):
     """A store of MLflow's own is registered for the scheme, as a service's plugin would be."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore

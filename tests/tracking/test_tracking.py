@@ -80,6 +80,7 @@ def test_a_run_is_recorded_whole(monkeypatch):
         ]
 
 
+@pytest.mark.slow
 def test_odd_names_and_long_values_log_without_error_or_collision():
     result = train(f"{toy('Uneven')} {SMALL} max_steps=300 env.kwargs.note={'x' * 10_000}")
     assert result.run_id is None

@@ -146,6 +146,7 @@ def store(blank):
     return client_of()
 
 
+@pytest.mark.slow
 def test_a_misspelt_experiment_is_refused_and_an_unused_default_is_not(store, monkeypatch):
     number, pages = store.create_experiment("rewards"), []
     monkeypatch.setattr(ui, "serve_ui", lambda *arguments: pages.append(arguments[-1]))

@@ -249,6 +249,7 @@ def test_the_rows_of_a_straggler_are_dropped_and_it_is_said(said):
     assert made.behaviors["Toy"].metrics.report()["Policy/Lag"] < 1
 
 
+@pytest.mark.slow
 def test_threaded_overlaps_a_unity_game_whose_behaviours_come_late():
     settings_ = {
         "threaded": True,

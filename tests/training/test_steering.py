@@ -129,6 +129,7 @@ def test_a_misspelt_parameter_is_refused_whatever_the_game(game):
         pipeline.train(*line.split(), callbacks=[Typist()])
 
 
+@pytest.mark.slow
 def test_bots_come_from_a_thinned_history_at_the_levels_asked_for():
     folder = train(f"{toy('Echo')} {SMALL} algo=ppo algo.learning_rate=0.002 max_steps=8000").folder
     steps = [each["steps"] for each in read_history(folder)]

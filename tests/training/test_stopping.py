@@ -38,6 +38,7 @@ def stopped_run():
 
 
 @pytest.mark.parametrize("lost", [None, "step-*"])
+@pytest.mark.slow
 def test_a_resume_that_ruins_the_policy_leaves_the_best_model_alone(lost):
     folder = train(LEARNT + "evaluation.interval=0").folder
     before = best_of(folder)["score"]

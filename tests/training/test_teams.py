@@ -42,6 +42,7 @@ def test_unlike_members_learn_as_one_team_and_each_gets_its_own_model(line, said
     assert stage(f"stage=evaluate run={result.folder} episodes=20")["eval_return"] > 0.8
 
 
+@pytest.mark.slow
 def test_apart_the_porter_does_not_pay():
     assert recent_score(f"{game('Toll')} algo=coma {QUICK} max_steps=2500") < 0.1
 
@@ -159,6 +160,7 @@ def test_a_lesson_goes_by_the_teams_score_or_by_a_members_own_reward(measure, be
     assert advance(trainer(line)).curriculum.phase == lesson
 
 
+@pytest.mark.slow
 def test_a_members_reward_includes_the_groups():
     criteria = "{measure:reward,behavior:porter,threshold:0.7,min_lesson_length:20}"
     lessons = (
@@ -168,6 +170,7 @@ def test_a_members_reward_includes_the_groups():
     assert advance(trainer(f"{line} curriculum.lessons.l={lessons}")).curriculum.phase == 1
 
 
+@pytest.mark.slow
 def test_teams_of_several_behaviours_play_themselves():
     line = "env=soccer env.num_envs=4 env.kwargs.ticks=12 env.share_policy=false algo=coma "
     result = train(line + SMALL + "algo.self_play={save_steps:200,swap_steps:150} max_steps=600")

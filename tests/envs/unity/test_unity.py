@@ -96,6 +96,7 @@ def test_agents_that_are_registered_after_their_first_decision_form_their_group(
     )
 
 
+@pytest.mark.slow
 def test_a_group_whose_members_end_one_at_a_time_has_lessons_a_score_and_a_best_model(said):
     criteria = "completion_criteria:{measure:reward,threshold:-1,min_lesson_length:5}"
     lessons = f"[{{name:a,parameters:{{goal_radius:0.6}},{criteria}}},{{name:b,parameters:{{}}}}]"
@@ -161,6 +162,7 @@ def test_a_fault_gives_one_message_and_keeps_what_was_learnt(fault, message, lea
 
 
 @sends_megabytes
+@pytest.mark.slow
 def test_a_message_beyond_grpcs_usual_limit_is_accepted(monkeypatch):
     usual = train(unity() + "max_steps=350")
     monkeypatch.setenv("ODD", "large")
@@ -168,6 +170,7 @@ def test_a_message_beyond_grpcs_usual_limit_is_accepted(monkeypatch):
     assert large.steps >= 350 and untimed(large.folder) == untimed(usual.folder)
 
 
+@pytest.mark.slow
 def test_a_crashed_build_restarts_on_the_present_lesson(said):
     lessons = (
         "curriculum.lessons.goal=[{name:a,parameters:{goal_radius:0.5},completion_criteria:"
@@ -203,6 +206,7 @@ def test_a_users_own_side_channel(monkeypatch):
     assert set(Echo.heard) == {b"hello 0", b"hello 1"}
 
 
+@pytest.mark.slow
 def test_builds_run_at_once_and_none_waits_for_another():
     """How much faster that is, is in benchmarks/."""
     with closing(environment(unity("slow", "--areas", 1) + "env.num_envs=3")) as env:
