@@ -4,7 +4,7 @@ READY := .venv/.ready
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 ISOLATED := unshare --net --map-root-user
 
-.PHONY: train test test-all test-slow test-ray test-wine lint setup docs fingerprint proto
+.PHONY: train test test-all test-slow test-ray test-wine test-lowest test-newest lint setup docs fingerprint proto
 
 train: $(READY)
 	$(BIN)/python -m pipeline +algo=coma
@@ -24,6 +24,13 @@ test-ray: $(READY)
 
 test-wine: $(READY)
 	tests/wine.sh
+
+# The quick tests at the two ends of what pyproject.toml allows, each in an environment of its own.
+test-lowest test-newest: test-%:
+	$(PYTHON) -m venv --clear .venv-$*
+	$(if $(filter lowest,$*),$(PYTHON) tests/lowest_versions.py,echo) > .venv-$*/constraints.txt
+	.venv-$*/bin/python -m pip install -c .venv-$*/constraints.txt -e ".[dev]"
+	$(subst $(BIN),.venv-$*/bin,$(PYTEST)) -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,7 +11,8 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/help: pipeline
 
-# What to do: train, steer, evaluate, export, bots, record, tournament, import, inspect, report, sync or ui
+# What to do: train, steer, evaluate, export, bots, record, tournament, import, inspect, report, sync,
+# ui, runs or prune
 stage: train
 
 seed: 0 # seeds the networks, the sampling and the environment
@@ -23,8 +24,10 @@ summary_freq: 10000 # steps between two points of a curve
 resume: null # a run or a sweep to go on with
 fork: null # a checkpoint, as RUN@STEP, that a new run goes on from with all its state
 init_from: null # a run whose weights a new run starts from
+init_changes: {} # by sensor, the places of the values that it has gained or lost since that run
 continue_from: null # one of ML-Agents' runs, whose steps and lessons are taken too
 run: null # the run that another stage works on
+trust: false # lets a run that was fetched from a server import code and start programs
 demos: null # a .demo file or a folder of them, for algo=bc and stage=inspect
 
 checkpoint_interval: 500000 # steps between two checkpoints
@@ -59,7 +62,7 @@ evaluation:
   final_episodes: 200 # episodes in the last evaluation; 0 for none
   deterministic: false # true takes the likeliest action, which can get stuck where sampling does not
   target: null # stop once an evaluation scores this
-  max_ticks: 10000 # give up on episodes when none has ended for this long
+  max_ticks: 100000 # give up on episodes when none has ended for this long
   gif: true # record a GIF of the trained agents, if the environment renders
 
 # Changes to `algo` for single behaviours: behaviors.NAME.learning_rate=1e-3.
@@ -76,6 +79,7 @@ episodes: 100 # for stage=evaluate, record and bots, and for each pair in a tour
 lesson: {} # for resume and stage=steer: the lesson to go to, as lesson.LIST=number or name
 levels: {} # for stage=bots, as NAME: 0 (the worst score) to 1; by default those in blocks.yaml
 players: [] # for stage=tournament: runs, checkpoints, ONNX files, module:function or random
+delete: false # for stage=prune, which otherwise only shows what would go
 port: 5000 # the port of stage=ui
 report:
   metric: Evaluation/Return # the curve that runs are compared by

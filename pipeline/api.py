@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.data.arrays import Array
+from pipeline.data.specs import rounded
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
 from pipeline.fast.acting import make_actor
@@ -94,6 +95,7 @@ class TrainedPolicy:
         """`obs` is [N, ...], or a list of those if there are several sensors.
 
         `mask` [N, choices] is true where allowed. `first` [N] is true where an episode begins.
+        The actions are the game's own, as an exported model's are.
         """
         sensors = self.spec.sensors
         given: Any = obs
@@ -108,7 +110,15 @@ class TrainedPolicy:
         allowed = None if mask is None else np.asarray(mask, bool).reshape(count, -1)
         step = Step.of(np.arange(count), arrays, mask=allowed)
         step.check(self.spec, "act()")
-        return self._actor.act(step, np.broadcast_to(np.logical_not(first), count))
+        actions = self._actor.act(step, np.broadcast_to(np.logical_not(first), count))
+        spec = self.spec.actions
+        if spec.whole:
+            actions.continuous = np.where(
+                spec.whole, rounded(actions.continuous), actions.continuous
+            )
+        if spec.first:
+            actions.discrete += spec.first
+        return actions
 
 
 def _batch(values: Any, shape: tuple[int, ...]) -> Array:
@@ -124,9 +134,13 @@ def load_policy(
     deterministic: bool = True,
     seed: int = 0,
     output_dir: str | Path = "outputs",
+    trust: bool = False,
 ) -> TrainedPolicy:
     """`run` is a run's folder or MLflow id, perhaps with `@best` or `@STEP`, or a checkpoint."""
-    checkpoint = Sources(Path(output_dir)).read(str(run))
+    sources = Sources(Path(output_dir))
+    if trust:
+        sources.trust(str(run))
+    checkpoint = sources.read(str(run))
     return TrainedPolicy(policy_in(checkpoint, behavior), deterministic, seed)
 
 

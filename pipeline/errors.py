@@ -20,6 +20,13 @@ class CancelledError(StoppedError):
     """The user ended the run by hand: with Ctrl-C, or the Editor's Stop button."""
 
 
+class PreemptedError(SystemExit):
+    """A cluster took the job's node away. Its launcher has queued it again, and wants an exit."""
+
+    def __str__(self) -> str:
+        return "The cluster took its node away, and has queued it again."
+
+
 def choices(given: str, valid: Iterable[str]) -> str:
     """The sentences that follow "there is no such name"."""
     names = sorted(valid)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from pipeline.nets.export import to_onnx
 from pipeline.report import pictures
 from pipeline.settings.groups import Groups
 from pipeline.tracking import relocation, store
@@ -63,7 +62,8 @@ def one_blank_store(tmp_path_factory):
             create(blank)
         shutil.copyfile(blank, file)
         roots = ((each.parent / relocation.ARTIFACTS).as_uri() for each in (blank, file))
-        relocation._readdress(file, *roots)
+        with relocation._opened(file) as database:
+            relocation._readdress(database, *roots)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "_create", copy)
@@ -74,7 +74,7 @@ def one_blank_store(tmp_path_factory):
 def no_trial_export_of_built_in_networks():
     """It would take a tenth of the tests' time, and `test_export.py` covers those networks."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "to_onnx", lambda policy: policy.settings.encoders and to_onnx(policy))
+        patch.setattr(build, "to_onnx", lambda policy: None)
         yield
 
 

@@ -208,7 +208,9 @@ class Squad(gymnasium.Env):
         return {} if self.smac else {"action_mask": self.masks}
 
     def reset(self, *, seed=None, options=None):
-        seen, infos = zip(*(g.reset(seed=seed + i) for i, g in enumerate(self.games)), strict=True)
+        seen, infos = zip(
+            *(g.reset(seed=seed and seed + i) for i, g in enumerate(self.games)), strict=True
+        )
         return seen, self.told(infos)
 
     def step(self, actions):

@@ -33,7 +33,9 @@ class Pair(ParallelEnv):
 
     def reset(self, seed=None, options=None):
         self.agents, self.clock, self.place = list(self.possible_agents), 0, 0
-        self.secret = np.random.default_rng(seed).integers(2)
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.secret = self.rng.integers(2)
         return self.each(self.observe), self.each(lambda _: self.info())
 
     def step(self, actions):

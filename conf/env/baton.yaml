@@ -5,6 +5,7 @@ defaults:
 _target_: baton
 name: baton
 num_envs: 64
+extra_copies: true
 
 kwargs:
   size: 5 # the room's side

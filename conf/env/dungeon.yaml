@@ -5,6 +5,7 @@ defaults:
 _target_: dungeon
 name: dungeon
 num_envs: 64
+extra_copies: true
 
 # The parameters' values wherever the curriculum sets none.
 kwargs:

@@ -6,6 +6,7 @@ defaults:
 _target_: soccer
 name: soccer
 num_envs: 256
+extra_copies: true
 
 kwargs:
   goal_width: 0.56 # the pitch is 2 long and 1.24 wide

@@ -8,7 +8,7 @@ path: null # the path of a build; with none, wait for Play in the Editor
 args: [] # command-line arguments for the build
 num_envs: 1 # copies of the build
 num_areas: 1 # passed to Unity's TrainingAreaReplicator
-separate_evaluation: false # true launches more copies of the build for each evaluation
+separate_evaluation: false # true pauses training for episodes of evaluation
 
 host: null # the address to listen on; by default loopback
 base_port: null # worker i gets this + i; by default free ports, or 5004 for the Editor

@@ -7,7 +7,7 @@ defaults:
 
 max_steps: 10000000
 summary_freq: 20000
-evaluation: {interval: 500000, episodes: 8, final_episodes: 30, max_ticks: 27000}
+evaluation: {interval: 500000, episodes: 8, final_episodes: 30}
 env: {id: "ale_py:ALE/SpaceInvaders-v5", num_envs: 8}
 algo:
   buffer_size: 1024

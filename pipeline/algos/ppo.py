@@ -38,7 +38,8 @@ from pipeline.settings.base import (
     Steerable,
     invalid,
 )
-from pipeline.settings.components import locate, subclass_of
+from pipeline.settings.components import subclass_of
+from pipeline.settings.names import locate
 from pipeline.settings.nested import Block
 
 CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": CounterfactualCritic}

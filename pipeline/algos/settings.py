@@ -32,6 +32,7 @@ def scheduled(schedule: Schedule, start: float, end: float, progress: float) -> 
 class AlgoSettings(Component):
     """The target is a `Learner` class, or a `target(settings, context)` that gives one."""
 
+    makes = ("a learner", "learn", "receive")
     #: Whether it learns from rows of any age, so that `max_lag` means nothing to it.
     off_policy: ClassVar[bool] = False
 

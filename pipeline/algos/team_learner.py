@@ -36,7 +36,7 @@ class TeamReplaySettings(TeamSettings):
 class TeamLearner(Learner):
     """Takes a gradient step every `steps_per_update`. A subclass says what that step is."""
 
-    saved = (*Learner.saved, "pending_updates", "new_rows")
+    saved = (*Learner.saved, "pending_updates", "new_rows", "emptied_at")
     table: TeamReplay
 
     def __init__(
@@ -49,6 +49,7 @@ class TeamLearner(Learner):
         super().__init__(settings, context, policy, table)
         self.settings, self.pending_updates = settings, 0.0
         self.new_rows = 0  # those that the replay's index and the normalisers have yet to see
+        self.emptied_at = 0  # the step at which the replay was last empty
 
     def update(self, batch: TeamTransitions) -> Metrics:
         raise NotImplementedError
@@ -66,7 +67,7 @@ class TeamLearner(Learner):
     def receive(self, rows: slice) -> int:
         completed = super().receive(rows)
         self.new_rows += rows.stop - rows.start
-        if self.steps >= self.settings.buffer_init_steps:
+        if self.steps - self.emptied_at >= self.settings.buffer_init_steps:
             self.pending_updates += completed / self.settings.steps_per_update
         return completed
 
@@ -88,6 +89,13 @@ class TeamLearner(Learner):
             metrics.add(self.update(batch))
         self.check()
         return metrics.read() | {"Policy/Learning Rate": self.learning_rate}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Without its replay buffer, the learner warms up again."""
+        state = {"emptied_at": 0} | state  # Format 2 has none.
+        if state["table"] is None:
+            state |= {"emptied_at": state["steps"], "new_rows": 0, "pending_updates": 0.0}
+        super().load_state_dict(state)
 
     def rows_of(self, batch: TeamTransitions) -> Array:
         """All the rows that the networks must see, sorted."""

@@ -50,6 +50,7 @@ class Curriculum(Stateful):
         self.revisits_due = 0.0  # episodes that are due to earlier lessons
         self.arena_tags = np.zeros(0, np.int64)  # of the latest episode in each arena
         self.team_of: dict[str, str] = {}  # by behaviour, the name that its results come under
+        self.rounded: tuple[str, ...] = ()  # the parameters that the game takes as whole numbers
         self._reported: set[str] = set()
         self._episodes = 0
 
@@ -182,7 +183,10 @@ class Curriculum(Stateful):
 
     def metrics(self) -> dict[str, float]:
         now = self.parameters({key: schedule.level for key, schedule in self.schedules.items()})
-        metrics = {f"Environment/Parameter/{name}": s.mean_value() for name, s in now.items()}
+        metrics = {
+            f"Environment/Parameter/{name}": sampler.mean_given(name in self.rounded)
+            for name, sampler in now.items()
+        }
         for schedule in self.schedules.values():
             metrics |= schedule.metrics()
         return metrics

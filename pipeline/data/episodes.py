@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.data.arrays import NONE, Array, every, grown, required_length
 from pipeline.data.group_rewards import GroupRewardCounter
 from pipeline.data.state import Stateful
-from pipeline.data.step import Step
+from pipeline.data.step import WALKOVER, Step
 from pipeline.errors import PipelineError
 
 #: Groups count as endless once they have replaced their members this many times without ending.
@@ -60,7 +60,8 @@ class EpisodeTracker(Stateful):
 
     An episode lasts until its group has no member left. With `endless` groups, whose members end
     one at a time, it lasts until as many have ended as the group holds. None detects which it is.
-    Within a step, agents first change groups, then end, and then begin.
+    Within a step, agents first change groups, then end, and then begin. One whose game is a
+    walkover begins before all of that, so its slot and its group must not be in use.
     """
 
     saved = ("slots", "groups", "group_rewards", "begun", "lives_in_groups", "found_endless")
@@ -84,9 +85,12 @@ class EpisodeTracker(Stateful):
         """Take in a step. Lives and episodes that begin in it carry `tag` (one, or [N])."""
         slot, ended, slots = step.slot, step.ended, self.slots
         age = self._age(step)
+        starters = restarted = merged = slot[:0]
+        if ended and not every(age[:ended]):
+            starters = self._begin(step, (age[:ended] == 0).nonzero()[0], tag)
         # A reward on an agent's first report follows no action of its own, so it is ignored.
         everyone_is_known = every(age)
-        known = slice(None) if everyone_is_known else age.nonzero()[0]
+        known = slice(None) if everyone_is_known else (age + step.status).nonzero()[0]
         earners, group_gain = slot[known], np.zeros(len(slot), np.float32)
         slots["own"][earners] += step.reward[known]
         gains = self.group_rewards.count(earners, step.group_reward[known], slots["group"])
@@ -95,21 +99,18 @@ class EpisodeTracker(Stateful):
             group_gain[known] = gains
             self.groups["shared"][group] += gains  # Once, however many members name the group.
 
-        starters = restarted = merged = slot[:0]
         if np.count_nonzero(group != step.group[known]):
             (movers,) = ((slots["group"][slot] != step.group) & (age > 0)).nonzero()
-            starters, merged = self._move(step, movers, tag)
+            founders, merged = self._move(step, movers, tag)
+            starters = np.concatenate([starters, founders])
         episode, earned = slots["episode"][slot], slots["own"][slot[:ended]]
         finished = self._finish(slot[:ended], age[:ended]) if ended else None
         if finished is not None and self.endless:
             restarted = finished.last[self.groups["living"][step.group[finished.last]] > 0]
         if not everyone_is_known:
-            (new,) = (age == 0).nonzero()
-            born = slot[new]
-            slots["own"][born] = slots["counted"][born] = 0.0
-            slots["tag"][born] = _at(tag, new)
-            starters = np.concatenate([starters, self._join(step, new, tag)])
-            episode[new] = slots["episode"][born]
+            new = ended + (age[ended:] == 0).nonzero()[0]
+            starters = np.concatenate([starters, self._begin(step, new, tag)])
+            episode[new] = slots["episode"][slot[new]]
         return StepInfo(age, episode, group_gain, earned, finished, starters, restarted, merged)
 
     def abandon(self, slots: Array | None = None) -> None:
@@ -137,7 +138,7 @@ class EpisodeTracker(Stateful):
         ages = self.slots["age"]
         age: Array = ages[slot] + 1
         if ended:
-            if not every(age[:ended]):
+            if not every(age[:ended] + (step.status[:ended] == WALKOVER)):
                 raise PipelineError(
                     "An agent was reported as ended before it had asked for a decision. "
                     "Report each agent as ACTIVE first, and as ended once."
@@ -146,6 +147,13 @@ class EpisodeTracker(Stateful):
             age[ended:] = ages[slot[ended:]] + 1
         ages[slot[ended:]] = age[ended:]
         return age
+
+    def _begin(self, step: Step, new: Array, tag: int | Array) -> Array:
+        """Those reports' agents begin their lives. Returns one for each episode so begun."""
+        slots, born = self.slots, step.slot[new]
+        slots["own"][born] = slots["counted"][born] = 0.0
+        slots["tag"][born] = _at(tag, new)
+        return self._join(step, new, tag)
 
     def _join(self, step: Step, joining: Array, tag: int | Array) -> Array:
         """Put those reports' agents in their groups. Returns one for each episode so begun."""

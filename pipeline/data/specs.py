@@ -32,6 +32,7 @@ class Sensor:
     choices: tuple[tuple[int, int], ...] = ()
     role: Literal["policy", "critic"] = "policy"
     channels_last: bool | None = None
+    normalize: bool = False  # even if the network's settings say not to
 
     @property
     def for_barracuda(self) -> bool:
@@ -48,7 +49,8 @@ class ActionSpec:
     """Continuous values between `low` and `high` (-1 and 1 if not given), and discrete branches.
 
     A discrete action is an index from 0. `first` is what the environment calls each branch's
-    first choice, where that is not 0; an exported model adds it.
+    first choice, where that is not 0. An exported model adds it, and rounds the continuous
+    actions that are `whole`.
     """
 
     continuous: int = 0
@@ -58,6 +60,9 @@ class ActionSpec:
     first: tuple[int, ...] = ()
     #: For each continuous action, whether the game left its low and its high bound open.
     assumed_bounds: tuple[tuple[bool, bool], ...] = field(default=(), compare=False)
+    whole: tuple[bool, ...] = field(default=(), compare=False)
+    #: What the game calls each continuous action, and then each branch.
+    names: tuple[str, ...] = field(default=(), compare=False)
 
     @cached_property
     def middle(self) -> Array:
@@ -97,6 +102,8 @@ class BehaviorSpec:
     actions: ActionSpec
     #: Sentences for the run's opening lines: what was assumed in reading the game, or left out.
     notes: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+    #: Those that stand between the game and the policy, so that an exported model needs them too.
+    wrappers: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
     @cached_property
     def for_policy(self) -> "BehaviorSpec":
@@ -104,7 +111,7 @@ class BehaviorSpec:
         visible = tuple(sensor for sensor in self.sensors if sensor.role == "policy")
         if visible != tuple(self.sensors[: len(visible)]):
             raise PipelineError(f"List the critic-only sensors after the others ({self}).")
-        return BehaviorSpec(visible, self.actions)
+        return BehaviorSpec(visible, self.actions, wrappers=self.wrappers)
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
@@ -114,7 +121,8 @@ class BehaviorSpec:
             return {key: _tuples(value) for key, value in block.items()}
 
         sensors = tuple(Sensor(**fields(sensor)) for sensor in plain["sensors"])
-        return cls(sensors, ActionSpec(**fields(plain["actions"])))
+        wrappers = tuple(plain.get("wrappers", ()))
+        return cls(sensors, ActionSpec(**fields(plain["actions"])), wrappers=wrappers)
 
     def difference(self, found: "BehaviorSpec") -> str | None:
         """The first way in which `found` does not fit this spec. Names are not compared."""
@@ -132,6 +140,11 @@ class BehaviorSpec:
 
     def __str__(self) -> str:
         return f"sensors: {', '.join(map(str, self.sensors))}; actions: {self.actions}"
+
+
+def rounded(values: Array) -> Array:
+    """Halves go up, as in an exported model, whose opset has no other rounding."""
+    return np.asarray(np.floor(values + np.float32(0.5)))
 
 
 def _tuples(value: Any) -> Any:

@@ -7,11 +7,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pipeline.data.arrays import Array, every
+from pipeline.data.arrays import NONE, Array, every
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import NotFiniteError, PipelineError
 
 ACTIVE, TERMINATED, TRUNCATED = 0, 1, 2
+#: The status of an agent whose game ended before its first turn. It is scored, and not stored.
+WALKOVER = 3
 
 
 @dataclass(slots=True)
@@ -26,7 +28,7 @@ class Step:
     obs: tuple[Array, ...]  # [N, ...] for each sensor, in its own dtype
     mask: Array | None  # [N, choices] True where allowed; None allows everything
     reward: Array  # [N] earned since the agent's previous report
-    status: Array  # [N] ACTIVE, TERMINATED or TRUNCATED
+    status: Array  # [N] ACTIVE, TERMINATED, TRUNCATED or WALKOVER
     group: Array  # [N] a small number from 0; a lone agent is a group of one
     group_reward: Array  # [N] each member's own copy of what its group earned
     arena: Array  # [N] which copy of the game the agent is in
@@ -35,6 +37,7 @@ class Step:
     ended: int  # how many of the N have ended
     #: [N, 2] what to learn from in place of `reward` and `group_reward`, which are still scored.
     shaped: Array | None = None
+    seat: Array | None = None  # [N] its place in the environment's `seats`, or NONE
 
     @classmethod
     def of(
@@ -51,6 +54,7 @@ class Step:
         team: ArrayLike = 0,
         outcome: ArrayLike | None = None,
         shaped: Array | None = None,
+        seat: ArrayLike | None = None,
     ) -> "Step":
         """Reports in any order. By default each agent is a group, and each group has an arena."""
         slots = np.asarray(slot, np.int64)
@@ -74,6 +78,7 @@ class Step:
             None if outcome is None else column(outcome, np.float32),
             int(np.count_nonzero(statuses)),
             shaped,
+            None if seat is None else column(seat, np.int64),
         )
         return step._ends_first()
 
@@ -104,6 +109,7 @@ class Step:
             mask=column("mask", True),
             outcome=column("outcome", np.nan),
             shaped=column("shaped", 0.0),
+            seat=column("seat", NONE),
             ended=sum(step.ended for step in steps),
             **{name: np.concatenate([getattr(step, name) for step in steps]) for name in names},
         )
@@ -127,6 +133,7 @@ class Step:
             None if self.outcome is None else self.outcome[index],
             int(np.count_nonzero(status)),
             None if self.shaped is None else self.shaped[index],
+            None if self.seat is None else self.seat[index],
         )
 
     @property

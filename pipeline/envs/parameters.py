@@ -1,6 +1,7 @@
 """Environment parameters: constants, or samplers that are drawn from for each episode."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -19,6 +20,25 @@ class Sampler(Settings):
 
     def mean_value(self) -> float:
         raise NotImplementedError
+
+    @property
+    def is_a_fraction(self) -> bool:
+        """Whether it gives values from -1 to 1 that are not whole, as for a rate or a chance.
+
+        Those are not rounded, since games often write such a value's default as `0`.
+        """
+        return _outline(self)[0]
+
+    def mean_given(self, to_an_integer: bool) -> float:
+        """The mean of what the game gets."""
+        return _outline(self)[1] if to_an_integer and not self.is_a_fraction else self.mean_value()
+
+
+@lru_cache(256)
+def _outline(sampler: Sampler) -> tuple[bool, float]:
+    """Whether it gives fractions, and the mean of its values once they are rounded."""
+    values = sampler.draw(np.random.default_rng(0), 4096)
+    return bool(abs(values).max() <= 1 and (values % 1).any()), float(values.round().mean())
 
 
 class Constant(Sampler):

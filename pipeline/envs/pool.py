@@ -201,6 +201,9 @@ class Pool:
             state = self._states[index]
             state.asking = {}
             self._learn_specs(state)
+            for name, slots in tick.lost.items():
+                slots = slots * count + index
+                joined.lost[name] = np.append(joined.lost.get(name, slots[:0]), slots)
             for name, step in tick.steps.items():
                 if len(step) > step.ended:
                     state.asking[name] = len(step) - step.ended
@@ -209,6 +212,7 @@ class Pool:
                 if state.version != self._version:
                     behind.append(steps[name][-1].arena)
             joined.ticks += tick.ticks
+            joined.rounded = tick.rounded
             joined.checked &= tick.checked
             joined.statistics += [
                 _interleaved(s, ("arena",), index, count) for s in tick.statistics

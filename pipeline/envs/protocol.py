@@ -1,17 +1,16 @@
 """The protocol that every environment implements."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 from pydantic import BeforeValidator, Field
 
 from pipeline.data.arrays import Array
-from pipeline.data.specs import BehaviorSpec, Sensor
+from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters, Span
-from pipeline.errors import PipelineError
 from pipeline.settings.base import Count, Fixed, Natural, Positive, Settings
 from pipeline.settings.components import Component, as_declared_by_target
 
@@ -36,12 +35,14 @@ class Tick:
     lost: dict[str, Array] = field(default_factory=dict)  # slots of a worker that failed
     behind: Array | None = None  # arenas that had not yet received the latest parameters
     checked: bool = False  # whether each step has passed `Step.check` already
+    rounded: tuple[str, ...] = ()  # the parameters that the game takes as whole numbers
+    was_reset: bool = False  # whether a step dropped all episodes, as a reset does
 
 
 class Environment(Protocol):
     """Many copies of a game, which begin their next episodes by themselves.
 
-    It may also be `Renderable`, `Resumable` or `ChecksParameters`.
+    It may also have any of the protocols below. `wrappers.find` looks for one.
     """
 
     @property
@@ -69,7 +70,7 @@ class Renderable(Protocol):
 
 @runtime_checkable
 class Animated(Protocol):
-    frames_per_second: float  # of the GIF
+    frames_per_second: float  # of the GIF; 0 if the game cannot be rendered
 
 
 @runtime_checkable
@@ -87,15 +88,31 @@ class ChecksParameters(Protocol):
         """Sees each lesson before training begins, and may raise PipelineError."""
 
 
+class Seat(NamedTuple):
+    """An agent that every copy of a game can have."""
+
+    behavior: str
+    name: str  # of its behaviour, should it get a policy of its own
+    group: Hashable
+
+
 @runtime_checkable
-class DeclaresTeammates(Protocol):
-    """An environment that knows its agents in advance, and so can honour `share_policy`."""
+class ListsAgents(Protocol):
+    """Knows its agents in advance, and says in `Step.seat` which one each report is from."""
 
-    teammates: Collection[Collection[str]]  # for each group, its members' behaviours
+    seats: Sequence[Seat]
 
 
-def agent_id_sensor(agents: int) -> Sensor:
-    return Sensor("agent_id", (agents,))
+@runtime_checkable
+class Reseedable(Protocol):
+    def reseed(self) -> None:
+        """Let the next reset play as the first one did."""
+
+
+@runtime_checkable
+class Scorable(Protocol):
+    def set_scoring(self, scoring: bool) -> None:
+        """Change what `EnvContext.scoring` said, while an evaluation borrows the copies."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +136,7 @@ class Restarts(Settings):
 class EnvSettings(Component):
     """The keys of `conf/env/shared/base.yaml`. It is built as `target(settings, context)`."""
 
+    makes = ("an environment", "reset", "step")
     #: True where the behaviours are not all known after the first reset.
     behaviors_may_come_late: ClassVar[bool] = False
     #: True where each copy is a program of its own, which is dear to start and draws for itself.
@@ -131,6 +149,7 @@ class EnvSettings(Component):
     num_envs: Count
     num_workers: Natural
     separate_evaluation: bool
+    extra_copies: bool
     kwargs: dict[str, Any]
     difficulty: dict[str, Span]
     restarts: Restarts
@@ -158,25 +177,6 @@ class EnvSettings(Component):
     def obstacle_to_copies(self) -> str | None:
         """Why several of this environment cannot run at once."""
         return None
-
-    def build(self, *arguments: Any) -> Environment:
-        """Refuses a setting that the environment has not acted on."""
-        env: Environment = super().build(*arguments)
-        sensors = [sensor for spec in env.specs.values() for sensor in spec.sensors]
-        has_state = self.critic_sensor_names or any(s.role == "critic" for s in sensors)
-        unnumbered = f"{self.label} does not number its agents"
-        if self.global_state and not has_state:
-            problem = (
-                f"global_state: {self.label} declares no state. For Unity, set env.critic_sensors"
-            )
-        elif self.agent_id and all(sensor.name != "agent_id" for sensor in sensors):
-            problem = f"agent_id: {unnumbered}. Have each observe its own number"
-        elif not self.share_policy and not isinstance(env, DeclaresTeammates):
-            problem = f"share_policy: {unnumbered}. Give each its own behaviour"
-        else:
-            return env
-        env.close()
-        raise PipelineError(f"env.{problem}.")
 
 
 AnyEnvSettings = Annotated[EnvSettings, BeforeValidator(as_declared_by_target(EnvSettings))]

@@ -1,6 +1,6 @@
 """Finding the behaviours that share groups, and reporting each such team as one behaviour."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +9,12 @@ from pipeline.data.arrays import NONE, Array, grown, required_length
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.data.teams import TeamSpec
-from pipeline.envs.protocol import DeclaresTeammates, Environment, EnvSettings, Tick
+from pipeline.envs.protocol import Environment, EnvSettings, ListsAgents, Tick
+from pipeline.envs.wrappers import Wrapper, find
 
 
-class Teams:
-    """Stands between an environment and whoever plays it. With no team, it changes nothing.
+class Teams(Wrapper):
+    """The wrapper that every collector plays through. With no team, it changes nothing.
 
     Without `settings` it looks for none. `allowed` may keep some behaviours apart.
     """
@@ -24,7 +25,8 @@ class Teams:
         settings: EnvSettings | None = None,
         allowed: Callable[[list[str]], bool] = lambda _: True,
     ) -> None:
-        self._env, self._allowed, self._looking = env, allowed, settings is not None
+        super().__init__(env)
+        self._allowed, self._looking = allowed, settings is not None
         self._watching = settings and (settings.groups_span_behaviors or not settings.share_policy)
         self._comes_late = bool(settings and settings.behaviors_may_come_late)
         self._team_of: dict[str, TeamSpec] = {}  # by member
@@ -35,7 +37,7 @@ class Teams:
     @property
     def specs(self) -> Mapping[str, BehaviorSpec]:
         """The environment's, with each team in place of its members."""
-        specs, teams = self._env.specs, self._team_of
+        specs, teams = self.env.specs, self._team_of
         if not teams:
             return specs
         alone = {name: spec for name, spec in specs.items() if name not in teams}
@@ -46,12 +48,26 @@ class Teams:
 
     def form_declared(self) -> None:
         """Form the teams that the environment knows of before it plays."""
-        if self._looking and isinstance(self._env, DeclaresTeammates):
-            self._form(self._env.teammates)
+        if self._looking and (listed := find(self.env, ListsAgents)):
+            groups: dict[Hashable, list[str]] = {}
+            for seat in listed.seats:
+                groups.setdefault(seat.group, []).append(seat.behavior)
+            self._form(groups.values())
 
-    def form(self, tick: Tick, reset: bool) -> bool:
-        """Returns whether this tick made a team. If it was no `reset`, one must follow."""
-        if not self._watching or (len(self._env.specs) < 2 and not self._comes_late):
+    def reset(self) -> Tick:
+        tick = self.env.reset()
+        self._watch(tick, reset=True)
+        return self.tick(tick)
+
+    def step(self, actions: Mapping[str, Actions]) -> Tick:
+        tick = self.env.step(self.actions(actions))
+        if self._watch(tick, reset=False):  # A team that forms in mid-game begins afresh.
+            return replace(self.reset(), was_reset=True)
+        return self.tick(tick)
+
+    def _watch(self, tick: Tick, reset: bool) -> bool:
+        """Returns whether this tick made a team."""
+        if not self._watching or (len(self.env.specs) < 2 and not self._comes_late):
             return False
         if reset:
             self._groups.clear()
@@ -67,7 +83,7 @@ class Teams:
                 sharing.setdefault(group, []).append(name)
         return self._form(dict.fromkeys(map(tuple, sharing.values())))
 
-    def join(self, tick: Tick) -> Tick:
+    def tick(self, tick: Tick) -> Tick:
         """The tick with each team's members as one step, which is checked."""
         if not self._team_of:
             return tick
@@ -77,7 +93,7 @@ class Teams:
             if not len(step):
                 continue
             if not tick.checked:  # Before padding, so that a message names the member.
-                step.check(self._env.specs[name], f"Behaviour '{name}'")
+                step.check(self.env.specs[name], f"Behaviour '{name}'")
             self._asking[name], team = len(step) - step.ended, self._team_of.get(name)
             padded = team.pad(team.names.index(name), step) if team else step
             steps.setdefault(team.name if team else name, []).append(padded)
@@ -90,9 +106,9 @@ class Teams:
         joined = {name: Step.join(parts) for name, parts in steps.items()}
         return replace(tick, steps=joined, lost=lost, checked=True)
 
-    def split(self, actions: dict[str, Actions]) -> dict[str, Actions]:
-        """Actions for the last `join`, by the environment's own behaviours."""
-        if not self._team_of:
+    def actions(self, actions: Mapping[str, Actions]) -> Mapping[str, Actions]:
+        """By the environment's own behaviours."""
+        if not self._asking:
             return actions
         split, taken = {}, dict.fromkeys(actions, 0)
         for name, count in self._asking.items():
@@ -121,7 +137,7 @@ class Teams:
             for name in names:
                 if name not in members and (team := self._team_of.get(name)):
                     members |= zip(team.names, team.members, strict=True)
-                members.setdefault(name, self._env.specs[name])
+                members.setdefault(name, self.env.specs[name])
             first = self._team_of.get(next(iter(names)))
             if len(members) == (len(first.names) if first else 1) or set(members) in self._refused:
                 continue

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -14,14 +15,18 @@ from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.gym.spaces import Spaces
 from pipeline.envs.gym.third_party import explaining_kwargs, kind_of
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvContext, EnvSettings, Tick, agent_id_sensor
+from pipeline.envs.protocol import EnvContext, EnvSettings, Seat, Tick
 from pipeline.errors import PipelineError, choices
+
+#: The random play that shows whether a scenario's agents all get one reward.
+_TRIAL_COPIES, _TRIAL_TICKS = 64, 50
 
 
 class VmasSettings(EnvSettings):
     groups_span_behaviors = True
 
     id: str
+    shared_reward: Literal["auto", "none", "sum", "mean"]
 
     @property
     def label(self) -> str:
@@ -44,36 +49,46 @@ class Vmas:
         self._copies = np.arange(settings.num_envs)
         self._shared_random = vmas.simulator.environment.Environment.vmas_random_state
         self._random = self._shared_random[:]
-        with self._own_random_state(), explaining_kwargs(settings.kwargs):
-            self._env = vmas.make_env(
-                settings.id,
-                settings.num_envs,
-                seed=context.seed,
-                terminated_truncated=True,
-                **settings.kwargs | {"dict_spaces": False},  # It changes only the containers.
-            )
-        kinds: dict[str, list[int]] = defaultdict(list)
-        for index, agent in enumerate(self._env.agents):
-            kinds[kind_of(agent.name)].append(index)
+
+        def new(copies: int, seed: int) -> Any:
+            kwargs = deepcopy(settings.kwargs) | {"dict_spaces": False}  # That is only a container.
+            with explaining_kwargs(settings.kwargs):
+                return vmas.make_env(
+                    settings.id, copies, seed=seed, terminated_truncated=True, **kwargs
+                )
+
+        with self._own_random_state():
+            trial = None
+            if settings.shared_reward == "auto":
+                trial = _rewards_of_random_play(new(_TRIAL_COPIES, 0))
+            self._env = new(settings.num_envs, context.seed)
+        kinds = [kind_of(agent.name) for agent in self._env.agents]
+        self.seats = [
+            Seat(kind, agent.name, kind)
+            for kind, agent in zip(kinds, self._env.agents, strict=True)
+        ]
         self._members: dict[str, list[int]] = defaultdict(list)  # by behaviour
-        self._teams: dict[str, int] = {}
-        self._ids: dict[int, Array] = {}  # one-hot, among the agents of its kind
-        self.teammates: list[set[str]] = [set() for _ in kinds]
-        for team, (kind, agents) in enumerate(kinds.items()):
-            for index in agents:
-                shared = settings.share_policy or len(agents) == 1
-                name = kind if shared else self._env.agents[index].name
-                self._members[name].append(index)
-                self._teams[name] = team
-                self.teammates[team].add(name)
-            if settings.agent_id:
-                self._ids |= zip(agents, np.eye(len(agents), dtype=np.float32), strict=True)
+        for index, kind in enumerate(kinds):
+            self._members[kind].append(index)
         self._spaces = {name: self._spaces_of(name) for name in self._members}
         self.specs = {name: each.spec for name, each in self._spaces.items()}
-        if self._ids:
-            for name, spec in self.specs.items():
-                sensor = agent_id_sensor(len(self._ids[self._members[name][0]]))
-                self.specs[name] = replace(spec, sensors=(*spec.sensors, sensor))
+        self._sharing = dict.fromkeys(self._members, settings.shared_reward)
+        if trial is not None:
+            for name, members in self._members.items():
+                self._choose_sharing(name, trial[members])
+
+    def _choose_sharing(self, name: str, rewards: Array) -> None:
+        """`rewards` is [members, moments]."""
+        shared = len(rewards) > 1 and rewards.any() and (rewards == rewards[0]).all()
+        self._sharing[name] = "mean" if shared else "none"
+        if len(rewards) > 1:
+            note = (
+                "Its agents all get one reward, which counts once. env.shared_reward changes that."
+                if shared
+                else "Its agents' rewards are added up. If they are copies of one reward, set "
+                "env.shared_reward=mean."
+            )
+            self.specs[name] = replace(self.specs[name], notes=(note,))
 
     def set_parameters(self, parameters: Parameters) -> None:
         if parameters:
@@ -118,22 +133,31 @@ class Vmas:
     ) -> dict[str, Step]:
         """These copies' reports, agent after agent. `reward` is [agents, E] and `status` [E]."""
         steps = {}
-        for name, members in self._members.items():
+        for team, (name, members) in enumerate(self._members.items()):
             sensors = zip(
                 *(self._spaces[name].observe(_arrays(seen[i])) for i in members), strict=True
             )
             obs = [np.concatenate([part[copies] for part in parts]) for parts in sensors]
-            if self._ids:
-                obs.append(np.array([self._ids[i] for i in members]).repeat(len(copies), 0))
-            arena, team = np.tile(copies, len(members)), self._teams[name]
+            arena, number = (
+                np.tile(copies, len(members)),
+                np.arange(len(members)).repeat(len(copies)),
+            )
+            own = np.zeros(len(arena)) if reward is None else reward[members][:, copies].ravel()
+            shared = np.zeros(len(arena))
+            if self._sharing[name] != "none":
+                combine = np.mean if self._sharing[name] == "mean" else np.sum
+                shared = np.tile(combine(own.reshape(len(members), -1), axis=0), len(members))
+                own = np.zeros(len(arena))
             steps[name] = Step.of(
-                arena * len(members) + np.arange(len(members)).repeat(len(copies)),
+                arena * len(members) + number,
                 obs,
-                0.0 if reward is None else reward[members][:, copies].ravel(),
+                own,
                 ACTIVE if status is None else status[arena],
-                group=arena * len(self.teammates) + team,
+                group=arena * len(self._members) + team,
+                group_reward=shared,
                 arena=arena,
                 team=team,
+                seat=np.take(members, number),
             )
         return steps
 
@@ -153,6 +177,12 @@ class Vmas:
         self._shared_random[:] = self._random
         yield
         self._random = self._shared_random[:]
+
+
+def _rewards_of_random_play(env: Any) -> Array:
+    """[agents, moments]"""
+    ticks = [env.step(env.get_random_actions())[1] for _ in range(_TRIAL_TICKS)]
+    return np.hstack([[_arrays(each).ravel() for each in rewards] for rewards in ticks])
 
 
 def _converted(space: Any) -> spaces.Space[Any]:

@@ -20,31 +20,45 @@ import numpy as np
 
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions
+from pipeline.envs.building import build_environment
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.pool import Inbox, Pool, WorkerLostError
-from pipeline.envs.protocol import EnvContext, Environment, EnvSettings, Tick
+from pipeline.envs.protocol import EnvContext, Environment, EnvSettings, Scorable, Tick
+from pipeline.envs.wrappers import find
 from pipeline.errors import PipelineError
 from pipeline.system.processes import start_module, stop
 
 
 def make_environment(settings: EnvSettings, context: EnvContext) -> Environment:
     """The environment, in this process or shared out among `num_workers` others."""
-    workers = min(settings.num_workers, settings.num_envs)
-    if not workers:
-        environment: Environment = settings.build(context)
-        return environment
+    settings, workers = settings.revealed(), min(settings.num_workers, settings.num_envs)
+    return (
+        WorkerPool(settings, context, workers) if workers else build_environment(settings, context)
+    )
 
-    def start(
-        index: int, restarts: int, parameters: Parameters, deliver: Callable[[Any], None]
-    ) -> ProcessWorker:
-        copies = len(range(index, settings.num_envs, workers))
+
+class WorkerPool(Pool):
+    def __init__(self, settings: EnvSettings, context: EnvContext, count: int) -> None:
+        super().__init__(self._start_worker, count, settings.restarts, Inbox(), lockstep=True)
+        self._settings, self._context = settings, context
+        self._workers: dict[int, ProcessWorker] = {}
+
+    def set_scoring(self, scoring: bool) -> None:
+        self._context = replace(self._context, scoring=scoring)
+        for worker in self._workers.values():
+            worker.scoring = scoring
+
+    def _start_worker(
+        self, index: int, restarts: int, parameters: Parameters, deliver: Callable[[Any], None]
+    ) -> "ProcessWorker":
+        settings, context = self._settings, self._context
+        copies = len(range(index, settings.num_envs, len(self._states)))
         seed = int(np.random.SeedSequence([context.seed, index, restarts]).generate_state(1)[0])
         share = settings.model_copy(update={"num_envs": copies})
         worker = ProcessWorker(index, share, replace(context, seed=seed), deliver)
         worker.send(None, parameters)
+        self._workers[index] = worker
         return worker
-
-    return Pool(start, workers, settings.restarts, Inbox(), lockstep=True)
 
 
 class ProcessWorker:
@@ -53,13 +67,14 @@ class ProcessWorker:
     ) -> None:
         self.name = f"Environment worker {index}"
         self.specs: dict[str, BehaviorSpec] = {}
+        self.scoring = context.scoring
         self._timeout = settings.restarts.timeout_wait
         self._process = start_module(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._write((settings, context))
         threading.Thread(target=self._listen, args=(deliver,), daemon=True).start()
 
     def send(self, actions: Mapping[str, Actions] | None, parameters: Parameters | None) -> None:
-        self._write((actions, parameters))
+        self._write((actions, parameters, self.scoring))
 
     def read(self, message: Any) -> Tick:
         if message is None:
@@ -105,10 +120,12 @@ def _send(pipe: IO[bytes], message: Any) -> None:
 
 def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
     settings, context = pickle.load(requests)
-    with contextlib.closing(settings.build(context)) as environment:
+    with contextlib.closing(build_environment(settings, context)) as environment:
         told: set[str] = set()
         while requests.peek(1):  # type: ignore[attr-defined]
-            actions, parameters = pickle.load(requests)
+            actions, parameters, scoring = pickle.load(requests)
+            if actions is None and (scorable := find(environment, Scorable)):
+                scorable.set_scoring(scoring)
             if parameters is not None:
                 environment.set_parameters(parameters)
             tick = environment.reset() if actions is None else environment.step(actions)

@@ -1,37 +1,59 @@
-"""Environments for evaluation, apart from the one that trains."""
+"""Environments for evaluation: copies of its own, or training's."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pipeline.envs.building import global_generators_restored
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvContext, Environment, EnvSettings
+from pipeline.envs.protocol import EnvContext, Environment, EnvSettings, Scorable
 from pipeline.envs.teams import Teams
 from pipeline.envs.workers import make_environment
+from pipeline.envs.wrappers import find
 from pipeline.evaluation.matches import Match, PlayerFactory, Rival, Scores
 
 
 @dataclass(frozen=True)
 class EvalEnvFactory:
-    """Makes separate copies of an environment, at fixed parameters."""
+    """Gives an environment at fixed parameters. It is a new one, unless `borrow` lends it."""
 
     settings: EnvSettings
     parameters: Parameters
     max_ticks: int
     log_dir: Path | None = None
+    borrow: Callable[[], AbstractContextManager[Environment]] | None = None
 
     @contextmanager
     def open(self, seed: int, episodes: int, render: bool = False) -> Iterator[Environment]:
-        # Copies in this process are cheap, and more of them make fewer, larger batches.
-        apart = self.settings.num_workers or self.settings.copies_are_processes
-        copies = min(episodes, self.settings.num_envs if apart else max(self.settings.num_envs, 32))
-        changes = {"num_envs": 1, "num_workers": 0} if render else {"num_envs": copies}
-        context = EnvContext(seed, tuple(self.parameters), self.log_dir, render, scoring=True)
-        with closing(make_environment(self.settings.model_copy(update=changes), context)) as env:
+        with self._borrowed() if self.borrow else self._new(seed, episodes, render) as env:
             env.set_parameters(self.parameters)
             yield env
+
+    @contextmanager
+    def _new(self, seed: int, episodes: int, render: bool) -> Iterator[Environment]:
+        settings, most = self.settings, self.settings.num_envs
+        if settings.extra_copies and not (settings.num_workers or settings.copies_are_processes):
+            most = max(most, 32)  # More of them make fewer, larger batches.
+        changes = {"num_envs": 1, "num_workers": 0} if render else {"num_envs": min(episodes, most)}
+        context = EnvContext(seed, tuple(self.parameters), self.log_dir, render, scoring=True)
+        with (
+            global_generators_restored(),
+            closing(make_environment(settings.model_copy(update=changes), context)) as env,
+        ):
+            yield env
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[Environment]:
+        assert self.borrow is not None
+        with self.borrow() as env:
+            scorable = find(env, Scorable)
+            if scorable:
+                scorable.set_scoring(True)
+            yield env
+            if scorable:
+                scorable.set_scoring(False)
 
     def with_endless_groups(self) -> "EvalEnvFactory":
         return replace(self, settings=self.settings.model_copy(update={"endless_groups": True}))
@@ -39,7 +61,7 @@ class EvalEnvFactory:
     def play(self, ours: PlayerFactory, seed: int, episodes: int) -> dict[str, Scores]:
         with self.open(seed, episodes) as env:
             teams, endless = Teams(env, self.settings), self.settings.endless_groups
-            return Match(env, episodes, ours, None, teams, endless).play(self.max_ticks)
+            return Match(teams, episodes, ours, None, endless).play(self.max_ticks)
 
     def play_against(
         self, ours: PlayerFactory, theirs: PlayerFactory, seed: int, games: int
@@ -51,7 +73,7 @@ class EvalEnvFactory:
             teams = Teams(env, self.settings)
             for parity, count in enumerate([games - games // 2, games // 2]):
                 rival = Rival(theirs, parity, ranks)
-                match = Match(env, count, ours, rival, teams, self.settings.endless_groups)
+                match = Match(teams, count, ours, rival, self.settings.endless_groups)
                 for name, part in match.play(self.max_ticks).items():
                     scores[name] += part
         return dict(scores)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.curriculum.curriculum import Curriculum
@@ -34,38 +35,70 @@ def reaches_target(score: float | None, settings: RunSettings) -> bool:
 
 
 class Evaluator(Callback):
-    """It has its own environments and random numbers, so it cannot disturb training."""
+    """With `env.extra_copies` it has copies of its own, and so cannot disturb training."""
 
     def on_start(self, training: Training) -> None:
         self._training, self._trainer = training, training.trainer
         best = checkpoints.read_best(training.folder)
         self.best: float | None = best.get("score")
         self._best_phase: int = best.get("phase", self._trainer.curriculum.phase if best else 0)
+        self._is_due = False
+        self._ended_before = 0  # episodes of training, when it last borrowed the copies
         if reaches_target(self.best, training.settings):
             training.stop()
 
     def on_tick(self, training: Training) -> None:
         settings, trainer = training.settings.evaluation, self._trainer
-        if not training.due(settings.interval):
+        self._is_due |= training.due(settings.interval)
+        if not (self._is_due and self._may_interrupt(training)):
             return
+        self._is_due = False
         if trainer.finished and settings.final_episodes:  # That evaluation is longer.
             return
         began = time.perf_counter()
         training.rollout.wait()  # Copies of some games share their random numbers.
         evaluation = self.evaluate(settings.episodes, "evaluation")
-        self.record(evaluation, training.steps - training.steps % settings.interval)
+        late = training.steps % settings.interval
+        on_time = training.due(settings.interval) or late < settings.interval / 10
+        self.record(evaluation, training.steps - late if on_time else training.steps)
         if reaches_target(self.best, training.settings) and not trainer.finished:
             log.info("Reached evaluation.target (%g) with %s.", settings.target, evaluation)
             training.stop()
         spent = time.perf_counter() - began
         trainer.seconds["Evaluation"] = trainer.seconds.get("Evaluation", 0.0) + spent
 
+    def _may_interrupt(self, training: Training) -> bool:
+        """Borrowing drops the running episodes, so it waits for a moment when that costs little.
+
+        That is the end of an episode, once each copy has had its share of whole ones. Otherwise
+        training on long episodes would never see an end.
+        """
+        if not self.borrows or self._trainer.finished:
+            return True
+        behaviors, env = self._trainer.behaviors.values(), training.settings.env
+        assert env is not None
+        ended = max((behavior.ended for behavior in behaviors), default=0)
+        just_now = any(behavior.has_just_ended for behavior in behaviors)
+        if not just_now or ended - self._ended_before < env.num_envs:
+            return False
+        self._ended_before = ended
+        return True
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it plays in training's own copies."""
+        env, offline = self._trainer.settings.env, self._trainer.settings.demos
+        return bool(env and env.separate_evaluation and not (env.extra_copies or offline))
+
     @property
     def envs(self) -> EvalEnvFactory | None:
         """Without them, scores are those of the latest training episodes."""
         settings = self._trainer.settings
         separate = settings.env and settings.env.separate_evaluation
-        return eval_envs_of(settings, self._training.folder) if separate else None
+        if not separate:
+            return None
+        envs = eval_envs_of(settings, self._training.folder)
+        return replace(envs, borrow=self._training.rollout.lend) if self.borrows else envs
 
     def players(self, seed: int) -> PlayerFactory:
         trainer = self._trainer

@@ -10,9 +10,8 @@ import numpy as np
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
-from pipeline.data.step import Actions, Step
+from pipeline.data.step import WALKOVER, Actions, Step
 from pipeline.data.teams import members_of
-from pipeline.envs.protocol import Environment
 from pipeline.envs.teams import Teams
 from pipeline.errors import PipelineError
 from pipeline.nets.players import Player, act_by_player
@@ -36,10 +35,11 @@ class Scores:
     length: list[int] = field(default_factory=list)
     result: list[float] = field(default_factory=list)  # 1 won, 0.5 drawn, 0 lost
     team: tuple[str, ...] = ()  # the behaviours that these are the scores of
+    cut_short: int = 0  # how many were scored before their end
 
     def __add__(self, other: "Scores") -> "Scores":
         lists = (self.score + other.score, self.length + other.length, self.result + other.result)
-        return Scores(*lists, self.team or other.team)
+        return Scores(*lists, self.team or other.team, self.cut_short + other.cut_short)
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,16 @@ class Match:
 
     def __init__(
         self,
-        env: Environment,
+        teams: Teams,
         episodes: int,
         ours: PlayerFactory,
         rival: Rival | None = None,
-        teams: Teams | None = None,
         endless: bool | None = None,
         watcher: StepCallback | None = None,
     ) -> None:
-        """Without `teams`, each behaviour is scored by itself."""
         self._wanted, self._rival, self._watcher = episodes, rival, watcher
         self._factories = [ours] if rival is None else [ours, rival.player_factory]
-        self._collector = Collector(env, teams or Teams(env), endless)
+        self._collector = Collector(teams, endless)
         self._collector.teams.form_declared()
         self._start()
 
@@ -116,7 +114,7 @@ class Match:
             unfinished = self._collector.tracker(name).unfinished()
             for episode, score, length in zip(*unfinished, strict=True):
                 if episode in episodes:
-                    self.scores[name] += Scores([float(score)], [int(length)], [0.5])
+                    self.scores[name] += Scores([float(score)], [int(length)], [0.5], cut_short=1)
         self._record_results(dict.fromkeys(self._undecided, 0.5))
 
     def _begun(self, name: str) -> int:
@@ -184,7 +182,7 @@ class Match:
         players, spec = self._players[name], self._collector.teams.specs[name]
         actions = act_by_player(lambda n, *seen: players[n].act(*seen), side, step, info.age, spec)
         if self._watcher and scored is not None:
-            self._watcher(name, step, info.age, actions, scored)
+            self._watcher(name, step, info.age, actions, scored & (step.status != WALKOVER))
         return actions
 
     def _record_results(self, results: Mapping[int, float]) -> None:

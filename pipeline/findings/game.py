@@ -70,9 +70,10 @@ def no_episode_end(e: Evidence) -> str | None:
     if e.lives or not (waited or (e.learner.finished and e.fresh and e.oldest >= 300)):
         return None
     return (
-        f"No episode has ended, though agents have made over {e.oldest:,} decisions, so there is "
-        "no score and no lesson can pass. Unless episodes are meant to be longer, give the game a "
-        "time limit: Max Step in Unity, or gymnasium.wrappers.TimeLimit in env.wrappers."
+        f"No episode has ended, though agents have made over {e.oldest:,} decisions, so training "
+        "has no score yet and no lesson can pass. Unless episodes are meant to be longer, give "
+        "the game a time limit: Max Step in Unity, or gymnasium.wrappers.TimeLimit in "
+        "env.wrappers."
     )
 
 

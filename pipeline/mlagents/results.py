@@ -64,7 +64,7 @@ class ResultsFolder(Callback):
             behavior = trainer.behaviors[trainer.team_of[name]]
             steps, safe = behavior.learner.steps, safe_name(name)
             path = self._folder / safe / f"{safe}-{steps}.onnx"
-            export(policy, path)
+            export(policy, path, behavior.examples().get(name))
             entry: dict[str, Any] = {
                 "steps": steps,
                 "file_path": str(path),

@@ -11,7 +11,7 @@ from pipeline.data.specs import Sensor
 from pipeline.errors import PipelineError, choices
 from pipeline.nets.layers import HEADS, MASKED, MLP, HyperLayer, concat, layer_norm, linear
 from pipeline.nets.settings import BodySettings
-from pipeline.settings.components import locate
+from pipeline.settings.names import locate_maker
 
 #: The smallest side that each takes, and its convolutions as (channels, kernel, stride).
 _CONVOLUTIONS = {
@@ -137,7 +137,7 @@ class _Custom(nn.Module):
 
     def __init__(self, target: str, sensor: Sensor, hidden_units: int) -> None:
         super().__init__()
-        self.encoder = locate(target)(sensor, hidden_units)
+        self.encoder = locate_maker(target, "a torch module", "forward")(sensor, hidden_units)
         self.width = self.encoder.width
 
     def forward(self, x: Tensor) -> Tensor:

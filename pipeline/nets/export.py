@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import warnings
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
+from pipeline.data.specs import ActionSpec
 from pipeline.errors import PipelineError
 from pipeline.nets.layers import MASKED, concat
+from pipeline.nets.model_check import Examples, check_model
 from pipeline.nets.policy import Policy
 from pipeline.system.files import replacing
 
@@ -21,10 +24,27 @@ OPSET, IR_VERSION = 9, 4
 _CONTRACT_VERSION = 3
 
 
-def export(policy: Policy, path: Path) -> None:
-    model = to_onnx(policy)
+def export(policy: Policy, path: Path, examples: Examples | None = None) -> None:
+    """The file is written only if it acts as the policy does on the `examples`."""
+    model = checked_model(policy, examples)
     with replacing(path) as partial:
-        partial.write_bytes(model.SerializeToString())
+        partial.write_bytes(model)
+
+
+def checked_model(policy: Policy, examples: Examples | None = None) -> bytes:
+    model: bytes = to_onnx(policy).SerializeToString()
+    check_model(model, policy, examples)
+    return model
+
+
+def columns_of(actions: ActionSpec) -> dict[str, list[str]]:
+    """By output, what each of its columns is. Unity's actions have only their numbers."""
+    size = actions.continuous
+    numbered = [f"continuous[{i}]" for i in range(size)]
+    numbered += [f"discrete[{i}]" for i in range(len(actions.branches))]
+    names = list(actions.names or numbered)
+    both = {"continuous_actions": names[:size], "discrete_actions": names[size:]}
+    return {output: columns for output, columns in both.items() if columns}
 
 
 def to_onnx(policy: Policy) -> onnx.ModelProto:
@@ -41,6 +61,8 @@ def to_onnx(policy: Policy) -> onnx.ModelProto:
                 output_names=list(outputs),
                 dynamic_axes={name: {0: "batch"} for name in inputs | outputs},
                 opset_version=OPSET,
+                # Or of two equal weights one is an Identity, which Barracuda reads as zeros.
+                keep_initializers_as_inputs=True,
                 dynamo=False,  # The newer exporter writes opset 18, whatever it is asked for.
             )
         except RuntimeError as error:
@@ -62,6 +84,12 @@ def to_onnx(policy: Policy) -> onnx.ModelProto:
         graph.output.append(declare(name, list(array.shape)))
     graph.output.extend(declare(name, ["batch", *shape]) for name, shape in outputs.items())
     model.ir_version, model.producer_name = IR_VERSION, "pipeline"
+    described = {
+        "inputs": {f"obs_{i}": str(sensor) for i, sensor in enumerate(policy.spec.sensors)},
+        "columns": columns_of(policy.spec.actions),
+        "wrappers": policy.spec.wrappers,
+    }
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in described.items()})
     onnx.checker.check_model(model)
     return model
 
@@ -110,7 +138,11 @@ class _Deployed(nn.Module):
         if size:
             mean, log_std = outputs[:, :size], outputs[:, size : 2 * size]
             for raw in (mean + log_std.exp() * torch.randn_like(mean), mean):
-                results.append(policy.squashed(raw) * policy.actions.reach + policy.actions.middle)
+                action = policy.squashed(raw) * policy.actions.reach + policy.actions.middle
+                if spec.whole:
+                    whole = torch.tensor(spec.whole).float()
+                    action = (action + 0.5).floor() * whole + action * (1 - whole)
+                results.append(action)
         if spec.branches:
             mask = inputs[sensors]
             logits = outputs[:, 2 * size :] * mask + MASKED * (1 - mask)

@@ -82,7 +82,7 @@ class Preprocessor(nn.Module):
             if sensor.kind == "categories":
                 return OneHot(sensor.choices)
             # A goal keeps its own scale, so that a one-hot goal stays one.
-            scaled = normalize and sensor.kind == "vector" and not sensor.goal
+            scaled = (normalize or sensor.normalize) and sensor.kind == "vector" and not sensor.goal
             return Normalizer(sensor.shape[0]) if scaled else nn.Identity()
 
         self.parts = nn.ModuleList(map(part, sensors))

@@ -29,6 +29,8 @@ Metrics = dict[str, float | Tensor]
 class SignalSettings(Component):
     """The target is called as `target(settings, context)`."""
 
+    makes = ("a reward signal", "reward", "update")
+
     gamma: Share
     strength: float
 

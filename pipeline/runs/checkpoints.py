@@ -76,7 +76,11 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     try:
         with replacing(path) as partial:
             try:
+                partial.touch()
+                mode = partial.stat().st_mode  # The umask's. The library's is for its owner alone.
                 save_file(arrays, partial, header)
+                with contextlib.suppress(OSError):  # Some disks have no modes.
+                    partial.chmod(mode)
             except SafetensorError as error:
                 # It renames a file of its own, which Windows refuses while another reads that.
                 if os.name != "nt" or not re.search(r"os error (5|32)\b", str(error)):

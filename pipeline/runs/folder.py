@@ -107,8 +107,11 @@ def _config_copies(folder: Path) -> Iterator[dict[str, Any]]:
 
 def checkpoint_header(path: Path) -> dict[str, Any]:
     """All of a checkpoint but its arrays, unchecked and with no torch. Empty if it is damaged."""
-    with contextlib.suppress(SafetensorError, ValueError), safe_open(path, "numpy") as file:
-        tree = file.metadata()["tree"]  # JSON, in which every dict is a list of pairs.
+    with (
+        contextlib.suppress(SafetensorError, KeyError, ValueError),
+        safe_open(path, "numpy") as file,
+    ):
+        tree = (file.metadata() or {})["tree"]  # JSON, in which every dict is a list of pairs.
         return dict(json.loads(tree, object_hook=lambda pairs: dict(pairs.get("dict", pairs))))
     return {}
 

@@ -2,15 +2,18 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, islice
 
 import numpy as np
 
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.specs import BehaviorSpec, Sensor
+from pipeline.errors import PipelineError
 
 _MOST_MATCHES = 10_000
+Changes = Mapping[str, Sequence[int]]
+"""The setting `init_changes`: by sensor, where in a frame values were added, or else removed."""
 
 
 def match_sensors(old: Sequence[Sensor], new: Sequence[Sensor]) -> dict[int, int]:
@@ -49,21 +52,60 @@ def _in_order(old: Sequence[Sensor], new: Sequence[Sensor]) -> dict[int, int]:
     return best[1]
 
 
-def old_places(old: Sensor, new: Sensor) -> Array:
-    """For each value of a vector, its place in the old one, or NONE. The newest frame is last."""
+def old_places(old: Sensor, new: Sensor, changes: Changes) -> Array:
+    """For each value of a vector or an entity, its place in the old one, or NONE."""
+    size, width, before, frames = _framing(old, new)
+    changed = changes.get(new.name, _guess(new, size, width))
+    if len(set(changed)) != abs(width - size) or max(changed, default=-1) >= max(width, size):
+        raise PipelineError(
+            f"init_changes.{new.name}: it went from {size} values to {width}, so give "
+            f"{abs(width - size)} different places, each below {max(width, size)}."
+        )
+    kept = np.delete(np.arange(max(width, size)), np.array(changed, int))
+    within = kept if width < size else np.full(width, NONE)
+    if width >= size:
+        within[kept] = np.arange(size)
+    frame = np.arange(before - frames, before)[:, None]  # The newest is last.
+    return np.where((frame >= 0) & (within != NONE), frame * size + within, NONE).ravel()
+
+
+def _guess(new: Sensor, size: int, width: int) -> list[int]:
+    """The places in a frame that are in only one of the two. Usually they are at the end."""
+    fewer, more = sorted((size, width))
+    if not (rays := _rays_with_other_tags(new, fewer, more)):
+        return list(range(fewer, more))
+    # Unity gives each ray a value for each tag, then whether it missed, and then its distance.
+    short, long = fewer // rays, more // rays
+    return [ray * long + tag for ray in range(rays) for tag in range(short - 2, long - 2)]
+
+
+def _rays_with_other_tags(sensor: Sensor, fewer: int, more: int) -> int | None:
+    """How many rays a ray sensor has, if other tags are the smallest edit that explains its sizes.
+
+    The other edit is another count of rays on each side of the middle one.
+    """
+    if fewer == more or not re.search(r"Ray|(?<![A-Za-z])ray", sensor.name):
+        return None
+    common = [n for n in range(2, fewer + 1) if fewer % n == 0 == more % n]
+    tags = {(more - fewer) // n: n for n in common if n % 2 and fewer // n >= 2}
+    pairs = [(more - fewer) // n // 2 for n in common if fewer // n % 2 and more // n % 2]
+    return tags[min(tags)] if tags and min(tags) <= min(pairs, default=more) else None
+
+
+def _framing(old: Sensor, new: Sensor) -> tuple[int, int, int, int]:
+    """The values in a frame, before and now. Then the frames, before and now."""
+    if new.kind == "entities":
+        return old.shape[1], new.shape[1], 1, 1
     frames = _frames(new)
     width, before = max(new.shape[0] // frames, 1), _frames(old)
     if _is_unnamed(old) and old.shape[0] % width == 0:  # Only the stacking has changed.
         before = max(old.shape[0] // width, 1) if frames > 1 else 1
     elif _is_unnamed(old) and old.shape[0] % frames == 0:
         before = frames
-    size = old.shape[0] // before
-    frame, place = np.divmod(np.arange(new.shape[0]), width)
-    frame += before - frames
-    return np.where((frame >= 0) & (place < size), frame * size + place, NONE)
+    return old.shape[0] // before, new.shape[0] // frames, before, frames
 
 
-def assumptions(old: BehaviorSpec, new: BehaviorSpec) -> Iterator[str]:
+def assumptions(old: BehaviorSpec, new: BehaviorSpec, changes: Changes) -> Iterator[str]:
     """What the user should check, since only they know how the game has changed."""
     sources = match_sensors(old.sensors, new.sensors)
     had_entities = any(sensor.kind == "entities" for sensor in old.sensors)
@@ -79,9 +121,8 @@ def assumptions(old: BehaviorSpec, new: BehaviorSpec) -> Iterator[str]:
             effect = "changes what attention sees" if shares else "starts with zero weight"
             yield f"{now} is new, and {effect}"
         elif (was := old.sensors[sources[index]]).shape != now.shape:
-            change = "added" if now.shape[-1] >= was.shape[-1] else "removed"
-            frames = " of each stacked frame" if _frames(now) > 1 else ""
-            yield f"{now} is {was}, with values {change} at the end{frames}"
+            if now.name not in changes:
+                yield f"{now} is {was}, {_guess_in_words(was, now)}"
         elif was.name != now.name and (changed or not _is_unnamed(was)):
             yield f"{now} is {was} under another name"
     for index, was in enumerate(old.sensors):
@@ -92,6 +133,19 @@ def assumptions(old: BehaviorSpec, new: BehaviorSpec) -> Iterator[str]:
             f"the actions were {old.actions}, and changed only at their ends. A new value starts "
             "near 0, a new choice is unlikely, and a new branch takes its first choice"
         )
+
+
+def _guess_in_words(old: Sensor, new: Sensor) -> str:
+    size, width, _, frames = _framing(old, new)
+    if size == width:
+        return "with another number of frames or entities"
+    change = "added" if width > size else "removed"
+    if rays := _rays_with_other_tags(new, *sorted((size, width))):
+        guess = f"with tags {change} after the others, in each of {rays} rays"
+    else:
+        guess = f"with values {change} at the end{' of each stacked frame' if frames > 1 else ''}"
+    places = ",".join(map(str, _guess(new, size, width)))
+    return f'{guess}. If they are elsewhere, correct this: "init_changes.{new.name}=[{places}]"'
 
 
 def _stem(sensor: Sensor) -> str:

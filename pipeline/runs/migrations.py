@@ -46,7 +46,21 @@ def _from_format_2(checkpoint: State) -> State:
             learner = checkpoint["trainer"]["behaviors"][name]["learner"]
             if not actor and "actor" in learner:  # Such a learner acted for itself.
                 actor["actor"] = learner["actor"]
-    return checkpoint | {"settings": migrate_settings(checkpoint["settings"]), "callbacks": {}}
+    settings = migrate_settings(checkpoint["settings"])
+    game = checkpoint["collector"] and checkpoint["collector"]["game"]
+    if game and not settings["env"]["share_policy"]:
+        _merge_own_actions(game, len(checkpoint["policies"]))
+    return checkpoint | {"settings": settings, "callbacks": {}}
+
+
+def _merge_own_actions(game: State, policies: int) -> None:
+    """A built-in game had a behaviour for each agent, where a wrapper now parts its one."""
+    numbers = game["env"]["alive"].nonzero()[1] % policies
+    by_number = {int(name.rpartition("_")[2]): own for name, own in game["actions"].items()}
+    place = numbers.argsort(kind="stable").argsort()
+    parts = zip(*(by_number[number] for number in sorted(by_number)), strict=True)
+    behavior = next(iter(game["actions"])).rpartition("_")[0]
+    game["actions"] = {behavior: [np.concatenate(each)[place] for each in parts]}
 
 
 def _from_format_1(checkpoint: State) -> State:

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError, StoppedError
+from pipeline.errors import PipelineError, PreemptedError, StoppedError
 from pipeline.runs import description
 from pipeline.runs.folder import CONFIG, LOG, SUMMARY, locked, read_summary, update_summary
 from pipeline.runs.journal import Event, Journal
 from pipeline.runs.provenance import provenance
 from pipeline.settings.nested import flattened
 from pipeline.system.files import safe_name, write_yaml
+from pipeline.system.secrets import hidden
 
 log = logging.getLogger(__name__)
 
@@ -141,8 +142,12 @@ def open_run(
         try:
             yield run
         except BaseException as error:
-            status = "KILLED" if isinstance(error, KeyboardInterrupt | StoppedError) else "FAILED"
-            problem = str(error) if isinstance(error, PipelineError) else repr(error)
+            stopped = isinstance(error, KeyboardInterrupt | StoppedError | PreemptedError)
+            status = "KILLED" if stopped else "FAILED"
+            problem = hidden(
+                str(error) if stopped or isinstance(error, PipelineError) else repr(error)
+            )
+            problem = problem or repr(error)
             raise
         finally:
             # The disk may be what failed.
@@ -181,10 +186,15 @@ def held_log() -> Iterator[list[logging.LogRecord]]:
         logger.removeHandler(handler)
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return hidden(super().format(record))
+
+
 @contextlib.contextmanager
 def _logging_to(path: Path) -> Iterator[logging.Handler]:
     handler, logger = logging.FileHandler(path, encoding="utf-8"), logging.getLogger("pipeline")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger.addHandler(handler)
     try:
         yield handler

@@ -10,13 +10,12 @@ from itertools import zip_longest
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.nets.encoders import Body, Encoder, EntityEncoder
 from pipeline.nets.policy import Policy
-from pipeline.runs.game_changes import match_sensors, old_places
+from pipeline.runs.game_changes import Changes, match_sensors, old_places
 
 Weights = dict[str, Tensor]
 #: How far a new choice's logit starts below the others: it is 400 times less likely.
@@ -50,14 +49,18 @@ class _Columns:
 
 
 def load_weights(
-    network: nn.Module, offered: Weights, old: BehaviorSpec, new: BehaviorSpec
+    network: nn.Module,
+    offered: Weights,
+    old: BehaviorSpec,
+    new: BehaviorSpec,
+    changes: Changes | None = None,
 ) -> dict[str, bool]:
     """Load weights that were trained for `old` into a network for `new`.
 
     Returns, for each layer, whether it fitted once it was adapted. The others stay as they are.
     """
     own = {key: value.cpu() for key, value in network.state_dict().items()}
-    adapter = _Adapter(offered, own, old.sensors, new.sensors)
+    adapter = _Adapter(offered, own, old.sensors, new.sensors, changes or {})
     for path, module in network.named_modules():
         for name, encoder in module.named_children():
             if isinstance(encoder, Encoder) and offered:
@@ -79,16 +82,22 @@ class _Adapter:
     """Makes `weights` for the `new` sensors from those `offered`. `own` are the network's now."""
 
     def __init__(
-        self, offered: Weights, own: Weights, old: Sequence[Sensor], new: Sequence[Sensor]
+        self,
+        offered: Weights,
+        own: Weights,
+        old: Sequence[Sensor],
+        new: Sequence[Sensor],
+        changes: Changes,
     ) -> None:
         self.offered, self.own, self.old, self.new = offered, own, old, new
+        self.changes = changes
         self.sources = match_sensors(old, new)
         self.weights = {k: value for k, value in offered.items() if not k.startswith("inputs.")}
         for index, source in self.sources.items():  # New values have no statistics yet.
             for name in ("mean", "std", "totals"):
                 key, values = f"inputs.parts.{index}.{name}", self._statistic(source, name)
                 if key in own and values is not None:
-                    places = old_places(old[source], new[index])
+                    places = old_places(old[source], new[index], changes)
                     self.weights[key] = values[..., places].where(
                         torch.tensor(places != NONE), own[key]
                     )
@@ -104,8 +113,8 @@ class _Adapter:
         self._move(f"{inside}entities.embeddings.", old_lists, encoder.lists)
         for place, index in enumerate(encoder.lists):
             if (key := f"{inside}entities.embeddings.{place}.weight") in self.weights:
-                more = self.new[index].shape[1] - self.weights[key].shape[1]
-                self.weights[key] = functional.pad(self.weights[key], (0, more))
+                places = old_places(self.old[self.sources[index]], self.new[index], self.changes)
+                self.weights[key] = self.weights[key][:, places] * torch.tensor(places != NONE)
 
         widths = {i: part.width for i, part in zip(encoder.others, encoder.parts, strict=True)}
         old_widths = {
@@ -164,7 +173,7 @@ class _Adapter:
             if source in starts:
                 places = np.arange(width)
                 if (width,) == self.new[index].shape and self.new[index].kind == "vector":
-                    places = old_places(self.old[source], self.new[index])
+                    places = old_places(self.old[source], self.new[index], self.changes)
                 mean, std = self._statistic(source, "mean"), self._statistic(source, "std")
                 # What was normalised and no longer is has that done by the layer itself.
                 if (

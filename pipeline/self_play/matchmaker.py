@@ -60,13 +60,16 @@ class Matchmaker(Stateful):
         for name, (step, _) in reports.items():
             known = self.players.get(name, step.slot[:0])
             self.players[name] = grown(known, required_length(step.slot))
+        if changes.walkovers:  # Their games are rated too, so their players are drawn now.
+            self._join(changes.walkovers, news)
+            self.draw()
+        for name, (step, _) in reports.items():
             learning[name] = self.players[name][step.slot] == LEARNER
         news.results += self._finish(changes.results)
         for side in (*changes.emptied, *changes.results):
             self.assigned.pop(side, None)
         if changes.joined:
-            news.members |= {(side % TEAMS, name) for name, _, side in changes.joined}
-            self._join(changes.joined)
+            self._join(changes.joined, news)
             for name, (step, _) in reports.items():  # A newcomer may have an ended agent's slot.
                 deciding = slice(step.ended, None)
                 learning[name][deciding] = self.players[name][step.slot[deciding]] == LEARNER
@@ -96,7 +99,8 @@ class Matchmaker(Stateful):
     def _in_play(self, arena: int) -> bool:
         return any(arena * TEAMS + team in self.assigned for team in self._teams)
 
-    def _join(self, newcomers: list[tuple[str, int, int]]) -> None:
+    def _join(self, newcomers: list[tuple[str, int, int]], news: LeagueNews) -> None:
+        news.members |= {(side % TEAMS, name) for name, _, side in newcomers}
         self._teams.update(side % TEAMS for _, _, side in newcomers)
         if self._team not in self._teams:
             self._team = min(self._teams)

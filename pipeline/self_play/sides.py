@@ -25,6 +25,7 @@ def sides_of(step: Step) -> Array:
 class Changes:
     """What one tick did to the sides, in this order. An agent is (behaviour, slot)."""
 
+    walkovers: list[tuple[str, int, int]] = field(default_factory=list)  # agent, side
     moved: list[tuple[str, int, int, int]] = field(default_factory=list)  # agent, from, to
     emptied: list[int] = field(default_factory=list)  # by moves, so with no result
     results: dict[int, float] = field(default_factory=dict)  # 1 won, 0.5 drawn, 0 lost
@@ -53,6 +54,8 @@ class Sides(Stateful):
                 agent = (name, int(slot[index]))
                 if info.age[index]:
                     changes.moved.append((*agent, int(known[agent[1]]), int(side[index])))
+                elif index < step.ended:
+                    changes.walkovers.append((*agent, int(side[index])))
                 else:
                     changes.joined.append((*agent, int(side[index])))
             for index in range(step.ended):
@@ -62,7 +65,7 @@ class Sides(Stateful):
             known[slot[: step.ended]] = NONE
             known[slot[step.ended :]] = side[step.ended :]
 
-        for *_, to in changes.moved:
+        for to in [each[2] for each in changes.walkovers] + [each[3] for each in changes.moved]:
             self.living[to] = self.living.get(to, 0) + 1
         for _, _, left, _ in changes.moved:
             if self._leave(left, 1):

@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 from pipeline.errors import PipelineError, choices
 from pipeline.settings.defaults import conf_file
 from pipeline.settings.nested import Block, Place, merged
+from pipeline.system import secrets
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -91,6 +92,12 @@ class Settings(BaseModel):
     def plain(self) -> Block:
         """As JSON or YAML would hold it. `parse` reads it back."""
         return self.model_dump(mode="json", serialize_as_any=True)
+
+    def revealed(self) -> Self:
+        """With the values of its secrets. That is for the part that it builds, and never kept."""
+        plain = self.plain()
+        shown = secrets.revealed(plain)
+        return self if shown == plain else self.parse(shown)
 
     def why_unread(self, key: str) -> str | None:
         """If the other settings leave nothing to read this dotted key: why, and the remedy."""

@@ -1,15 +1,15 @@
 """Settings that name the class or function that they are for."""
 
 import inspect
-import pkgutil
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
 from pipeline.errors import PipelineError
 from pipeline.settings.base import Fixed, Settings, invalid
+from pipeline.settings.names import checked_maker, locate
 
 #: Runs store the short names, so the code that they stand for can move.
 BUILT_IN = {
@@ -32,17 +32,6 @@ BUILT_IN = {
     "vmas": "pipeline.envs.vmas.Vmas",
     "unity": "pipeline.envs.unity.worker.make",
 }
-
-
-def locate(name: str) -> Any:
-    """The object that a name such as `package.module.Class` or `package.module:function` means."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise PipelineError(
-            f"cannot import '{name}' ({error}). Check the name, and that its package is "
-            "installed or in the working folder."
-        ) from None
 
 
 def locate_target(target: str) -> Any:
@@ -68,6 +57,9 @@ class Component(Settings):
     which subclass they are checked against.
     """
 
+    #: What the target makes: its description, and then the methods that it is known by.
+    makes: ClassVar[tuple[str, ...]]
+
     target: Fixed[str] = Field(alias="_target_")
 
     def build(self, *arguments: Any) -> Any:
@@ -84,7 +76,9 @@ def as_declared_by_target(base: type[C]) -> Callable[[Any], Any]:
         if not isinstance(given, Mapping) or "_target_" not in given:
             return given
         try:
-            target = locate_target(str(given["_target_"]))
+            target = locate_target(name := str(given["_target_"]))
+            if BUILT_IN.get(name, name) not in BUILT_IN.values():
+                checked_maker(name, target, *base.makes)
         except PipelineError as error:
             raise invalid("_target_", str(error)) from None
         function = (

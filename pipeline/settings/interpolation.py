@@ -1,5 +1,6 @@
 """Resolving `${...}` in plain settings, with a limit on how far they can multiply."""
 
+import os
 import re
 from typing import Any
 
@@ -7,24 +8,65 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.errors import PipelineError
+from pipeline.settings.defaults import conf_file
 from pipeline.settings.documents import MOST_BYTES
 from pipeline.settings.nested import Block, Place, value_at
+from pipeline.system import secrets
 
 _MOST_INTERPOLATIONS = 5_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{ *(?:oc\.select: *)?(\.*)([^${}:, ]+) *[,}]")
+_VARIABLE = re.compile(r"\$\{ *oc\.env: *\W{0,2}(\w+)")
+
+OmegaConf.register_new_resolver("secret", secrets.reference_to, replace=True)
 
 
 def resolved(values: Block, place: Place = ()) -> Any:
-    """The value at `place`, with its interpolations resolved."""
+    """The value at `place`, with its interpolations resolved, but for secrets."""
     value = value_at(values, place)
     if "${" not in str(value):
         return value
     _Expansion(values).add(place, value, ())
     try:
         node = OmegaConf.select(OmegaConf.create(values), ".".join(place))
-        return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        result = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
     except OmegaConfBaseException as error:
         raise PipelineError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    variables = list(filter(secrets.may_be_a_secret, set(_VARIABLE.findall(str(values)))))
+    variables.sort(key=lambda name: (-len(os.environ[name]), name))  # One may lie within another.
+    return _concealed(result, value, place, variables) if variables else result
+
+
+def _concealed(result: Any, written: Any, place: Place, variables: list[str]) -> Any:
+    """`result` with references in place of the values that `written` took from `variables`."""
+    if "${" not in str(written):
+        return result
+    if isinstance(result, dict | list):
+        parts = {}
+        for key in result if isinstance(result, dict) else range(len(result)):
+            inner = written if isinstance(written, str) else written[key]
+            parts[key] = _concealed(result[key], inner, (*place, str(key)), variables)
+        return parts if isinstance(result, dict) else list(parts.values())
+    for name in variables:
+        if not (isinstance(result, str) and os.environ[name] in result):
+            continue
+        is_named = secrets.is_named_as_a_secret(name)
+        if _is_for_the_users_code(place, is_named):
+            result = result.replace(os.environ[name], secrets.reference_to(name))
+        elif is_named and name in str(written) and place[0] in conf_file("config"):
+            raise PipelineError(
+                f"{'.'.join(place)}: runs show and store this setting, so it cannot hold {name}. "
+                "If that is no secret, give the variable another name."
+            )
+    return result
+
+
+def _is_for_the_users_code(place: Place, named_as_a_secret: bool) -> bool:
+    """There a reference can stand, since it is revealed as the game or the learner is built."""
+    if place[0] == "env":
+        return named_as_a_secret or place[1] not in ("id", "path", "name", "_target_")
+    if place[0] in ("algo", "behaviors") and "network" not in place:
+        return named_as_a_secret or any(part.endswith("kwargs") for part in place)
+    return False
 
 
 def escaped(value: Any) -> Any:

@@ -67,7 +67,19 @@ _ADDED: dict[int, dict[str, Block]] = {
         },
         "unity": {"critic_sensors": []},
     },
-    3: {"run": {"fork": None, "callbacks": None}},
+    3: {
+        "run": {"fork": None, "callbacks": None, "init_changes": {}},
+        "gym": {
+            "extra_copies": False,  # They opened more, which a game that exists once cannot bear.
+            "normalize_in_model": False,
+            "options": {},
+            "seed_every_episode": True,
+            "seed_limit": 2**31,
+        },
+        "unity": {"extra_copies": False},
+        "vmas": {"shared_reward": "none"},
+        "env": {"extra_copies": True},
+    },
 }
 
 #: The same for defaults: each key, with its value before that format and its default in it.
@@ -82,12 +94,18 @@ _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
         "gym": {"action_limit": (None, 5.0), "detect": (False, True)},
         "difficulty": {"aim": (0.6, 0.4), "window": (100, 25)},
     },
+    3: {
+        "gym": {"normalize_in_model": (False, True), "seed_every_episode": (True, False)},
+        "vmas": {"shared_reward": ("none", "auto")},
+        "evaluation": {"max_ticks": (10_000, 100_000)},
+    },
 }
 
 #: A kind of block is known by a key that only it has, since a user's subclass has its own target.
+#: Where two kinds add one key to a block, the first has its way.
 _KNOWN_BY = {
     "algo": {"ppo": "optimistic_critic", "sac": "reward_signal_steps_per_update"},
-    "env": {"env": "restarts", "gym": "shared_reward", "unity": "engine"},
+    "env": {"gym": "entities", "unity": "engine", "env": "restarts"},
 }
 
 
@@ -131,8 +149,11 @@ def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
         # A behaviour's block with no target holds only its differences from `algo`.
         if isinstance(block, dict) and "_target_" in block:
             yield from ((k, place, block) for k, key in _KNOWN_BY[group].items() if key in block)
-    if isinstance(block := value_at(values, ("curriculum", "auto")), dict):
-        yield "difficulty", ("curriculum", "auto"), block
+    if value_at(values, ("env", "_target_")) == "vmas":
+        yield "vmas", ("env",), values["env"]
+    for kind, place in (("difficulty", ("curriculum", "auto")), ("evaluation", ("evaluation",))):
+        if isinstance(block := value_at(values, place), dict):
+            yield kind, place, block
 
 
 def _renamed(value: Any) -> Any:

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from pipeline.errors import PipelineError, choices
 from pipeline.report.writing import ReportSettings
-from pipeline.runs import checkpoints
+from pipeline.runs import checkpoints, trust
 from pipeline.runs.description import short_name
 from pipeline.runs.folder import saved_config
 from pipeline.runs.run import Identity
@@ -31,11 +31,11 @@ from pipeline.training.settings import RunSettings, refuse_renaming
 
 Stage = Literal[
     "train", "steer", "evaluate", "export", "bots", "record", "tournament", "import",
-    "inspect", "report", "sync", "ui",
+    "inspect", "report", "sync", "ui", "runs", "prune",
 ]  # fmt: skip
 _NEEDING_A_RUN = ("steer", "evaluate", "export", "bots", "record", "import")
 #: These take only its place from a run that they are given, and not its settings.
-_OF_THE_STORE = ("report", "sync", "ui")
+_OF_THE_STORE = ("report", "sync", "ui", "runs", "prune")
 #: Those of a run's settings that an import takes from the command, and not from the old run.
 IMPORT_KEYS = ("output_dir", "experiment", "tracking", "device", "run_name")
 #: The keys that only some stages read.
@@ -45,6 +45,7 @@ _READ_BY = {
     "players": ("tournament",),
     "lesson": ("train", "steer"),
     "levels": ("bots",),
+    "delete": ("prune",),
     "episodes": ("evaluate", "record", "bots", "tournament"),
 }
 
@@ -55,6 +56,8 @@ class StageSettings(Settings):
     stage: Stage
     resume: str | None
     run: str | None
+    trust: bool
+    delete: bool
     episodes: Count
     lesson: dict[str, int | str]
     levels: dict[str, Share]
@@ -111,6 +114,9 @@ class Command:
             command = cls._amended(groups, overrides, named["fork"])
         if command.stage.stage == "train":
             classes_of(command.settings)
+        if command.stage.trust:
+            for source in (*command.settings.sources, *command.stage.players):
+                Sources.of(command.settings).trust(source)
         return command
 
     @classmethod
@@ -153,6 +159,9 @@ class Command:
         stage = StageSettings.of(groups, overrides)
         sources = Sources(_absolute(load(groups, overrides, only=["output_dir"])["output_dir"]))
         folder = sources.folder(str(fork or stage.resume or stage.run), bool(stage.resume))
+        if stage.trust:
+            trust.grant(folder)
+        trust.require(folder, "all")
         stored = _at_fork(sources, str(fork), folder) if fork else saved_config(folder)
         if "algo" not in stored:
             raise PipelineError(f"{folder} is not a training run. Name one that is.")
@@ -177,7 +186,7 @@ class Command:
     def identity(self, command: str) -> Identity:
         """A new run's name has the overrides that bear on learning: `ppo lr=0.01 dungeon`."""
         settings, name = self.settings, self.settings.name
-        unnamed = (*RunSettings.incidental, "env.id", "env.path", "evaluation", "fork")
+        unnamed = (*RunSettings.incidental, "env.id", "env.path", "evaluation", "fork", "trust")
         named = [o for o in self.overrides if not (o.is_hydras or within(o.key, unnamed))]
         named = [each for each in named if each.key not in ("algo", "env", "stage")]
         named.sort(key=lambda each: not within(each.key, ("algo", "seed")))

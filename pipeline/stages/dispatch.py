@@ -9,7 +9,7 @@ from pipeline.errors import PipelineError
 from pipeline.runs.folder import new_folder, run_folders
 from pipeline.runs.run import Identity
 from pipeline.settings.nested import within
-from pipeline.stages import inspection, trained, ui
+from pipeline.stages import inspection, storage, trained, ui
 from pipeline.stages.bots import export_bots
 from pipeline.stages.command import IMPORT_KEYS, Command
 from pipeline.stages.importing import import_run
@@ -51,6 +51,10 @@ def run_stage(command: Command, typed: str, callbacks: Sequence[Callback] = ()) 
         case "sync":
             folders = [folder, *run_folders(folder)] if folder else run_folders(settings.output_dir)
             sync(folders, settings.output_dir)
+        case "runs":
+            storage.list_runs(settings.output_dir, folder)
+        case "prune":
+            storage.prune(settings.output_dir, folder, stage.delete)
         case "report":
             report(settings, stage.report, stage.port, folder)
         case "tournament":

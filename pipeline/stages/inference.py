@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.curriculum.curriculum import Curriculum
 from pipeline.data.specs import BehaviorSpec
 from pipeline.envs.protocol import EnvContext
+from pipeline.envs.teams import Teams
 from pipeline.envs.workers import make_environment
 from pipeline.evaluation.evaluation import player_factory
 from pipeline.evaluation.matches import Match
@@ -49,10 +50,10 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
         return make_actor(Policy(spec, algo.network, "clip"), settings.seed, deterministic)
 
     assert settings.env is not None
-    env = make_environment(settings.env, EnvContext(settings.seed))
+    env = make_environment(settings.env, EnvContext(settings.seed, settings.curriculum.names))
     with Interrupts(), contextlib.closing(env):
         env.set_parameters(Curriculum(settings.curriculum, 0).target())
-        match, due = Match(env, 2**62, make_player), time.monotonic() + _PERIOD
+        match, due = Match(Teams(env), 2**62, make_player), time.monotonic() + _PERIOD
         for _ in match.ticks():
             if time.monotonic() > due:
                 due = time.monotonic() + _PERIOD

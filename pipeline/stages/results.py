@@ -2,15 +2,20 @@
 
 import itertools
 import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.data.seeds import derived_seed
+from pipeline.data.specs import BehaviorSpec
 from pipeline.envs.protocol import Animated, Renderable
+from pipeline.envs.teams import Teams
+from pipeline.envs.wrappers import find
 from pipeline.errors import StoppedError
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.evaluator import Evaluator
-from pipeline.evaluation.matches import Match, PlayerFactory
-from pipeline.nets.export import export
+from pipeline.evaluation.matches import Match, PlayerFactory, Scores
+from pipeline.nets.export import columns_of, export
 from pipeline.nets.policy import Policy
 from pipeline.report import pictures
 from pipeline.runs import checkpoints
@@ -22,9 +27,10 @@ log = logging.getLogger(__name__)
 _GIF_EPISODES, _GIF_FRAMES = 6, 200
 
 
-def publish(runner: Runner, evaluator: Evaluator) -> None:
+def publish(runner: Runner, evaluator: Evaluator, close_game: Callable[[], None]) -> None:
     run, trainer, settings = runner.run, runner.trainer, runner.settings
     summary: dict[str, object] = {}
+    animated = find(runner.rollout.env, Animated)
     if episodes := settings.evaluation.final_episodes:
         evaluation = evaluator.evaluate(episodes, "final evaluation")
         evaluator.record(evaluation, trainer.steps)
@@ -34,7 +40,9 @@ def publish(runner: Runner, evaluator: Evaluator) -> None:
         if settings.env is not None:
             kind = "" if evaluator.envs else " (the latest from training)"
             log.info("Score: %s%s", evaluation, kind)
+        explain_long_episodes(run, evaluation.scores)
         summary = {"eval_return": evaluation.score, "evaluation": evaluation.metrics()}
+    close_game()
     for behavior in trainer.behaviors.values():
         summary |= (results := behavior.learner.results())
         for name, value in results.items():
@@ -48,10 +56,27 @@ def publish(runner: Runner, evaluator: Evaluator) -> None:
     pictures.draw_learning_curve(run.folder, settings.name, curve := run.folder / "curve.png")
     run.artifact(curve)
     envs = evaluator.envs
-    if envs and settings.evaluation.gif and not envs.settings.copies_are_processes:
+    may_render = animated is None or animated.frames_per_second > 0
+    if envs and settings.evaluation.gif and may_render and not envs.settings.copies_are_processes:
         seed, gif = derived_seed(settings.seed, "gif"), run.folder / "agents.gif"
-        if record_gif(envs, evaluator.players(seed), seed, gif):
+        if record_gif(replace(envs, borrow=None), evaluator.players(seed), seed, gif):
             run.artifact(gif)
+
+
+def explain_long_episodes(run: Run, scores: Mapping[str, Scores]) -> None:
+    """Training cannot tell an episode that has no end from a long one, but an evaluation can."""
+    findings = run.findings
+    for finding in findings:
+        name = finding["message"].partition(": ")[0]
+        own = scores.get(name)
+        if finding["kind"] == "no_episode_end" and own and own.length and not own.cut_short:
+            finding["kind"] = "long_episodes"
+            finding["message"] = (
+                f"{name}: Episodes take up to {max(own.length):,} decisions, and training went on "
+                "for long before one ended. Raise max_steps, or lower env.num_envs."
+            )
+            log.warning("long_episodes, in place of no_episode_end. %s", finding["message"])
+            run.summarise(findings=findings)
 
 
 def publish_models(run: Run, final: bool = True, best: bool = True) -> None:
@@ -75,6 +100,8 @@ def _publish(run: Run, kind: str, weights: Path, folder: Path) -> None:
         title = kind if len(files) == 1 else f"{kind}-{name}"
         run.model(title, path, weights, checkpoint["steps"], checkpoint.get("score"))
         log.info("%s: %s", "Model" if kind == "model" else "Best model", path)
+    if kind == "model":
+        say_how_to_use(checkpoint)
 
 
 def export_all(
@@ -82,8 +109,24 @@ def export_all(
 ) -> dict[str, Path]:
     files = {name: folder / f"{safe_name(name)}{suffix}.onnx" for name in checkpoint["policies"]}
     for name, path in files.items():
-        export(Policy.from_checkpoint(checkpoint["policies"][name]), path)
+        saved = checkpoint["policies"][name]
+        export(Policy.from_checkpoint(saved), path, saved.get("examples"))
     return files
+
+
+def say_how_to_use(checkpoint: checkpoints.Checkpoint) -> None:
+    """What a game must know of these models, where that is not plain."""
+    for name, saved in checkpoint["policies"].items():
+        spec = BehaviorSpec.from_plain(saved["spec"])
+        if any(column.startswith("action.") for column in spec.actions.names):
+            for output, columns in columns_of(spec.actions).items():
+                log.info("%s: the columns of %s are %s.", name, output, ", ".join(columns))
+        if spec.wrappers:
+            log.warning(
+                "%s was trained behind wrappers that are not in its model. Wherever it plays, add "
+                "them in this order: %s.",
+                *(name, ", ".join(spec.wrappers)),
+            )
 
 
 def record_gif(envs: EvalEnvFactory, players: PlayerFactory, seed: int, path: Path) -> bool:
@@ -91,13 +134,14 @@ def record_gif(envs: EvalEnvFactory, players: PlayerFactory, seed: int, path: Pa
     frames = []
     try:
         with envs.open(seed, 1, render=True) as env:
-            if not isinstance(env, Renderable):
+            if (game := find(env, Renderable)) is None:
                 return False
-            for _ in itertools.islice(Match(env, _GIF_EPISODES, players).ticks(), _GIF_FRAMES):
-                if (frame := env.render()) is None:
+            match = Match(Teams(env), _GIF_EPISODES, players)
+            for _ in itertools.islice(match.ticks(), _GIF_FRAMES):
+                if (frame := game.render()) is None:
                     return False
                 frames.append(pictures.small(frame))
-            rate = env.frames_per_second if isinstance(env, Animated) else 20
+            rate = game.frames_per_second if isinstance(game, Animated) else 20
             pictures.save_gif(frames, path, rate)
     except StoppedError:
         raise

@@ -3,6 +3,7 @@
 Beyond it everything is one of our checkpoints, or a player.
 """
 
+import contextlib
 import logging
 import re
 from dataclasses import dataclass
@@ -14,11 +15,11 @@ from pipeline.errors import PipelineError
 from pipeline.fast.acting import make_actor
 from pipeline.mlagents import pt_files
 from pipeline.nets.players import OnnxPlayer, Player, RandomPlayer, ScriptedPlayer
-from pipeline.runs import checkpoints
+from pipeline.runs import checkpoints, trust
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.folder import is_run
 from pipeline.runs.sources import checkpoint_files, policy_in, read_run, split_source
-from pipeline.settings.components import locate
+from pipeline.settings.names import locate_maker
 from pipeline.system import shell
 from pipeline.tracking.lookup import find_run
 from pipeline.training.settings import RunSettings
@@ -61,9 +62,17 @@ class Sources:
                 pt_files.check_images(spec.for_policy, self.image_order)
             return pt_files.read(source, behavior, spec)
         if (file := Path(source).expanduser()).is_file():
+            for folder in file.absolute().parents[:2]:
+                trust.require(folder, "networks")
             return checkpoints.read(file)
         run, which = split_source(source)
-        return read_run(find_run(run, self.output_dir), which)
+        trust.require(folder := find_run(run, self.output_dir), "networks")
+        return read_run(folder, which)
+
+    def trust(self, source: str) -> None:
+        """From now on, this source may use the code that it names, even if it was fetched."""
+        with contextlib.suppress(PipelineError):  # Whatever reads it will explain.
+            trust.grant(self.folder(source))
 
     def player(
         self, source: str, behavior: str, spec: BehaviorSpec, seed: int, deterministic: bool = False
@@ -74,7 +83,7 @@ class Sources:
         if source.endswith(".onnx"):
             return OnnxPlayer(Path(source).expanduser(), spec)
         if re.fullmatch(r"[\w.]{2,}:[\w.]+", source):
-            return ScriptedPlayer(locate(source), spec)
+            return ScriptedPlayer(locate_maker(source, "a player"), spec)
         policy = policy_in(self.read(source, behavior, spec), behavior)
         if difference := spec.difference(policy.spec):
             raise PipelineError(f"{source} does not fit the behaviour '{behavior}': {difference}.")

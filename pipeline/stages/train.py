@@ -10,12 +10,14 @@ from typing import Any
 
 from pipeline.data.seeds import derived_seed
 from pipeline.demos.reading import behavior_of
+from pipeline.envs.building import global_generators_restored
 from pipeline.envs.offline import NoEnvironment
-from pipeline.envs.protocol import EnvContext, Environment
+from pipeline.envs.protocol import EnvContext, Environment, Reseedable
 from pipeline.envs.workers import make_environment
+from pipeline.envs.wrappers import find
 from pipeline.errors import PipelineError
 from pipeline.evaluation.evaluator import Evaluator, reaches_target
-from pipeline.runs import checkpoints, forks
+from pipeline.runs import checkpoints, forks, replays
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.folder import GAME_LOGS, new_folder, read_summary, unchanged_on_failure
 from pipeline.runs.run import Identity, held_log
@@ -48,8 +50,12 @@ def train(
     callbacks: Sequence[Callback] = (),
     how_to_resume: str | None = None,
     lessons: Lessons | None = None,
+    offline: bool = False,
 ) -> dict[str, Any]:
-    """Returns the run's summary. A `folder` that holds a checkpoint is resumed."""
+    """Returns the run's summary. A `folder` that holds a checkpoint is resumed.
+
+    With `offline`, the caller sends the journal to MLflow, whatever `tracking.mode` is.
+    """
     sources, evaluator = Sources.of(settings), Evaluator()
     callbacks = [
         *(Reporter(), History(), Findings(), evaluator),
@@ -67,16 +73,16 @@ def train(
                 checkpoint, parent = sources.read(settings.fork), sources.folder(settings.fork)
                 identity = replace(identity, origin=forks.origin_of(parent, checkpoint["steps"]))
             if checkpoint:
+                replays.attach(checkpoint, parent or folder)
                 rollout = _restored(settings, checkpoint, folder, lessons or {}, game)
             else:
                 rollout = _fresh(settings, folder, lessons or {}, game)
         settings = rollout.trainer.settings
+        tracking = settings.tracking.model_copy(update={"mode": "offline"} if offline else {})
 
         with (
             interrupts.deferred(),  # So that nothing cuts short the saving and the final status.
-            tracked_run(
-                folder, identity, settings.plain(), settings.output_dir, settings.tracking
-            ) as run,
+            tracked_run(folder, identity, settings.plain(), settings.output_dir, tracking) as run,
         ):
             run.add_to_log(said)
             log.info("Run folder: %s", folder)
@@ -90,11 +96,12 @@ def train(
             try:
                 with interrupts.at_once():
                     runner.train(save_first=parent is not None)
-                game.close()
+                if not evaluator.borrows:
+                    game.close()
                 publish_models(run, best=False)  # First, so that evaluation cannot cost the model.
                 published = True
                 with interrupts.at_once():
-                    publish(runner, evaluator)
+                    publish(runner, evaluator, game.close)
             except BaseException:
                 game.close()
                 if checkpoints.listed(folder):
@@ -123,7 +130,14 @@ def _fresh(
         sources.check(source)
     env = game.enter_context(contextlib.closing(_environment(settings, folder, 0)))
     if auto.is_pending(settings):
-        settings = _chosen(settings, env, folder)
+        with global_generators_restored():
+            settings = auto.settle(settings, env, sources)
+        # So that the chosen settings give the very same run. A build is too dear to start again.
+        if reseedable := find(env, Reseedable):
+            reseedable.reseed()
+        elif settings.env and not settings.env.copies_are_processes:
+            game.close()
+            env = game.enter_context(contextlib.closing(_environment(settings, folder, 0)))
     rollout = game.enter_context(contextlib.closing(_rollout(settings, env, folder)))
     rollout.add_new_behaviors()
     _go_to(lessons, rollout)
@@ -163,14 +177,6 @@ def _go_to(lessons: Lessons, rollout: Rollout) -> None:
     if lessons:
         rollout.go_to(rollout.trainer.curriculum.levels_of(lessons))
         log.info("It starts from %s.", "; ".join(rollout.trainer.lessons()))
-
-
-def _chosen(settings: RunSettings, env: Environment, folder: Path) -> RunSettings:
-    """A cheap game is tried in a copy, so that the chosen settings give the very same run."""
-    if settings.env and (settings.env.copies_are_processes or settings.env.obstacle_to_copies):
-        return auto.settle(settings, env, Sources.of(settings))
-    with contextlib.closing(_environment(settings, folder, 0)) as copy:
-        return auto.settle(settings, copy, Sources.of(settings))
 
 
 def _rollout(settings: RunSettings, env: Environment, folder: Path) -> Rollout:

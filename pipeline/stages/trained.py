@@ -8,13 +8,14 @@ from pipeline.data.arrays import Array
 from pipeline.data.seeds import derived_seed
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
+from pipeline.envs.teams import Teams
 from pipeline.evaluation import evaluator
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory, random_players
 from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.nets.policy import Policy
 from pipeline.runs.checkpoints import Checkpoint
-from pipeline.stages.results import export_all
+from pipeline.stages.results import export_all, say_how_to_use
 from pipeline.system.files import safe_name, write_json
 from pipeline.training import machine
 from pipeline.training.settings import RunSettings
@@ -63,6 +64,7 @@ def evaluate_run(
 def export_run(checkpoint: Checkpoint, folder: Path) -> None:
     for path in export_all(checkpoint, folder / "exports", f"-{checkpoint['steps']}").values():
         log.info("Model: %s", path)
+    say_how_to_use(checkpoint)
 
 
 def record(
@@ -80,7 +82,7 @@ def record(
                 writers[name] = stack.enter_context(writer)
             writers[name].add(step, age, actions, scored)
 
-        match = Match(env, episodes, players, endless=envs.settings.endless_groups, watcher=watch)
+        match = Match(Teams(env), episodes, players, None, envs.settings.endless_groups, watch)
         scores = match.play(envs.max_ticks)
     for name, writer in writers.items():
         returns = scores[name].score

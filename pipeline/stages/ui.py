@@ -28,13 +28,15 @@ def serve(output_dir: Path, experiment: str, port: int, run: Path | None = None)
         raise PipelineError(f"There is no store at {file}. Train first, or check output_dir.")
     # Runs may have been made offline or copied here. A server gets only those that are asked for.
     wanted = [run, *run_folders(run)] if run else []
-    behind = [
-        folder
-        for folder in dict.fromkeys(folders + wanted)
-        if mark_if_dead(folder)
-        or folder in wanted
-        or (file and Delivery(folder, uri, output_dir).is_behind())
-    ]
+    behind = []
+    for folder in dict.fromkeys(folders + wanted):
+        has_died = mark_if_dead(folder)
+        if folder in wanted:
+            behind.append(folder)
+        elif file or has_died:
+            delivery = Delivery(folder, uri, output_dir)
+            if delivery.is_wanted() and delivery.is_behind():
+                behind.append(folder)
     if behind:
         log.info("Bringing the store up to date.")
         sync(behind, output_dir, quietly=True)

@@ -24,6 +24,7 @@ from pipeline.stages.command import changes_to_a_run
 from pipeline.stages.train import train, try_resuming
 from pipeline.sweeps.pruning import Pruner, TrialPrunedError
 from pipeline.system.files import read_json, remove, write_json
+from pipeline.system.secrets import hidden
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Job:
     lessons: dict[str, int | str]  # that its runs start from
     tags: dict[str, str] = field(default_factory=dict)
     parent: dict[str, str] = field(default_factory=dict)  # the uid and the name of the sweep's run
+    offline: bool = False  # whether it leaves its journals for the sweep to send
     thresholds: list[tuple[int, float]] = field(default_factory=list)  # the score needed by a step
 
     @classmethod
@@ -170,7 +172,7 @@ def run_job(sweep: Path, key: str) -> None:
 def record_failure(job: Job, sweep: Path, problem: str) -> None:
     log.error("Job %s (%s) failed: %s", job.key, job.label, problem)
     if read_summary(sweep / job.key).get("status") != "FINISHED":  # Or its resume was refused.
-        update_summary(sweep / job.key, status="FAILED", error=problem)
+        update_summary(sweep / job.key, status="FAILED", error=hidden(problem))
 
 
 def _train(job: Job, sweep: Path) -> None:
@@ -182,7 +184,7 @@ def _train(job: Job, sweep: Path) -> None:
         identity = Identity(run.name, settings.experiment, run.command, job.parent, job.tags)
         callbacks = [Pruner(dict(job.thresholds))] if job.thresholds and run is job.runs[0] else []
         lessons = {} if checkpoints.listed(folder) else job.lessons
-        train(settings, identity, folder, callbacks, lessons=lessons)
+        train(settings, identity, folder, callbacks, lessons=lessons, offline=job.offline)
     if len(job.runs) > 1 and not job.pruned_at(sweep):
         summary = {"status": "FINISHED", "eval_return": job.score(sweep)}
         write_json(sweep / job.key / SUMMARY, summary)

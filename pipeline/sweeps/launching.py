@@ -3,7 +3,9 @@
 import copy
 import logging
 import os
+import re
 import shutil
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, StoppedError
 from pipeline.settings.interpolation import escaped
 from pipeline.settings.nested import value_at
 from pipeline.sweeps.jobs import Job, record_failure, run_job
@@ -69,8 +71,11 @@ def is_local(config: DictConfig) -> bool:
 class Launcher:
     """The one that `config`, with Hydra's own part in it, names."""
 
-    def __init__(self, config: DictConfig, sweep: Path, parent: dict[str, str]) -> None:
+    def __init__(
+        self, config: DictConfig, sweep: Path, parent: dict[str, str], offline: bool
+    ) -> None:
         self._config, self._sweep, self._parent = copy.deepcopy(config), sweep, parent
+        self._offline = offline
         with open_dict(self._config):
             self._config.hydra.sweep.dir = escaped(str(sweep))
             self._config.hydra.runtime.cwd = escaped(os.getcwd())
@@ -88,12 +93,18 @@ class Launcher:
         """Returns once each of them is done, or has failed."""
         sweep = self._sweep
         for job in jobs:
-            job.parent = self._parent
+            job.parent, job.offline = self._parent, self._offline
             job.write(sweep)
             remove(job.running_mark(sweep))
+        earlier = self._slurm_jobs()
         try:
             for result in self._launcher.launch([[job.key] for job in jobs], 0):
                 _ = result.return_value  # It raises what went wrong outside a job's training.
+        except (KeyboardInterrupt, StoppedError):
+            if queued := sorted(self._slurm_jobs() - earlier):
+                log.info("Cancelling Slurm's job %s.", ", ".join(queued))
+                subprocess.run(["scancel", *queued], check=False)
+            raise
         except Exception as error:  # Each launcher has its own for a process that has died.
             cut_short = [job for job in jobs if job.running_mark(sweep).exists()]
             if not cut_short:
@@ -107,3 +118,15 @@ class Launcher:
                 self.launch([job])
             if rest := [job for job in jobs if job not in cut_short and not job.is_done(sweep)]:
                 self.launch(rest)
+
+    def _slurm_jobs(self) -> set[str]:
+        """The ids of those that were submitted, by the files that submitit keeps for them.
+
+        A task of an array is ARRAY_INDEX, and the array's own id stands for all its tasks.
+        """
+        launcher = self._config.hydra.launcher
+        if "slurm" not in launcher._target_.lower():
+            return set()
+        folder = Path(launcher.submitit_folder.partition("%")[0])
+        names = (path.name for path in folder.rglob("*_submitted.pkl"))
+        return {match[0] for name in names if (match := re.match(r"\d+", name))}

@@ -19,8 +19,8 @@ from pipeline.errors import PipelineError
 from pipeline.mlagents.trainer_file import TrainerFile
 from pipeline.runs.run import Run
 from pipeline.settings.base import Count, Settings
-from pipeline.settings.components import locate
 from pipeline.settings.load import load
+from pipeline.settings.names import locate_maker
 from pipeline.settings.overrides import Override
 from pipeline.sweeps import winner
 from pipeline.sweeps.jobs import JOBS, Job
@@ -189,7 +189,7 @@ class Search:
         seed = arguments.pop("seed", None)
         seed = random.randrange(2**31) if seed is None else seed
         try:
-            sampler = locate(arguments.pop("_target_"))
+            sampler = locate_maker(arguments.pop("_target_"), "a sampler", "sample_independent")
             return sampler(seed=derived_seed(seed, number), **arguments)
         except (TypeError, ValueError) as error:
             raise PipelineError(f"hydra.sweeper.sampler: {error}") from None

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from pipeline.errors import PipelineError, StoppedError
 from pipeline.mlagents.trainer_file import TrainerFile
+from pipeline.runs import trust
 from pipeline.runs.folder import LOG, is_run, new_folder, read_summary, saved_config
 from pipeline.runs.journal import first_start
 from pipeline.runs.run import Identity, Run
@@ -35,6 +36,7 @@ from pipeline.system import shell
 from pipeline.system.interrupts import SweepInterrupts
 from pipeline.tracking.live import tracked_run
 from pipeline.tracking.lookup import home_of
+from pipeline.tracking.store import store_file, store_uri
 from pipeline.training.settings import RunSettings, refuse_renaming
 
 log = logging.getLogger(__name__)
@@ -80,11 +82,14 @@ def is_asked_for(groups: Groups, overrides: Sequence[Override]) -> bool:
 def to_resume(groups: Groups, overrides: Sequence[Override]) -> Path | None:
     """The folder that `resume` names, if it is a sweep's."""
     # The other overrides may make sense only on top of the sweep's own.
-    own = [each for each in overrides if each.key in ("resume", "output_dir")]
+    own = [each for each in overrides if each.key in ("resume", "output_dir", "trust")]
     if not any(each.key == "resume" and each.value for each in own):
         return None
-    named = load(groups, own, only=("resume", "output_dir"))
+    named = load(groups, own, only=("resume", "output_dir", "trust"))
     folder = Sources(Path(str(named["output_dir"]))).folder(named["resume"], whole_run=True)
+    if named["trust"] is True:
+        trust.grant(folder)
+    trust.require(folder, "all")
     return folder if "sweep" in saved_config(folder) else None
 
 
@@ -112,7 +117,7 @@ def resume(folder: Path, overrides: Sequence[Override], config_dir: str | None, 
     record = _record_in(folder)
     before = _stored_plan(folder, config_dir)
     groups = before.groups
-    changes = [groups.expanded(each) for each in overrides if each.key != "resume"]
+    changes = [groups.expanded(each) for each in overrides if each.key not in ("resume", "trust")]
     new = _new_in(changes, before)
     _check_resume(new, record["search"])
     home = _home(folder, groups, new)
@@ -251,7 +256,9 @@ def _run(proposer: Proposer, folder: Path | None, typed: str, uid: str | None = 
         proposer.plan = replace(plan, groups=Groups(plan.groups.config_dir, folder / _SNAPSHOT))
         for job in proposer.jobs.values():
             job.write(folder)
-        launcher = Launcher(config, folder, {"uid": identity.uid, "name": identity.name})
+        # SQLite's locks cannot be relied on across machines, so there only this process writes.
+        offline = not is_local(config) and bool(store_file(store_uri(settings.output_dir)))
+        launcher = Launcher(config, folder, {"uid": identity.uid, "name": identity.name}, offline)
         try:
             with SweepInterrupts(folder, LOG), launcher:
                 while jobs := proposer.propose(folder):

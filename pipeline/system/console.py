@@ -5,12 +5,14 @@ import errno
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console
 
 from pipeline.errors import CancelledError, PipelineError, StoppedError
+from pipeline.system.secrets import hidden
 
 log = logging.getLogger(__name__)
 _STYLES = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
@@ -71,7 +73,7 @@ class _Handler(logging.Handler):
             console.is_terminal and _errors.is_terminal
         )
         stream = _errors if apart else console
-        stream.print(printable(prefix + self.format(record)), style=style, soft_wrap=True)
+        stream.print(printable(prefix + hidden(self.format(record))), style=style, soft_wrap=True)
 
 
 def show_log(level: int = logging.INFO) -> None:
@@ -82,8 +84,13 @@ def show_log(level: int = logging.INFO) -> None:
         logger.addHandler(_Handler())
 
 
+def _print_traceback(_kind: object, error: BaseException, _trace: object) -> None:
+    sys.stderr.write(hidden("".join(traceback.format_exception(error))))
+
+
 def exit_code(command: Callable[[], None], if_cancelled: int = 130) -> int:
     """Run a command. A fault that the user can mend gives one message, and no traceback."""
+    sys.excepthook = _print_traceback
     try:
         # A game's own print() must not fail either.
         with contextlib.redirect_stdout(sys.stdout and _Output(sys.stdout)):

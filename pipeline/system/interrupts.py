@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import psutil
 
-from pipeline.errors import CancelledError, PipelineError, StoppedError
+from pipeline.errors import CancelledError, PipelineError, PreemptedError, StoppedError
 from pipeline.system import windows
 
 #: How long a signal waits for the tick to end, before it breaks into a game that may have hung.
@@ -132,7 +132,10 @@ class Interrupts:
             kind = CancelledError if number == signal.SIGINT else StoppedError
             raise kind(f"Stopped by {signal.Signals(number).name}.")
         self._launcher_acted = True
-        self._earlier[number](number, None)
+        try:
+            self._earlier[number](number, None)
+        except SystemExit as error:
+            raise PreemptedError(error.code) from None
 
 
 class SweepInterrupts(Interrupts):

@@ -22,7 +22,14 @@ from pipeline.runs.folder import (
 from pipeline.runs.journal import Event
 from pipeline.system.files import write_json
 from pipeline.tracking.relocation import bypass_proxy
-from pipeline.tracking.store import DELIVERED, artifact_root, connect, creation_lock, store_file
+from pipeline.tracking.store import (
+    DELIVERED,
+    artifact_root,
+    connect,
+    creation_lock,
+    store_file,
+    without_password,
+)
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -54,7 +61,8 @@ class Delivery:
 
         self._writer, self._lock = Writer(self._client), FileLock(folder / "upload.lock")
         self._cursor: dict[str, Any] = {}
-        self._name = f"{zlib.crc32(f'{platform.node()} {uri}'.encode()):08x} {folder.resolve()}"
+        where = f"{platform.node()} {uri if store_file(uri) else without_password(uri)}"
+        self._name = f"{zlib.crc32(where.encode()):08x} {folder.resolve()}"
 
     def catch_up(self) -> bool:
         """Send all that is in the journal now. After an error, call it again.
@@ -64,6 +72,12 @@ class Delivery:
         if wanted := self.send_records():
             self.send_files()
         return wanted
+
+    def is_wanted(self) -> bool:
+        """Whether it may be sent unasked. A server gets no run that it does not have already."""
+        if store_file(self._uri):
+            return True
+        return bool(self._writer.find_run(read_cursor(self._folder).get("run_id")))
 
     def is_behind(self) -> bool:
         """Whether the store lacks the run, or the journal has changed since it was last sent."""
@@ -188,13 +202,13 @@ class Delivery:
             experiment = cursor.get("experiment_id") or writer.find_or_create_experiment(
                 event["experiment"], artifact_root(self._uri, self._output_dir)
             )
-            if file := store_file(self._uri):
-                bypass_proxy(file, self._client.get_experiment(experiment).artifact_location)
             parent = event["parent"] and writer.find_or_create_run(
                 experiment, event["parent"], time
             )
             run_id = cursor.get("run_id") or self._own_run(experiment, event)
             writer.log_start(run_id, event, parent)
+            if (file := store_file(self._uri)) and "run_id" not in cursor:
+                bypass_proxy(file, self._client.get_run(run_id).info.artifact_uri)
         cursor |= {"run_id": run_id, "experiment_id": experiment, "running": True}
 
     def _own_run(self, experiment: str, event: Event) -> str:

@@ -65,6 +65,20 @@ def read_runs(
     if (file := store_file(uri)) and not file.exists():
         raise PipelineError(f"There is no store at {file}. Train first, or run stage=sync.")
     client = connect(uri, output_dir)
+    from mlflow.exceptions import MlflowException
+
+    server = without_password(uri) if uri.startswith("http") else f"http://127.0.0.1:{port}"
+    try:
+        runs = sorted(_find(client, experiment, only), key=lambda run: run.info.start_time)
+        # A sweep's parent and a tournament have the tag `stage`.
+        return [_read(client, r, metric, server) for r in runs if "stage" not in r.data.tags]
+    except MlflowException as error:
+        raise PipelineError(
+            f"Cannot read the runs from MLflow: {error}\nNothing is lost. Try stage=report later."
+        ) from None
+
+
+def _find(client: "MlflowClient", experiment: str, only: Sequence[str] | None) -> list["Run"]:
     if only is not None:
         runs = _runs_with_ids(client, only)
     elif found := client.get_experiment_by_name(experiment):
@@ -74,10 +88,7 @@ def read_runs(
     else:
         names = [each.name for each in client.search_experiments()]
         raise PipelineError(f"experiment: there is no '{experiment}'. {choices(experiment, names)}")
-    runs.sort(key=lambda run: run.info.start_time)
-    server = without_password(uri) if uri.startswith("http") else f"http://127.0.0.1:{port}"
-    # A sweep's parent and a tournament have the tag `stage`.
-    return [_read(client, r, metric, server) for r in runs if "stage" not in r.data.tags]
+    return runs
 
 
 def _runs_with_ids(client: "MlflowClient", ids: Sequence[str]) -> list["Run"]:

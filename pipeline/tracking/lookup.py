@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from pipeline.errors import PipelineError
+from pipeline.runs import trust
 from pipeline.runs.folder import (
     CONFIG,
     CURSOR,
@@ -19,7 +20,7 @@ from pipeline.runs.folder import (
     run_folders,
     saved_config,
 )
-from pipeline.runs.journal import Journal, checksum
+from pipeline.runs.journal import JOURNAL, Journal, checksum
 from pipeline.system.files import write_json
 from pipeline.tracking.store import DELIVERED, STORE, UID, connect, store_file, store_uri
 
@@ -70,8 +71,11 @@ def _download(run_id: str, output_dir: Path) -> Path:
             client.download_artifacts(run_id, "", scratch)
             if UID not in run.data.tags or not Path(scratch, CONFIG).exists():
                 raise PipelineError(missing % "it has no config.yaml")
+            Path(scratch, JOURNAL).unlink(missing_ok=True)
+            if not file:
+                trust.withhold(Path(scratch))
             folder = new_folder(output_dir, run.info.run_name)
-            for path in Path(scratch).iterdir():
+            for path in sorted(Path(scratch).iterdir(), key=lambda p: p.name != trust.UNTRUSTED):
                 shutil.move(path, folder)
     except (MlflowException, OSError) as error:
         raise PipelineError(missing % error) from None

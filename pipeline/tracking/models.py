@@ -17,7 +17,8 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
 from pipeline.runs.journal import Event, read, safe_key
-from pipeline.tracking.store import LONGEST_VALUE
+from pipeline.tracking.relocation import bypass_proxy
+from pipeline.tracking.store import LONGEST_VALUE, store_file
 
 _LOGGED_AT, _CONTENTS = "pipeline.logged_at", "pipeline.contents"
 
@@ -28,7 +29,12 @@ def log_model(client: MlflowClient, run_id: str, folder: Path, event: Event) -> 
         return
     run, name, step = client.get_run(run_id), event["name"], event["step"]
     tags = {_LOGGED_AT: str(event["time"]), _CONTENTS: f"{step}-{zlib.crc32(path.read_bytes())}"}
-    found = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run_id}'")
+    try:
+        found = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run_id}'")
+    except MlflowException as error:
+        if error.get_http_status_code() not in (404, 501):
+            raise
+        return  # A service with no logged models, as Azure ML's. The run's artifacts have the file.
     namesakes = [model for model in found if model.name == name]
     logged = next((model for model in namesakes if model.tags.items() & tags.items()), None)
     if logged is None:
@@ -37,6 +43,8 @@ def log_model(client: MlflowClient, run_id: str, folder: Path, event: Event) -> 
         settings = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in latest.items()}
         logged = client.create_logged_model(run.info.experiment_id, name, run_id, tags, settings)
     if logged.status != "READY":
+        if file := store_file(client.tracking_uri):
+            bypass_proxy(file, logged.artifact_location)
         _upload(client, run_id, logged.model_id, path, folder / event["weights"])
     values = {"Score": event.get("score"), "Step": step}
     metrics = [

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from pipeline.tracking.relocation import ARTIFACTS, follow_move
+from pipeline.tracking.upgrades import upgrade
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -48,11 +49,13 @@ def store_file(uri: str) -> Path | None:
 
 def is_server(uri: str) -> bool:
     """Whether the store is a service, with a UI and a place for artifacts of its own."""
-    return uri.startswith("databricks") or ("://" in uri and not uri.startswith(_DATABASES))
+    return uri.startswith(("databricks", "arn:")) or (
+        "://" in uri and not uri.startswith(_DATABASES)
+    )
 
 
 def without_password(uri: str) -> str:
-    return re.sub(r"(?<=://).*@", "", uri).rstrip("/")
+    return re.sub(r"(?<=://).*@|\?.*", "", uri).rstrip("/")
 
 
 def artifact_root(uri: str, output_dir: Path) -> str | None:
@@ -88,6 +91,8 @@ def connect(uri: str, output_dir: Path) -> "MlflowClient":
     with creation_lock(uri, output_dir):
         if (file := store_file(uri)) and not file.exists():
             _create(file)
+        elif file:
+            upgrade(file, is_ours=file == (output_dir / STORE).absolute())
         client = mlflow.MlflowClient(uri)
         if file:
             follow_move(file)

@@ -20,6 +20,7 @@ from pipeline.runs.folder import (
     run_folders,
 )
 from pipeline.system.processes import collect_garbage_seldom
+from pipeline.system.secrets import hidden
 from pipeline.tracking.delivery import Delivery
 
 _PERIOD, _FILE_RETRY_PERIOD = 2.0, 60.0
@@ -61,7 +62,7 @@ def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: floa
             send()
         except Exception as error:  # Whatever it is, the journal keeps, and it may pass.
             if repr(error) != last_error:
-                traceback.print_exc()
+                sys.stderr.write(hidden(traceback.format_exc()))
             last_error, tries_left = repr(error), tries_left - last_round
             if tries_left:
                 time.sleep(_PERIOD / 2)
@@ -76,8 +77,8 @@ def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: floa
 def _close_dead_runs(uri: str, output_dir: Path) -> None:
     for folder in run_folders(output_dir):
         with contextlib.suppress(Exception):  # Another run's trouble is not this one's.
-            if mark_if_dead(folder):
-                Delivery(folder, uri, output_dir).catch_up()
+            if mark_if_dead(folder) and (delivery := Delivery(folder, uri, output_dir)).is_wanted():
+                delivery.catch_up()
 
 
 def _main() -> None:

@@ -6,9 +6,10 @@ from pipeline.algos.recording import RecordingActor
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import StepInfo
 from pipeline.data.state import Stateful
-from pipeline.data.step import Actions, Step
+from pipeline.data.step import WALKOVER, Actions, Step
 from pipeline.envs.protocol import Environment, Resumable, Tick
 from pipeline.envs.teams import Teams
+from pipeline.envs.wrappers import find, innermost_actions
 from pipeline.nets.players import act_by_player
 from pipeline.self_play.matchmaker import Matchmaker
 from pipeline.self_play.opponents import LEARNER
@@ -24,7 +25,7 @@ class TrainingCollector(Collector, Stateful):
     def __init__(self, env: Environment, may_team: TeamRule) -> None:
         settings = may_team.settings.env
         endless = settings.endless_groups if settings else None
-        super().__init__(env, Teams(env, settings, may_team), endless)
+        super().__init__(Teams(env, settings, may_team), endless)
         self.actors: dict[str, RecordingActor] = {}
         self.matchmaker = Matchmaker()
         self.finished: set[str] = set()  # behaviours that still play, but no longer learn
@@ -71,23 +72,27 @@ class TrainingCollector(Collector, Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         game = None
-        if self.actions is not None and isinstance(self.env, Resumable):
-            actions = {name: [a.continuous, a.discrete] for name, a in self.actions.items()}
-            game = {"env": self.env.state_dict(), "actions": actions}
+        if self.actions is not None and (env := find(self.teams, Resumable)):
+            given = innermost_actions(self.teams, self.actions)
+            actions = {name: [a.continuous, a.discrete] for name, a in given.items()}
+            game = {"env": env.state_dict(), "actions": actions}
         return super().state_dict() | {"game": game}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With no saved game, episodes begin again."""
         super().load_state_dict(state)
-        if (game := state["game"]) and isinstance(self.env, Resumable):
-            self.env.load_state_dict(game["env"])
+        if (game := state["game"]) and (env := find(self.teams, Resumable)):
+            env.load_state_dict(game["env"])
             self.actions = {name: Actions(*parts) for name, parts in game["actions"].items()}
 
 
 def _rows_to_store(actor: RecordingActor, observed: Observed) -> tuple[Step, StepInfo] | None:
-    step, info = observed.step, observed.info
-    if observed.learning is not None:
-        own = observed.learning.nonzero()[0]
+    step, info, wanted = observed.step, observed.info, observed.learning
+    if step.ended and WALKOVER in step.status[: step.ended].tolist():
+        played = step.status != WALKOVER
+        wanted = played if wanted is None else wanted & played
+    if wanted is not None:
+        own = wanted.nonzero()[0]
         if not len(own):
             return None
         step, info = step[own], info.among(own)

@@ -159,7 +159,7 @@ def with_choice(settings: RunSettings, choice: Block, rollout: str) -> RunSettin
 
 def _probe(settings: RunSettings, env: Environment) -> Probe:
     env.set_parameters(Curriculum(settings.curriculum, 0).parameters())
-    collector = Collector(env, Teams(env))
+    collector = Collector(Teams(env))
     shared = bool(settings.env and settings.env.groups_span_behaviors)
     groups: dict[tuple[str, int], tuple[str, int]] = {}  # of the living agents
     grouped, decisions, ticks = False, 0, 0

@@ -13,9 +13,11 @@ from pipeline.data.episodes import Episodes
 from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
+from pipeline.data.step import Step
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.fast.acting import make_actor
 from pipeline.findings.evidence import Evidence
+from pipeline.nets.model_check import Examples
 from pipeline.nets.policy import Policy
 from pipeline.nets.teams import policies_of
 from pipeline.self_play.opponents import OpponentPool
@@ -24,6 +26,7 @@ from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 _ENOUGH_EPISODES = 32
+_EXAMPLES, _EXAMPLE_BYTES, _ROWS_FOR_EXAMPLES = 32, 2**17, 1024
 _OWN = "Member/"  # Marks what a team gathers for one of its members.
 
 
@@ -53,6 +56,8 @@ class Behavior(Stateful):
         self.recent_phases: deque[int] = deque(maxlen=kept)  # and their curriculum tags
         self.grouped, self.endless = False, bool(settings.env and settings.env.endless_groups)
         self.evidence = Evidence(spec, learner, settings.algo_for(next(iter(self.members))))
+        self.ended = 0  # episodes, since it started or resumed
+        self.has_just_ended = False  # an episode, at its latest report
         self.updated = False  # since the run started or resumed
         self._cancelled = 0  # episodes in a row whose members' rewards added up to nothing
 
@@ -62,6 +67,24 @@ class Behavior(Stateful):
         recording = self.learner.recording_actor(actor)
         self.evidence.credits_groups = isinstance(recording, GroupRecordingActor)
         return recording
+
+    def examples(self) -> dict[str, Examples]:
+        """By member, some of its latest observations, to check its exported model on."""
+        table, spec, examples = self.learner.table, self.spec, {}
+        most = int(np.clip(_EXAMPLE_BYTES // table.row_bytes(spec), 1, _EXAMPLES))
+        rows = table.latest(_ROWS_FOR_EXAMPLES)
+        by_member = rows_by_member([table.obs[0][rows]]) if isinstance(spec, TeamSpec) else None
+        for index, own in by_member or [(0, np.arange(len(rows)))]:
+            own = rows[own[:: -max(len(own) // most, 1)][:most]]
+            seen = Step.of(own, [values[own] for values in table.obs], mask=table["mask"][own])
+            if isinstance(spec, TeamSpec):
+                seen = spec.unpad(index, seen)
+            name = list(self.members)[index]
+            mask = np.zeros((len(own), 0), bool) if seen.mask is None else seen.mask
+            if len(own):
+                obs = list(seen.obs[: len(self.policies[name].spec.sensors)])
+                examples[name] = Examples(obs=obs, mask=mask)
+        return examples
 
     def receive(self, observed: Observed) -> Episodes | None:
         """Store the learner's new rows. Returns the episodes of its agents that ended."""
@@ -76,6 +99,8 @@ class Behavior(Stateful):
                 " Self-play cannot rate a game that never ends." if self.opponents else "",
             )
         self.endless = observed.endless
+        self.has_just_ended = observed.info.finished is not None
+        self.ended += len(observed.info.finished or ())
         rows = None
         if observed.stored is not None:
             rows = self.learner.table.add(*observed.stored)

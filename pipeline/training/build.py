@@ -13,7 +13,7 @@ from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import TeamSpec, members_of
 from pipeline.errors import PipelineError
-from pipeline.nets.export import to_onnx
+from pipeline.nets.export import checked_model, to_onnx
 from pipeline.nets.players import Player
 from pipeline.nets.teams import player_for, policies_of
 from pipeline.runs.sources import SourceReader
@@ -58,13 +58,14 @@ class Builder:
         )
         self._actor_seed, target = context.new_seed(), locate_target(self._algo.target)
         is_learner = isinstance(target, type) and issubclass(target, Learner)
-        learner: Learner = (target.build if is_learner else target)(self._algo, context)
+        learner: Learner = (target.build if is_learner else target)(self._algo.revealed(), context)
         for member, policy in policies_of(self._name, learner.policy).items():
             if member not in algos:
                 raise PipelineError(
                     f"{self._algo.target} must use context.new_policy to train a team."
                 )
-            to_onnx(policy)  # Better to fail now than after a night of training.
+            # Better to fail now than after a night of training.
+            (checked_model if policy.settings.encoders else to_onnx)(policy)
         return learner
 
     def load_weights(self, learner: Learner, but_for: Collection[str]) -> None:
@@ -78,7 +79,8 @@ class Builder:
             if going_on and own:
                 log.warning("%s goes on from its own weights, not from %s.", member, own)
             checkpoint = self._sources.read(source, member, policy.spec)
-            warm_start(learner, self._name, member, checkpoint, source, bool(going_on))
+            changes = self._settings.init_changes
+            warm_start(learner, self._name, member, checkpoint, source, bool(going_on), changes)
             if going_on:
                 self._elo = checkpoint["trainer"]["behaviors"].get(self._name, {}).get("elo")
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from pipeline.data.state import Stateful
 from pipeline.errors import PipelineError
 from pipeline.runs.run import Run
-from pipeline.settings.components import locate
+from pipeline.settings.names import locate
 from pipeline.training.rollout import Rollout
 from pipeline.training.settings import RunSettings
 from pipeline.training.trainer import Trainer

@@ -10,7 +10,7 @@ from pipeline.curriculum.curriculum import UNCOUNTED
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import EpisodeTracker, StepInfo
 from pipeline.data.step import Actions, Step
-from pipeline.envs.protocol import Environment, Statistic, Tick
+from pipeline.envs.protocol import Statistic, Tick
 from pipeline.envs.teams import Teams
 from pipeline.self_play.league import LeagueNews
 
@@ -39,6 +39,7 @@ class Experience:
     lost: dict[str, Array | None]
     statistics: list[Statistic]
     ticks: int
+    rounded: tuple[str, ...] = ()  # the parameters that the game takes as whole numbers
     league: LeagueNews = field(default_factory=LeagueNews)
 
 
@@ -48,8 +49,8 @@ class Collector:
     A tick is `advance`, `observe` and then `act`. Without `act`, the next tick is a reset.
     """
 
-    def __init__(self, env: Environment, teams: Teams, endless: bool | None = None) -> None:
-        self.env, self.teams, self._endless = env, teams, endless
+    def __init__(self, teams: Teams, endless: bool | None = None) -> None:
+        self.teams, self._endless = teams, endless
         self.trackers: dict[str, EpisodeTracker] = {}
         self.actions: Mapping[str, Actions] | None = None  # None: the next tick is a reset
         self.was_reset = False  # in the latest tick
@@ -57,17 +58,12 @@ class Collector:
     def advance(self) -> Tick:
         """Wait for the game. Nothing of the tick is taken in yet, so a fault undoes nothing."""
         actions, self.actions = self.actions, None  # If the step fails, its episodes are gone.
-        tick = None if actions is None else self.env.step(actions)
-        # A team that forms in mid-game must begin its episodes afresh.
-        self.was_reset = tick is None or self.teams.form(tick, reset=False)
-        if tick is None or self.was_reset:
-            tick = self.env.reset()
-            self.teams.form(tick, reset=True)
-        tick = self.teams.join(tick)
+        tick = self.teams.reset() if actions is None else self.teams.step(actions)
+        self.was_reset = actions is None or tick.was_reset
         tick.steps = {name: step for name, step in tick.steps.items() if len(step)}
         if not tick.checked:
             for name, step in tick.steps.items():
-                step.check(self.env.specs[name], f"Behaviour '{name}'")
+                step.check(self.teams.specs[name], f"Behaviour '{name}'")
         return tick
 
     def observe(self, tick: Tick, tag: int = 0) -> Experience:
@@ -82,16 +78,15 @@ class Collector:
             tags = tag if behind is None else np.where(np.isin(step.arena, behind), UNCOUNTED, tag)
             tracker = self.tracker(name)
             behaviors[name] = Observed(step, tracker.record(step, tags), tags, tracker.endless)
-        return Experience(behaviors, lost, tick.statistics, tick.ticks)
+        return Experience(behaviors, lost, tick.statistics, tick.ticks, tick.rounded)
 
     def act(self, experience: Experience, decide: Callable[[str, Observed], Actions]) -> None:
         """`decide` answers for those of a behaviour's agents that have not ended."""
-        actions = {
+        self.actions = {
             name: decide(name, observed)
             for name, observed in experience.behaviors.items()
             if len(observed.step) > observed.step.ended
         }
-        self.actions = self.teams.split(actions)
 
     def tracker(self, name: str) -> EpisodeTracker:
         if name not in self.trackers:

@@ -45,6 +45,9 @@ class Overlap(Asynchronous):
         while self._thread.is_alive() and self._answers.qsize() < len(self.links[0].offered):
             self._thread.join(0.002)
 
+    def _start_afresh(self) -> None:
+        self._changes, self._resets = self._changes + 1, self._resets + 1
+
     def close(self) -> None:
         if self._collector is not None and self._thread.is_alive():
             self._collector.stopping.set()

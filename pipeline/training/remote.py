@@ -162,7 +162,7 @@ class RemoteCollector:
         collector.finished = request.finished
         self._follow_league(request.standings)
         if request.parameters is not None:
-            collector.env.set_parameters(request.parameters)
+            collector.teams.set_parameters(request.parameters)
         if request.reset:
             collector.actions = self._waiting = None
 
@@ -186,6 +186,6 @@ class RemoteCollector:
         self._weights[name] = [each.detach().numpy() for each in weights_of(policy)]
 
     def _new_specs(self) -> tuple[dict[str, BehaviorSpec], dict[str, BehaviorSpec]] | None:
-        both = (self._collector.env.specs, self._collector.teams.specs)
+        both = (self._collector.teams.env.specs, self._collector.teams.specs)
         known = both[0].keys() == self._told[0] and both[1].keys() == self._told[1]
         return None if known else (dict(both[0]), dict(both[1]))

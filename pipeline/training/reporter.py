@@ -76,6 +76,8 @@ def _warn_about_absent_behaviors(trainer: Trainer) -> None:
         for name in set(settings.env.critic_sensor_names) - sensors:
             hint = choices(name, sensors)
             log.warning("env.critic_sensors: no sensor '%s' has appeared. %s", name, hint)
+    for name in settings.init_changes.keys() - sensors:
+        log.warning("init_changes: no sensor '%s' has appeared. %s", name, choices(name, sensors))
     for key, name in named.items():
         if name not in found:
             log.warning("%s: no behaviour '%s' has appeared. %s", key, name, choices(name, found))

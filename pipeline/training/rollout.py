@@ -1,7 +1,9 @@
 """How playing and learning take turns."""
 
+import contextlib
 import copy
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 
 from pipeline.data.teams import TeamSpec, spec_from_plain
 from pipeline.envs.protocol import ChecksParameters, Environment
+from pipeline.envs.wrappers import find
 from pipeline.errors import PipelineError
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.training.actors import TrainingCollector
@@ -26,10 +29,10 @@ class Rollout:
         self.trainer, self.env = trainer, env
         #: False while the trainer takes in a tick and learns from it, when the state is half made.
         self.consistent = True
-        if isinstance(env, ChecksParameters):
+        if checker := find(env, ChecksParameters):
             for key, parameters in trainer.curriculum.lesson_parameters():
                 try:
-                    env.check_parameters(parameters)
+                    checker.check_parameters(parameters)
                 except PipelineError as error:
                     raise PipelineError(f"{key}: {error}") from None
 
@@ -51,6 +54,16 @@ class Rollout:
 
     def wait(self) -> None:
         """Returns once no game is stepping in this process."""
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Environment]:
+        """Its environment, for an evaluation. The running episodes are dropped."""
+        self.wait()
+        self._start_afresh()
+        yield self.env
+
+    def _start_afresh(self) -> None:
+        """Have the next tick in this process's environment be a reset, at the present lesson."""
 
     def close(self) -> None:
         """Stop the collectors. The environment is its maker's to close."""
@@ -175,6 +188,9 @@ class Lockstep(Rollout):
     def go_to(self, levels: dict[str, int]) -> None:
         super().go_to(levels)
         self.env.set_parameters(self.trainer.curriculum.parameters())
+
+    def _start_afresh(self) -> None:
+        self.collector.actions = None
 
     def _collector_state(self) -> dict[str, Any]:
         return self.collector.state_dict()

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.algos.replay import ReplayBuffer
 from pipeline.data.metrics import SCORE
 from pipeline.data.state import Stateful
 from pipeline.errors import NotFiniteError, PipelineError, StoppedError
-from pipeline.runs import checkpoints
+from pipeline.runs import checkpoints, replays
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.folder import LATEST
 from pipeline.runs.run import Run
@@ -183,7 +184,16 @@ class Runner(Stateful):
             "callbacks": self._callback_states(),
             "settings": self.settings.plain(),
         }
-        checkpoints.write(path, self.rollout.checkpoint() | rest)
+        checkpoint = self.rollout.checkpoint() | rest
+        tables = {name: behavior.learner.table for name, behavior in trainer.behaviors.items()}
+        sizes = {
+            name: len(table) * table.row_bytes(table.spec)
+            for name, table in tables.items()
+            if isinstance(table, ReplayBuffer)
+        }
+        replays.detach(checkpoint, folder, sizes)
+        checkpoints.write(path, checkpoint)
+        replays.prune(folder, trainer.steps, keep_all=not self.settings.keep_checkpoints)
         checkpoints.prune(folder, trainer.steps, self.settings.keep_checkpoints)
         self.run.artifact(path, LATEST)
         self.run.summarise(

@@ -47,11 +47,12 @@ class RunSettings(Settings):
     incidental: ClassVar = (
         *("run_name", "experiment", "output_dir", "tracking", "device", "threads", "summary_freq"),
         *("checkpoint_interval", "checkpoint_minutes", "keep_checkpoints", "evaluation.gif"),
-        *("ray.address", "ray.cpus"),
+        *("ray.address", "ray.cpus", "env.extra_copies"),
     )
     #: Keys that say which task is scored. A report does not compare raw scores across tasks.
     task_keys: ClassVar = (
         *("env.id", "env.path", "env.name", "env.kwargs", "env.args", "curriculum.parameters"),
+        "env.options",
         *("env.groups", "env.shared_reward"),  # A score adds up a group's rewards.
     )
 
@@ -64,6 +65,7 @@ class RunSettings(Settings):
     keep_checkpoints: Natural
     fork: str | None
     init_from: Initial[str | None]
+    init_changes: Initial[dict[str, tuple[Natural, ...]]]
     continue_from: str | None
     demos: str | None
     experiment: Annotated[str, Field(min_length=1, max_length=250)]
@@ -165,6 +167,8 @@ class RunSettings(Settings):
             return "lockstep has no lag. Leave it out, or set rollout."
         if key == "max_lag" and all(algo.off_policy for algo in self.algos):
             return f"only on-policy learners read this, and {self.algos[0].name} is not one."
+        if within(key, ["init_changes"]) and not self.sources:
+            return "only a run that starts from another's weights reads this. Add init_from."
         if key == "max_steps" and self.max_ticks:
             return "the budget is max_ticks. Change that, or add max_ticks=null."
         if within(key, ["env.difficulty"]) and not self.curriculum.auto:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pipeline.data.teams import TeamSpec
 from pipeline.envs.protocol import ChecksParameters
+from pipeline.envs.wrappers import find
 from pipeline.errors import PipelineError, choices
 from pipeline.runs.run import Run
 from pipeline.settings.amend import amend
@@ -130,8 +131,8 @@ def _check(rollout: Rollout, settings: RunSettings) -> None:
                 f"curriculum.parameters.{name}: the run did not begin with this parameter. "
                 f"{choices(name, known)} To add it, stop the run and resume it."
             )
-    if isinstance(rollout.env, ChecksParameters):
-        rollout.env.check_parameters(settings.curriculum.parameters)
+    if checker := find(rollout.env, ChecksParameters):
+        checker.check_parameters(settings.curriculum.parameters)
     for behavior in trainer.behaviors.values():
         if isinstance(behavior.spec, TeamSpec) and settings.obstacle_to_team(behavior.spec.names):
             raise PipelineError(f"{behavior.name} is one team. Give its members the same value.")

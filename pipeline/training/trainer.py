@@ -97,6 +97,9 @@ class Trainer(Stateful):
     def policies(self) -> Checkpoint:
         """A checkpoint that can be played, but not resumed."""
         policies = {name: policy.to_checkpoint() for name, policy in self.live_policies.items()}
+        for behavior in self.behaviors.values():
+            for name, examples in behavior.examples().items():
+                policies[name]["examples"] = examples
         recent = [list(b.recent)[-_RECENT_EPISODES:] for b in self.behaviors.values() if b.recent]
         return {
             "steps": self.steps,
@@ -113,6 +116,7 @@ class Trainer(Stateful):
         environment's parameters change, and whether it must be reset.
         """
         curriculum, phase = self.curriculum, self.curriculum.phase
+        curriculum.rounded = experience.rounded
         learning = {name: b for name, b in self.behaviors.items() if not b.learner.finished}
         for name, slots in experience.lost.items():
             self.behaviors[name].learner.table.abandon(slots)

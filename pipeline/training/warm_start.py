@@ -14,7 +14,7 @@ from pipeline.data.teams import members_of, spec_from_plain
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.nets.teams import policies_of
 from pipeline.runs.checkpoints import Checkpoint
-from pipeline.runs.game_changes import assumptions
+from pipeline.runs.game_changes import Changes, assumptions
 from pipeline.runs.sources import matching
 from pipeline.runs.transfer import load_weights
 
@@ -22,7 +22,13 @@ log = logging.getLogger(__name__)
 
 
 def warm_start(
-    learner: Learner, team: str, behavior: str, checkpoint: Checkpoint, source: str, going_on: bool
+    learner: Learner,
+    team: str,
+    behavior: str,
+    checkpoint: Checkpoint,
+    source: str,
+    going_on: bool,
+    changes: Changes,
 ) -> None:
     """Load one behaviour's policy, and say what was loaded. `team` is its learner's name.
 
@@ -46,7 +52,7 @@ def warm_start(
         scale = CLIP if policy.squash == "clip" else 1 / CLIP
         weights |= {key: scale * value for key, value in weights.items() if key.startswith("mean.")}
     its_spec = BehaviorSpec.from_plain(old["spec"])
-    layers = {"policy": load_weights(policy, weights, its_spec, policy.spec)}
+    layers = {"policy": load_weights(policy, weights, its_spec, policy.spec, changes)}
     old_spec = spec_from_plain(checkpoint["specs"][trained_as]) if saved else its_spec
     alike = members_of(behavior, old_spec).keys() == policies.keys()  # Or their critic is no use.
     if isinstance(learner, SAC) and "critics" in saved:
@@ -54,7 +60,7 @@ def warm_start(
     for part, network in learner.networks().items():
         if part != "policy" and behavior == next(iter(policies)):
             offered = saved.get(part, {}) if alike else {}
-            layers[part] = load_weights(network, offered, old_spec, learner.table.spec)
+            layers[part] = load_weights(network, offered, old_spec, learner.table.spec, changes)
 
     loaded, fresh = (_listed(layers, wanted) for wanted in (True, False))
     if going_on:
@@ -65,10 +71,11 @@ def warm_start(
         else:
             fresh.append("the optimiser")
     lines = [f"loaded: {', '.join(loaded) or 'nothing'}", f"fresh: {', '.join(fresh) or 'nothing'}"]
-    lines += [f"assumed: {each}" for each in assumptions(its_spec, policy.spec)]
     for each in saved.get("inexact", ()):
         lines.append(f"not exact: {each}. If that costs it, clone it (docs/switching.md)")
     log.info("%s from %s\n  %s", behavior, source, "\n  ".join(lines))
+    for each in assumptions(its_spec, policy.spec, changes):
+        log.warning("%s, assumed: %s.", behavior, each)
     _warn_about_other_settings(policy, old["network"], f"{behavior}: network setting", source)
 
 

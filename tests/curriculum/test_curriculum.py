@@ -102,11 +102,11 @@ def test_evaluation_is_at_the_target_difficulty():
 
 def test_parameters_reach_third_party_environments():
     made = advance(trainer("algo=ppo env=gym env.id=CartPole-v1 curriculum=cartpole"), 32)
-    assert {game.env.unwrapped.length for game in made.env._games} == {1.0}
+    assert {arena.copy.game.env.unwrapped.length for arena in made.env._arenas} == {1.0}
     line = "curriculum.parameters.bonus={sampler_type:uniform,min_value:3,max_value:4}"
     made = trainer(f"env=gym env.id=third_party:Counting-v0 env.statistics=[bonus] {line}")
     assert advance(made, 600).metrics.report()["bonus"] == pytest.approx(3.5, abs=0.1)
-    assert len({game.env.unwrapped.bonus for game in made.env._games}) == 16
+    assert len({arena.copy.game.env.unwrapped.bonus for arena in made.env._arenas}) == 16
     line = "env=pettingzoo env.id=mpe2.simple_spread_v4 curriculum.parameters.max_cycles=4"
     assert (
         advance(trainer(line), 400)

@@ -10,11 +10,10 @@ import psutil
 import pytest
 
 import third_party
-from helpers import SMALL, advance, environment, learner_of, recent_score, toy, trainer
+from helpers import SMALL, advance, environment, learner_of, recent_score, settings, toy, trainer
 from pipeline.data.episodes import EpisodeTracker
 from pipeline.data.step import TERMINATED, TRUNCATED, Actions
 from pipeline.data.table import Table
-from pipeline.envs.gym.spaces import Spaces
 from pipeline.envs.gym.vector import GymVector
 from pipeline.errors import PipelineError
 from pipeline.nets.players import RandomPlayer
@@ -53,8 +52,7 @@ def test_every_autoreset_mode_stores_the_same_transitions(mode):
         env = environment(GYM + "third_party:Counting-v0 env.num_envs=3")
     else:
         vector = gymnasium.vector.SyncVectorEnv([third_party.Counting] * 3, autoreset_mode=mode)
-        spaces = Spaces(vector.single_observation_space, vector.single_action_space)
-        env = GymVector(vector, spaces, "Counting", 0)
+        env = GymVector(vector, settings(GYM + "Counting-v0").env, "Counting", 0)
     wanted = []
     for episode in range(6):
         length, ending = 2 + episode % 3, TERMINATED if episode % 2 else TRUNCATED
@@ -75,8 +73,9 @@ def test_a_final_observation_keeps_its_own_mask(mode):
             return *super().step(action)[:4], {"action_mask": np.array([0, 1])}
 
     vector = gymnasium.vector.SyncVectorEnv([Masked] * 3, autoreset_mode=mode)
-    spaces = Spaces(vector.single_observation_space, vector.single_action_space)
-    table = collect(GymVector(vector, spaces, "Counting", 0), 20)["Counting"]
+    table = collect(GymVector(vector, settings(GYM + "Counting-v0").env, "Counting", 0), 20)[
+        "Counting"
+    ]
     assert np.count_nonzero(table["status"]) > 3
     assert (table["mask"] == np.eye(2, dtype=bool)[table["age"].clip(max=1)]).all()
 
@@ -201,7 +200,7 @@ def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
         made.tick()
         behavior.metrics.report()
         blocks.append(sys.getallocatedblocks())
-    assert sum(game.env.joined for game in made.env._games) > 100_000
+    assert sum(arena.copy.game.env.joined for arena in made.env._arenas) > 100_000
     assert (
         len(made.collector.trackers["unit"].slots["age"]) <= 800
         and len(behavior.learner.table) < 8000

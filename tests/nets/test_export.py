@@ -101,6 +101,9 @@ def check_as_unity_does(path, spec, memory):
     result = dict(zip([o.name for o in graph.output], session.run(None, zeros), strict=True))
     assert result.keys() == constants.keys() | variable.keys()
     stored = {each.name for each in graph.initializer}
+    # Barracuda reads such a weight as zeros. The exporter writes one for any two that are equal.
+    copies = {node.output[0] for node in graph.node if node.op_type == "Identity"}
+    assert not [n for n in graph.node if n.op_type in ("Gemm", "Conv") and copies & {*n.input[1:]}]
     for name, value in constants.items():
         (node,) = [node for node in graph.node if name in node.output]
         assert node.op_type == "Identity" and node.input[0] in stored

@@ -338,7 +338,7 @@ def test_init_from_loads_what_fits_and_lists_it(said):
     assert result.eval_return > 0.9 and result.steps == 64
     train(SMALL + toy("Hybrid") + f"algo=ppo max_steps=16 init_from={source}")
     assert "loaded: policy\n  fresh: critic\n" in said.text  # The best model has no critic.
-    assert "fresh: nothing\n  assumed: the actions were discrete [2]" in said.text
+    assert "fresh: nothing" in said.text and "assumed: the actions were discrete [2]" in said.text
     assert "Make them agree" not in said.text
     train(SMALL + toy("Echo") + f"algo.network.normalize=false max_steps=16 init_from={source}")
     assert "normalize is False, but True" in said.text

@@ -8,6 +8,7 @@ import torch
 
 from helpers import settings
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.errors import PipelineError
 from pipeline.nets.critics import CounterfactualCritic
 from pipeline.nets.policy import Policy
 from pipeline.nets.q_critics import QCritics
@@ -118,11 +119,11 @@ def test_new_actions_start_unlikely(squash):
 def test_what_was_assumed_is_said():
     before = BehaviorSpec((BODY, RAYS, EYE), ACTIONS)
     after = BehaviorSpec((replace(RAYS, name="lidar"), Sensor("map", (9,)), WIDER), ActionSpec(3))
-    said = list(assumptions(before, after))
+    said = list(assumptions(before, after, {}))
     endings = [
         "under another name",
         "starts with zero weight",
-        "added at the end",
+        'init_changes.VectorSensor_size5=[3,4]"',
         "needed it is lost",
         "its first choice",
     ]
@@ -133,4 +134,32 @@ def test_sensors_with_no_names_keep_their_order_and_a_stack_its_newest_frame():
     old = [Sensor("obs_0", (8,)), Sensor("obs_1", (10,))]
     assert match_sensors(old, [Sensor("a", (10,)), Sensor("b", (10,))]) == {0: 0, 1: 1}
     stacked = Sensor("StackingSensor_size2_VectorSensor_size8", (16,))
-    assert old_places(old[0], stacked).tolist() == [-1] * 8 + list(range(8))
+    assert old_places(old[0], stacked, {}).tolist() == [-1] * 8 + list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "changes", "gained"),
+    [
+        ("RayPerceptionSensor", (12, 15), None, [2, 7, 12]),  # A third tag, in three rays.
+        ("RayPerceptionSensor", (21, 27), None, range(21, 27)),  # Two more rays, with one tag.
+        ("RayPerceptionSensor", (12, 15), [0, 5, 10], [0, 5, 10]),
+        ("StackingSensor_size2_RayPerceptionSensor", (18, 24), None, [1, 5, 9, 13, 17, 21]),
+        ("Array", (12, 15), None, [12, 13, 14]),
+    ],
+)
+def test_a_ray_sensors_layout_is_known_and_a_guess_can_be_corrected(name, sizes, changes, gained):
+    before, after = (BehaviorSpec((Sensor(name, (size,)),), ACTIONS) for size in sizes)
+    changes = {name: changes} if changes else {}
+    source, policy = trained(Policy, before, network(), "clip"), Policy(after, network(), "clip")
+    load_weights(policy, source.state_dict(), before, after, changes)
+    seen = torch.rand(16, sizes[1])
+    wanted = source.step([seen[:, np.delete(np.arange(sizes[1]), gained)]], None)[0]
+    torch.testing.assert_close(policy.step([seen], None)[0], wanted)
+    assert len(list(assumptions(before, after, changes))) == (not changes)
+
+
+def test_a_removed_tag_and_a_correction_that_cannot_be():
+    three, two = Sensor("FrontRays", (15,)), Sensor("FrontRays", (12,))
+    assert old_places(three, two, {}).tolist() == [0, 1, 3, 4, 5, 6, 8, 9, 10, 11, 13, 14]
+    with pytest.raises(PipelineError, match="init_changes.FrontRays: .* give 3 different places"):
+        old_places(two, three, {"FrontRays": [1, 2]})

@@ -44,7 +44,7 @@ def scored_by_rate(monkeypatch):
     """In place of training, a run scores its learning rate. Returns the folders that ran."""
     folders = []
 
-    def train(settings, identity, folder, callbacks, lessons):
+    def train(settings, identity, folder, callbacks, lessons, offline):
         folders.append(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(journal.Journal(folder)) as events:

@@ -256,10 +256,12 @@ def test_a_job_that_is_warned_of_pre_emption_saves_before_its_launcher_acts():
 
     earlier = signal.signal(signal.SIGUSR2, requeue)
     try:
-        with pytest.raises(SystemExit, match="1"):
+        with pytest.raises(SystemExit) as exit:
             train(toy("Faulty") + "env.kwargs={tick:5,fault:preempt}")
     finally:
         signal.signal(signal.SIGUSR2, earlier)
+    assert exit.value.code == 1
+    assert read_json(next(Path().glob("outputs/*/summary.json")))["status"] == "KILLED"
     assert list(checkpoints.listed(next(Path("outputs").iterdir()))) == [80]
     assert "Slurm" in Groups().compose([Override("launcher", "slurm")]).hydra.launcher._target_
 

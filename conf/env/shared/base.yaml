@@ -1,7 +1,8 @@
 # What every environment has.
 num_envs: 16 # copies of the game
 num_workers: 0 # processes to share the copies among; 0 keeps them in the trainer's
-separate_evaluation: true # evaluate on copies of its own; otherwise score the training episodes
+separate_evaluation: true # evaluate on episodes of its own; otherwise score the training episodes
+extra_copies: false # true lets evaluation open more copies; otherwise it borrows training's
 endless_groups: null # true: members end one at a time, and the group never does; null: detect it
 global_state: false # critics and mixers also see state() or info["state"]; no policy does
 agent_id: false # each agent also sees which one of its behaviour it is, one-hot

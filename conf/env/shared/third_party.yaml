@@ -17,4 +17,8 @@ action_limit: 5.0 # how far an action with no bound may go; null gives it a rang
 # Recognise images of floats, stacks of frames, grids of codes, and a team with one reward. With
 # false, only bytes are images.
 detect: true
+normalize_in_model: true # the model does the work of a NormalizeObservation wrapper
+options: {} # for the game's reset(); a lesson can set any that is named here
+seed_every_episode: false # true gives each reset a new seed, and not only the first
+seed_limit: 2147483648 # the seeds that the game gets are below this
 statistics: [] # keys of an episode's last `info` to log, which can also end lessons

@@ -1,7 +1,6 @@
 """What the built-in games share: episodes, parameters, reports and a canvas."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvContext, EnvSettings, Statistic, Tick, agent_id_sensor
+from pipeline.envs.protocol import EnvContext, EnvSettings, Seat, Statistic, Tick
 from pipeline.errors import PipelineError, choices
 
 #: Stay, right, left, down, up.
@@ -32,18 +31,15 @@ class VectorGame(Stateful):
     spec: ClassVar[BehaviorSpec]
     teams: ClassVar[tuple[int, ...]]  # the team of each seat; each team is one group
     limits: ClassVar[dict[str, tuple[float, float]]]  # the range of each parameter
+    rounded: ClassVar[tuple[str, ...]] = ()  # those that it takes as whole numbers
 
     def __init__(self, settings: EnvSettings, context: EnvContext) -> None:
-        teams, spec = np.array(self.teams), self.spec
-        #: Each seat's number within its team.
+        teams = np.array(self.teams)
+        #: Each seat's number within its team. The teams share a policy for each number.
         self._numbers = np.tril(teams == teams[:, None], -1).sum(axis=1)
-        size = int(self._numbers.max()) + 1
-        self._ids = np.eye(size, dtype=np.float32)[self._numbers] if settings.agent_id else None
-        if settings.agent_id:
-            spec = replace(spec, sensors=(*spec.sensors, agent_id_sensor(size)))
-        own = [f"{self.behavior}_{number}" for number in range(size)]
-        self.specs = dict.fromkeys([self.behavior] if settings.share_policy else own, spec)
-        self.teammates = [list(self.specs)]
+        names = [f"{self.behavior}_{number}" for number in range(self._numbers.max() + 1)]
+        self.seats = [Seat(self.behavior, name, 0) for name in names]
+        self.specs = {self.behavior: self.spec}
         self.rng = np.random.default_rng(context.seed)
         self.count = count = settings.num_envs
         self.alive = np.zeros((count, len(self.teams)), bool)
@@ -90,7 +86,7 @@ class VectorGame(Stateful):
     def reset(self) -> Tick:
         arenas = np.arange(self.count)
         self._restart(arenas)
-        return Tick(self._by_behavior(self._report(arenas, self.alive)), 0)
+        return Tick({self.behavior: self._report(arenas, self.alive)}, 0, rounded=self.rounded)
 
     def step(self, actions: Mapping[str, Actions]) -> Tick:
         was_alive, spec = self.alive.copy(), self.spec.actions
@@ -98,14 +94,11 @@ class VectorGame(Stateful):
             np.zeros((*was_alive.shape, spec.continuous), np.float32),
             np.zeros((*was_alive.shape, len(spec.branches)), np.int64),
         )
-        for number, name in enumerate(self.specs):
-            if name in actions:
-                own = len(self.specs) == 1 or self._numbers == number
-                seated[was_alive & own] = actions[name]
+        seated[was_alive] = actions[self.behavior]
         self.clock += 1
         reward, terminated, timed_out = self.advance(seated)
 
-        tick = Tick({}, self.count)
+        tick = Tick({}, self.count, rounded=self.rounded)
         over = terminated | timed_out | ~self.alive.any(axis=1)
         ended = was_alive & (~self.alive | over[:, None])
         steps = []
@@ -119,18 +112,11 @@ class VectorGame(Stateful):
                 tick.statistics.append(Statistic(name, values.astype(float), arenas))
             self._restart(arenas)
         steps.append(self._report(np.arange(self.count), self.alive, reward * ~over[:, None]))
-        tick.steps = self._by_behavior(Step.join(steps))
+        tick.steps = {self.behavior: Step.join(steps)}
         return tick
 
     def close(self) -> None:
         """There is nothing to release."""
-
-    def _by_behavior(self, step: Step) -> dict[str, Step]:
-        if len(self.specs) == 1:
-            return dict.fromkeys(self.specs, step)
-        numbers = self._numbers[step.slot % len(self.teams)]
-        steps = {name: step[numbers == number] for number, name in enumerate(self.specs)}
-        return {name: own for name, own in steps.items() if len(own)}
 
     def _restart(self, arenas: Array) -> None:
         for name, (low, high) in self.limits.items():
@@ -148,13 +134,14 @@ class VectorGame(Stateful):
         seen = self.observe(arenas)[index, seat].astype(np.float32)
         return Step.of(
             arena * len(self.teams) + seat,
-            [seen] if self._ids is None else [seen, self._ids[seat]],
+            [seen],
             status=ACTIVE if status is None else status[arena, seat],
             mask=None if allowed is None else allowed[index, seat],
             group=arena * (max(self.teams) + 1) + team,
             group_reward=0.0 if reward is None else reward[arena, team],
             arena=arena,
             team=team,
+            seat=self._numbers[seat],
         )
 
     def _check(self, names: list[str], values: Mapping[str, Any]) -> None:

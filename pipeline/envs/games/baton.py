@@ -21,6 +21,7 @@ class Baton(VectorGame):
     behavior = "Baton"
     spec = BehaviorSpec((Sensor("senses", (10,)),), ActionSpec(branches=(len(MOVES),)))
     teams = (0,) * SEATS
+    rounded = ("size",)
     limits = {"size": (3, 40), "ticks": (1, 10_000), "upkeep": (0, 1)}
 
     def empty_world(self) -> dict[str, Array]:

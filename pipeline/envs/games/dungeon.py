@@ -20,6 +20,7 @@ class Dungeon(VectorGame):
     behavior = "Dungeon"
     spec = BehaviorSpec((Sensor("senses", (16,)),), ActionSpec(branches=(len(MOVES),)))
     teams = (0,) * AGENTS
+    rounded = ("size",)
     limits = {
         "size": (3, 40),
         "dragon_speed": (0, 1),

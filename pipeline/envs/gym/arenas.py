@@ -2,300 +2,326 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import replace
-from functools import partial, reduce
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data.arrays import Array
-from pipeline.data.specs import BehaviorSpec
-from pipeline.data.step import ACTIVE, Actions, Step
+from pipeline.data.step import ACTIVE, TERMINATED, WALKOVER, Actions, Step
+from pipeline.envs.gym.copies import Copy, GameFactory, options_of, targets_of
 from pipeline.envs.gym.global_state import GlobalState
-from pipeline.envs.gym.spaces import Spaces, check_names
-from pipeline.envs.gym.third_party import ArenaSettings, Game, Report, kind_of
-from pipeline.envs.gym.wrappers import notes_on
+from pipeline.envs.gym.infos import InfoStatistics, outcome_in
+from pipeline.envs.gym.lives import Lives
+from pipeline.envs.gym.seating import Member, Seating
+from pipeline.envs.gym.third_party import MISTAKEN, PAID_LATE, ArenaSettings, Game, Report
+from pipeline.envs.gym.wrappers import Wrapping
 from pipeline.envs.parameters import Parameters
-from pipeline.envs.protocol import EnvContext, Statistic, Tick, agent_id_sensor
-from pipeline.envs.slots import Slots
-from pipeline.errors import PipelineError, choices
+from pipeline.envs.protocol import EnvContext, Tick
+from pipeline.errors import PipelineError
 
 log = logging.getLogger(__name__)
-_EPISODES_BEFORE_A_WARNING = 100
 _NOTHING = np.zeros(2)
 
 
-class _Membership(NamedTuple):
-    behavior: str
-    group: Hashable
-    team: int
-    slot: int = 0
-    number: int = 0  # of its group, among all the arenas'
+@dataclass
+class _Arena:
+    number: int
+    copy: Copy
+    lives: Lives = field(default_factory=Lives)
+    members: dict[Hashable, Member] = field(default_factory=dict)
+    #: By member, the group reward that it has not yet been told: the game's, and the wrappers'.
+    untold: dict[Hashable, Array] = field(default_factory=dict)
+    dealt_out: list[Report] = field(default_factory=list)  # ends that came with the reset
+    state: Any = None  # the latest global state
 
 
 class _Row(NamedTuple):
     report: Report
+    member: Member
     arena: int
-    slot: int
-    group: int
-    team: int
     group_reward: Array  # the game's own, and as the wrappers give it
     state: Any
 
 
 class Arenas:
-    """Steps each copy of a Gymnasium or PettingZoo game in turn. One copy is one arena."""
+    """Steps each copy of a Gymnasium or PettingZoo game in turn. One copy is one arena.
+
+    `first` is a copy that `new` has made already, with the constructor or function `create`.
+    """
 
     def __init__(
         self,
-        games: Sequence[Game],
+        first: Game,
+        new: GameFactory,
+        create: Callable[..., Any],
         settings: ArenaSettings,
         context: EnvContext,
-        notes: Sequence[str] = (),
+        wrapping: Wrapping,
     ) -> None:
-        self._games, self._settings = games, settings
-        self._notes = (*notes, *notes_on(games[0].env))
-        self._rng = np.random.default_rng(context.seed)
+        self._settings, self._seed, self._scoring = settings, context.seed, context.scoring
+        self._targets = targets_of(context.parameters, first, create, settings)
+        self._rounded = tuple(name for name, target in self._targets.items() if target.is_whole)
         self._parameters: Parameters = {}
-        self._spaces: dict[str, Spaces] = {}
-        self._teams: dict[Hashable, int] = {}
-        self._slots: dict[str, Slots] = defaultdict(Slots)
-        self._groups = Slots()
-        # For each arena, its living agents, and the group reward that each has not yet been told:
-        # the game's own, and as the wrappers give it.
-        self._memberships: list[dict[Hashable, _Membership]] = [{} for _ in games]
-        self._pending_rewards: list[dict[Hashable, Array]] = [{} for _ in games]
-        self._asking: dict[str, list[tuple[int, Hashable]]] = {}
-        self._keys: set[str] = set()  # of the infos that the first episodes ended with
-        self._episodes, self._started = 0, False
-        self._behaviors = games[0].behaviors()
-        self._state = GlobalState(games[0]) if settings.global_state else None
-        self._states: list[Any] = [None] * len(games)  # the latest of each arena
-        self._ids: dict[Hashable, Array] = {}  # one-hot, among the agents of its kind
-        if settings.agent_id:
-            for kind in set(self._behaviors.values()):
-                agents = [agent for agent, own in self._behaviors.items() if own == kind]
-                self._ids |= zip(agents, np.eye(len(agents), dtype=np.float32), strict=True)
-        self.specs: dict[str, BehaviorSpec] = {}
-        groups = defaultdict(set)
-        for agent in self._behaviors:
-            behavior, group, *_ = self._membership(games[0], agent)
-            groups[group].add(behavior)
-        self.teammates = list(groups.values())
-        self._check_names(context)
-        self.frames_per_second = max(games[0].env.metadata.get("render_fps", 10), 4)
+        sample = partial(first.reset, seed=0, **options_of(settings))
+        self._state = GlobalState(first, sample()) if settings.global_state else None
+        state = self._state.sensors if self._state else ()
+        self._seating = Seating(first, settings, wrapping, state, partial(_observation_in, sample))
+        self.specs, self.seats = self._seating.specs, self._seating.seats
+
+        games = [first, *(new() for _ in range(settings.num_envs - 1))]
+        copies = (Copy(game, new, self._targets, settings) for game in games)
+        self._arenas = [_Arena(number, copy) for number, copy in enumerate(copies)]
+        self._statistics = InfoStatistics(settings.statistics)
+        self._pays_late = False
+        self._rows: dict[str, list[_Row]] = defaultdict(list)  # of the tick that is being made
+        self._lost: dict[str, list[int]] = defaultdict(list)
+        self._asking: dict[str, list[_Row]] = {}
+        metadata = getattr(first.env, "metadata", {})
+        renders = "rgb_array" in metadata.get("render_modes", ())
+        renders |= getattr(first.env, "render_mode", None) == "rgb_array"
+        self.frames_per_second = max(metadata.get("render_fps") or 10, 4) if renders else 0
+        self.reseed()
+
+    def reseed(self) -> None:
+        self._rng = np.random.default_rng(self._seed)
+        for arena in self._arenas:
+            arena.copy.is_seeded = False
+
+    def set_scoring(self, scoring: bool) -> None:
+        self._scoring = scoring
+
+    def check_parameters(self, parameters: Parameters) -> None:
+        """Before the first episode, the first copy tries a lesson's arguments."""
+        arena, targets = self._arenas[0], self._targets
+        if not arena.copy.is_seeded:
+            means = {n: targets[n].given(s.mean_value(), s) for n, s in parameters.items()}
+            self._set(arena, {n: v for n, v in means.items() if targets[n].place == "argument"})
 
     def set_parameters(self, parameters: Parameters) -> None:
         self._parameters = parameters
 
     def reset(self) -> Tick:
-        rows: dict[str, list[_Row]] = defaultdict(list)
-        self._started = True
-        for arena, memberships in enumerate(self._memberships):
-            for agent in list(memberships):
+        self._rows.clear()
+        for arena in self._arenas:
+            for agent in list(arena.members):
                 self._leave(arena, agent)
-            self._add_rows(arena, self._begin(arena), rows)
-        return self._tick(rows, 0)
+        for arena in self._arenas:
+            self._begin(arena)
+        return self._tick(0)
 
     def step(self, actions: Mapping[str, Actions]) -> Tick:
-        moves: list[dict[Hashable, Any]] = [{} for _ in self._games]
+        moves: list[dict[Hashable, Any]] = [{} for _ in self._arenas]
         for name, asking in self._asking.items():
-            given = self._spaces[name].unstack(actions[name]) if asking else []
-            for (arena, agent), action in zip(asking, given, strict=True):
-                moves[arena][agent] = action
-        rows: dict[str, list[_Row]] = defaultdict(list)
-        for arena, game in enumerate(self._games):
-            reports = game.step(moves[arena])
-            if over := all(report.status != ACTIVE for report in reports):
-                # A game may write its next episode into the arrays that it has just returned.
-                reports = [
-                    r._replace(observation=deepcopy(r.observation), mask=deepcopy(r.mask))
-                    for r in reports
-                ]
-            self._add_rows(arena, reports, rows)
-            if over:
-                self._look_for_statistics(reports)
-                self._add_rows(arena, self._begin(arena), rows)
-        return self._tick(rows, len(self._games))
+            given = self._seating.spaces[name].unstack(actions[name]) if asking else []
+            for row, action in zip(asking, given, strict=True):
+                moves[row.arena][row.report.agent] = action
+        changed = []
+        for arena, own in zip(self._arenas, moves, strict=True):
+            reports = arena.copy.game.step(own) if own else []
+            if arena.dealt_out:
+                reports, arena.dealt_out = arena.dealt_out + reports, []
+            ended, reborn = self._take(arena, reports)
+            if ended or reborn:
+                changed.append((arena, ended, reborn))
+        # Only now are numbers used again, so that no slot or group ends twice in one tick.
+        for arena, ended, reborn in changed:
+            for agent in ended:
+                self._leave(arena, agent)
+            for report in reborn:
+                self._add_row(arena, report)
+            if not arena.members:
+                self._begin(arena)
+        return self._tick(len(self._arenas))
 
     def render(self) -> Array | None:
-        env = self._games[0].env
+        env = self._arenas[0].copy.game.env
         return env.render() if getattr(env, "render_mode", None) == "rgb_array" else None
 
     def close(self) -> None:
-        for game in self._games:
-            game.env.close()
+        for arena in self._arenas:
+            arena.copy.game.env.close()
 
-    def _begin(self, arena: int) -> list[Report]:
-        game = self._games[arena]
-        for name, sampler in self._parameters.items():
-            owner, attribute = _attribute(game, name)
-            value, old = float(sampler.draw(self._rng, 1)[0]), getattr(owner, attribute)
-            whole = isinstance(old, int | np.integer) and (value.is_integer() or abs(value) > 1)
-            setattr(owner, attribute, round(value) if whole else value)
-        return game.reset(int(self._rng.integers(2**31)))
+    def _set(self, arena: _Arena, values: Mapping[str, Any]) -> None:
+        if arena.copy.set(values):
+            self._seating.follow_change(arena.copy.game)
 
-    def _membership(self, game: Game, agent: Hashable) -> _Membership:
-        settings = self._settings
-        behavior = kind = self._behaviors.get(agent) or kind_of(agent)
-        if agent not in self._behaviors and (settings.agent_id or not settings.share_policy):
-            raise PipelineError(
-                f"env.{'agent_id' if settings.agent_id else 'share_policy'}: the agent '{agent}' "
-                "is not among the environment's possible_agents. List every agent there."
-            )
-        if not settings.share_policy and [*self._behaviors.values()].count(kind) > 1:
-            behavior = agent if isinstance(agent, str) else f"{kind}_{agent}"
-        if behavior not in self._spaces:
-            example = partial(_first_observation, game, agent) if not self._started else None
-            self._spaces[behavior] = Spaces(*game.spaces(agent), settings, example)
-            spec = self._spaces[behavior].spec
-            more = (agent_id_sensor(len(self._ids[agent])),) if self._ids else ()
-            state = self._state.sensors if self._state else ()
-            sensors = (*spec.sensors, *more, *state)
-            self.specs[behavior] = replace(spec, sensors=sensors, notes=(*self._notes, *spec.notes))
-        group: Hashable = ("alone", agent)
-        if settings.groups == "kind" or (settings.groups == "auto" and not game.takes_turns):
-            group = kind
-        elif isinstance(settings.groups, tuple):
-            group = next((names for names in settings.groups if str(agent) in names), group)
-        # Agents that come and go under ever new names are not given a team each.
-        side = group if agent in self._behaviors else behavior
-        return _Membership(behavior, group, self._teams.setdefault(side, len(self._teams)))
+    def _begin(self, arena: _Arena) -> None:
+        values = {
+            name: self._targets[name].given(float(sampler.draw(self._rng, 1)[0]), sampler)
+            for name, sampler in self._parameters.items()
+        }
+        self._set(arena, values)
+        reports = arena.copy.reset(values, self._rng, self._scoring)
+        if not reports:
+            raise PipelineError("The environment has no agents after its reset().")
+        arena.lives = Lives()
+        arena.dealt_out = [report for report in reports if report.status != ACTIVE]
+        self._read_state(arena, reports)
+        for report in arena.lives.follow([r for r in reports if r.status == ACTIVE], hold=False):
+            self._add_row(arena, report)
 
-    def _add_rows(self, arena: int, reports: list[Report], rows: dict[str, list[_Row]]) -> None:
-        memberships, pending = self._memberships[arena], self._pending_rewards[arena]
-        sharing = "mean" if self._games[arena].one_reward else self._settings.shared_reward
+    def _take(self, arena: _Arena, reports: list[Report]) -> tuple[list[Hashable], list[Report]]:
+        """Add a step's rows. Returns the agents that ended, and the reports of those now back."""
+        self._read_state(arena, reports)
+        sharing = "mean" if arena.copy.game.one_reward else self._settings.shared_reward
+        if sharing == "mean":  # An ended agent's reward is only one more copy.
+            reports = [report for report in reports if report.status != PAID_LATE]
+        reports = arena.lives.follow(reports, hold=self._pays_late)
+        if sharing == "none" and all(report.status == ACTIVE for report in reports):
+            for report in reports:
+                self._add_row(arena, report)
+            return [], []
+
+        ended: dict[Hashable, None] = {}
+        present, reborn, playing = [], [], {member.group for member in arena.members.values()}
+        for report in reports:
+            if report.agent in ended and report.status == ACTIVE:
+                reborn.append(report)
+            elif report.status == MISTAKEN and self._forget(arena, report.agent):
+                ended[report.agent] = None
+            elif (settled := self._settle(arena, report, playing, sharing)) is not None:
+                present.append(settled)
+                if settled.status != ACTIVE:
+                    ended[report.agent] = None
         if sharing != "none":
-            reports = self._share(arena, reports, mean=sharing == "mean")
+            present = self._share(arena, present, mean=sharing == "mean")
+        for report in present:
+            self._add_row(arena, report)
+        return list(ended), reborn
+
+    def _settle(
+        self, arena: _Arena, report: Report, playing: set[Hashable], sharing: str
+    ) -> Report | None:
+        """The report as its row has it. None if it has no row, since its agent is not playing."""
+        if report.status == MISTAKEN:
+            return report._replace(status=TERMINATED)
+        if report.status == ACTIVE or (report.agent in arena.members and report.status > ACTIVE):
+            return report
+        group = self._seating.member(arena.copy.game, report.agent).group
+        if group in playing and sharing != "mean":
+            self._pay(arena, group, _both_rewards(report))
+        if report.status == PAID_LATE:
+            self._expect_late_rewards(report, counted=group in playing)
+        elif group not in playing:
+            self._enter(arena, report.agent)
+            return report._replace(status=WALKOVER)
+        return None
+
+    def _expect_late_rewards(self, report: Report, counted: bool) -> None:
+        if not self._pays_late:
+            self._pays_late = True
+            log.warning(
+                "A reward came for '%s' after it had ended. From now on, an agent's end waits for "
+                "the game's, so that it gets all that it is paid. For the agents that have ended "
+                "already, such rewards %s.",
+                report.agent,
+                "go to their group" if counted else "are dropped",
+            )
+
+    def _forget(self, arena: _Arena, agent: Hashable) -> bool:
+        """Drop its episode unscored, unless that is also its groupmates'."""
+        member = arena.members[agent]
+        alone = sum(other.group == member.group for other in arena.members.values()) == 1
+        if alone:
+            self._lost[member.behavior].append(member.slot)
+        return alone
+
+    def _read_state(self, arena: _Arena, reports: list[Report]) -> None:
         if self._state:
-            state = self._state.read(self._games[arena], reports)
+            state = self._state.read(arena.copy.game, reports)
             if state is None and any(report.status == ACTIVE for report in reports):
                 raise PipelineError("env.global_state: put 'state' in the info of every step.")
-            self._states[arena] = self._states[arena] if state is None else state
-        for report in reports:
-            agent = report.agent
-            if agent not in memberships:
-                if report.status != ACTIVE:  # It ended before its first turn came.
-                    continue
-                self._enter(arena, agent)
-            behavior, _, team, slot, number = memberships[agent]
-            shared, state = pending.pop(agent, _NOTHING), self._states[arena]
-            rows[behavior].append(_Row(report, arena, slot, number, team, shared, state))
-        for report in reports:
-            if report.status != ACTIVE and report.agent in memberships:
-                self._leave(arena, report.agent)
+            arena.state = arena.state if state is None else state
 
-    def _enter(self, arena: int, agent: Hashable) -> None:
-        own = self._membership(self._games[arena], agent)
-        slot = self._slots[own.behavior].take((arena, agent))
-        number = self._groups.take((arena, own.group), member=agent)
-        self._memberships[arena][agent] = own._replace(slot=slot, number=number)
+    def _add_row(self, arena: _Arena, report: Report) -> None:
+        member = arena.members.get(report.agent) or self._enter(arena, report.agent)
+        shared = arena.untold.pop(report.agent, _NOTHING)
+        self._rows[member.behavior].append(_Row(report, member, arena.number, shared, arena.state))
 
-    def _leave(self, arena: int, agent: Hashable) -> None:
-        behavior, group, *_ = self._memberships[arena].pop(agent)
-        self._pending_rewards[arena].pop(agent, None)
-        self._slots[behavior].release((arena, agent))
-        self._groups.release((arena, group), member=agent)
+    def _enter(self, arena: _Arena, agent: Hashable) -> Member:
+        member = arena.members[agent] = self._seating.enter(arena.number, arena.copy.game, agent)
+        return member
 
-    def _share(self, arena: int, reports: list[Report], mean: bool) -> list[Report]:
+    def _leave(self, arena: _Arena, agent: Hashable) -> None:
+        arena.untold.pop(agent, None)
+        self._seating.leave(arena.number, agent, arena.members.pop(agent))
+
+    def _pay(self, arena: _Arena, group: Hashable, reward: Array, mean: bool = False) -> None:
+        agents = [agent for agent, member in arena.members.items() if member.group == group]
+        for agent in agents:
+            arena.untold[agent] = arena.untold.get(agent, 0.0) + reward / (
+                len(agents) if mean else 1
+            )
+
+    def _share(self, arena: _Arena, reports: list[Report], mean: bool) -> list[Report]:
         """Turn each group's own rewards into one reward for the group."""
-        memberships, pending = self._memberships[arena], self._pending_rewards[arena]
-        members, earned = defaultdict(list), defaultdict[Hashable, Array](_NOTHING.copy)
-        for agent, membership in memberships.items():
-            members[membership.group].append(agent)
+        earned = defaultdict[Hashable, Array](_NOTHING.copy)
         for report in reports:
-            if report.agent in memberships:
-                own = report.reward if report.own_reward is None else report.own_reward
-                earned[memberships[report.agent].group] += (own, report.reward)
+            if report.agent in arena.members:
+                earned[arena.members[report.agent].group] += _both_rewards(report)
         for group, total in earned.items():
-            share = total / (len(members[group]) if mean else 1)
-            for agent in members[group]:
-                pending[agent] = pending.get(agent, 0.0) + share
-        game = self._games[arena]
-        if game.takes_turns and any(own != shaped for own, shaped in earned.values()):
+            self._pay(arena, group, total, mean)
+        if arena.copy.game.takes_turns and any(own != shaped for own, shaped in earned.values()):
             raise PipelineError(
                 "env.shared_reward: in a turn-based game, it cannot go with a wrapper that changes "
                 "rewards. Share them in a wrapper too."
             )
-        return [report._replace(reward=0.0, own_reward=None) for report in reports]
+        return [report.unpaid() for report in reports]
 
-    def _tick(self, rows: dict[str, list[_Row]], ticks: int) -> Tick:
-        tick, self._asking = Tick({}, ticks), {}
-        for name, added in rows.items():
-            spaces = self._spaces[name]
-            reports, arena, slot, group, team, group_reward, states = zip(*added, strict=True)
-            agents, observations, infos, rewards, status, masks, own = zip(*reports, strict=True)
-            shared, shaped = np.array(group_reward), None
-            if self._games[0].own_rewards:
-                shaped, rewards = np.stack([rewards, shared[:, 1]], 1), tuple(r or 0 for r in own)
-            obs = spaces.stack(observations)
-            obs += [np.array([self._ids[agent] for agent in agents])] if self._ids else []
-            obs += self._state.spaces.stack(states) if self._state else []
-            ended = [row for row in added if row.report.status != ACTIVE and row.report.info]
-            stated = any("outcome" in row.report.info for row in ended)
-            tick.steps[name] = Step.of(
-                slot,
-                obs,
-                rewards,
-                status,
-                mask=spaces.masks(masks),
-                group=group,
-                group_reward=shared[:, 0],
-                shaped=shaped,
-                arena=arena,
-                team=team,
-                outcome=[(i or {}).get("outcome", np.nan) for i in infos] if stated else None,
-            )
-            self._asking[name] = [(r.arena, r.report.agent) for r in added if not r.report.status]
-            for key in self._settings.statistics:
-                told = {row.arena: row.report.info[key] for row in ended if key in row.report.info}
-                if told:
-                    values = np.array(list(told.values()), float)
-                    tick.statistics.append(Statistic(key, values, np.array(list(told))))
+    def _tick(self, ticks: int) -> Tick:
+        tick = Tick({}, ticks, rounded=self._rounded)
+        tick.lost = {name: np.array(slots) for name, slots in self._lost.items()}
+        self._asking, last_infos = {}, []
+        for name, rows in self._rows.items():
+            tick.steps[name] = self._step(name, rows)
+            self._asking[name] = [row for row in rows if not row.report.status]
+            if tick.steps[name].ended:
+                last_infos += [(r.arena, r.report.info or {}) for r in rows if r.report.status]
+        tick.statistics = self._statistics.read(last_infos)
+        self._rows.clear()
+        self._lost.clear()
         return tick
 
-    def _look_for_statistics(self, last: list[Report]) -> None:
-        """An info's keys are known only from play, and a key may come in some episodes only."""
-        if self._episodes < _EPISODES_BEFORE_A_WARNING and self._settings.statistics:
-            self._episodes += 1
-            self._keys.update(str(key) for report in last for key in report.info or ())
-            if self._episodes == _EPISODES_BEFORE_A_WARNING:
-                for name in sorted(set(self._settings.statistics) - self._keys):
-                    log.warning(
-                        "env.statistics: none of %d episodes ended with '%s' in its info. %s",
-                        *(self._episodes, name, choices(name, self._keys) if self._keys else ""),
-                    )
-
-    def _check_names(self, context: EnvContext) -> None:
-        settings, agents = self._settings, list(map(str, self._behaviors))
-        check_names(settings, list(self._spaces.values()))
-        for name in context.parameters:
-            _attribute(self._games[0], name)
-        if isinstance(settings.groups, tuple):
-            for name in set().union(*settings.groups) - set(agents):
-                raise PipelineError(f"env.groups: no agent is '{name}'. {choices(name, agents)}")
-
-
-def _first_observation(game: Game, agent: Hashable) -> Any:
-    """The agent's, or in a turn-based game the first player's."""
-    reports = game.reset(0)
-    return next((r for r in reports if r.agent == agent), reports[0]).observation
-
-
-def _attribute(game: Game, name: str) -> tuple[Any, str]:
-    """The object and attribute that a parameter, such as `length` or `world.damping`, sets."""
-    *path, attribute = name.split(".")
-    owner = reduce(lambda owner, part: getattr(owner, part, None), path, game.env.unwrapped)
-    if not hasattr(owner, attribute):
-        numbers = [
-            key
-            for key, value in getattr(owner, "__dict__", {}).items()
-            if isinstance(value, int | float) and not key.startswith("_")
-        ]
-        raise PipelineError(
-            f"The curriculum sets '{name}', but the environment has no such attribute. "
-            + choices(attribute, numbers)
+    def _step(self, behavior: str, rows: Sequence[_Row]) -> Step:
+        spaces = self._seating.spaces[behavior]
+        reports, members, arena, group_reward, states = zip(*rows, strict=True)
+        _, observations, infos, rewards, status, masks, own = zip(*reports, strict=True)
+        _, _, team, seat, slot, group = zip(*members, strict=True)
+        shared, shaped, outcome = np.array(group_reward), None, None
+        if self._arenas[0].copy.game.own_rewards:
+            shaped, rewards = np.stack([rewards, shared[:, 1]], 1), tuple(r or 0 for r in own)
+        if any(ended and "outcome" in (i or ()) for i, ended in zip(infos, status, strict=True)):
+            outcome = list(map(outcome_in, infos))
+        obs = spaces.stack(observations)
+        obs += self._state.spaces.stack(states) if self._state else []
+        step = Step.of(
+            slot,
+            obs,
+            rewards,
+            status,
+            mask=spaces.masks(masks),
+            group=group,
+            group_reward=shared[:, 0],
+            shaped=shaped,
+            arena=arena,
+            team=team,
+            outcome=outcome,
+            seat=seat,
         )
-    return owner, attribute
+        spaces.check_codes(step)
+        return step
+
+
+def _both_rewards(report: Report) -> Array:
+    """The game's own, and as the wrappers give it."""
+    own = report.reward if report.own_reward is None else report.own_reward
+    return np.array([own, report.reward])
+
+
+def _observation_in(reset: Callable[[], list[Report]], agent: Hashable) -> Any:
+    """The agent's first, or in a turn-based game the first player's."""
+    reports = reset()
+    return next((r for r in reports if r.agent == agent), reports[0]).observation

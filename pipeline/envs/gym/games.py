@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.envs.gym.masks import is_nested, mask_in, mask_method, mask_space
 from pipeline.envs.gym.spaces import allowed_action
-from pipeline.envs.gym.third_party import Report, number, status_of
+from pipeline.envs.gym.third_party import PAID_LATE, Report, number, status_of
 from pipeline.envs.gym.wrappers import OwnRewards
 from pipeline.errors import PipelineError
 
@@ -27,9 +27,9 @@ class _Copy:
         self.env, self.own_rewards, self._behavior = env, own, behavior
         self._mask_method, self._has_stepped = mask_method(env), False
 
-    def _reset(self, seed: int) -> tuple[Any, Any]:
+    def _reset(self, **arguments: Any) -> tuple[Any, Any]:
         try:
-            first = self.env.reset(seed=seed)
+            first = self.env.reset(**arguments)
         except TypeError as error:
             declared = inspect.getfullargspec(self.env.unwrapped.reset)
             if declared.varkw or {"seed", "options"} <= {*declared.args, *declared.kwonlyargs}:
@@ -62,11 +62,11 @@ class _Copy:
 
 
 class OneAgent(_Copy):
-    """With `whole_games`, an episode goes on where a wrapper ends it and the game does not."""
+    """While it is scored, an episode goes on where a wrapper ends it and the game does not."""
 
-    def __init__(self, env: Any, own: OwnRewards | None, behavior: str, whole_games: bool) -> None:
+    def __init__(self, env: Any, own: OwnRewards | None, behavior: str) -> None:
         super().__init__(env, own, behavior)
-        self._whole_games = whole_games
+        self._whole_games = False
         # Wrappers flatten or stack a mask along with the rest of the observation.
         game = own.game if own else env
         inner, outer = (mask_space(each.observation_space) for each in (game, env))
@@ -84,9 +84,14 @@ class OneAgent(_Copy):
     def behaviors(self) -> dict[Hashable, str]:
         return {0: self._behavior}
 
-    def reset(self, seed: int) -> list[Report]:
-        seen, info = self._reset(seed)
-        return [Report(0, seen, info, mask=self._mask(seen, info))]
+    def reset(self, scoring: bool = False, **arguments: Any) -> list[Report]:
+        own, self._whole_games = self.own_rewards, scoring
+        resets = own.resets if own else 0
+        seen, info = self._reset(**arguments)
+        if scoring and own and own.resets == resets:  # A wrapper would go on with training's game.
+            own.game.reset(**arguments)
+            seen, info = self._reset()
+        return [Report.of(0, seen, info, mask=self._mask(seen, info))]
 
     def step(self, actions: dict[Hashable, Any]) -> list[Report]:
         seen, reward, terminated, truncated, info = self._step(actions[0])
@@ -97,11 +102,12 @@ class OneAgent(_Copy):
             score, resets = reward if len(own.earned) > 1 else own.earned[0], own.resets
             own.earned.clear()
             if status and self._whole_games and not own.over:
-                following = self.env.reset()
-                if own.resets == resets:
-                    (seen, info), status = following, ACTIVE
-                    mask = self._mask(seen, info)
-        return [Report(0, seen, info, reward, status, mask, score)]
+                last = Report.of(0, seen, info, reward, status, mask, score)
+                seen, info = self.env.reset()
+                if own.resets != resets:
+                    return [last]
+                status, mask = ACTIVE, self._mask(seen, info)
+        return [Report.of(0, seen, info, reward, status, mask, score)]
 
 
 class SeveralAgents(_Copy):
@@ -125,24 +131,22 @@ class SeveralAgents(_Copy):
             return dict.fromkeys(self._agents, self._behavior)
         return {agent: f"{self._behavior}_{kinds.index(kinds[agent])}" for agent in self._agents}
 
-    def reset(self, seed: int) -> list[Report]:
+    def reset(self, scoring: bool = False, **arguments: Any) -> list[Report]:
         self._ticks, self._ended[:] = 0, False
-        seen, info = self._reset(seed)
+        seen, info = self._reset(**arguments)
         masks = self._masks(seen, info)
-        return [Report(agent, seen[agent], info, mask=masks[agent]) for agent in self._agents]
+        return [Report.of(agent, seen[agent], info, mask=masks[agent]) for agent in self._agents]
 
     def step(self, actions: dict[Hashable, Any]) -> list[Report]:
         self._moves |= actions
         moves = tuple(self._moves[agent] for agent in self._agents)
         seen, rewards, terminated, truncated, info = self._step(moves)
         self._ticks += 1
-        # The first two packages report their time limit as a termination.
-        game = self.env.unwrapped
-        if self._ticks == getattr(game, "_max_episode_steps", getattr(game, "max_steps", None)):
+        if _only_ran_out_of_time(self.env.unwrapped, self._ticks):
             terminated, truncated = False, True
         status = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACTIVE))
         status = np.broadcast_to(status, len(self._agents))
-        living = np.flatnonzero(~self._ended).tolist()
+        status = np.where(self._ended, PAID_LATE, status)
         self._ended |= status != ACTIVE
         masks = self._masks(seen, info)
         for agent in np.flatnonzero(self._ended).tolist():  # It still has a place in the tuple.
@@ -152,8 +156,9 @@ class SeveralAgents(_Copy):
         rewards = [rewards] * len(self._agents) if self.one_reward else rewards
         scores = self._own_rewards()
         return [
-            Report(a, seen[a], info, number(rewards[a]), int(status[a]), masks[a], scores[a])
-            for a in living
+            Report.of(a, seen[a], info, rewards[a], int(status[a]), masks[a], scores[a])
+            for a in self._agents
+            if status[a] != PAID_LATE or rewards[a] or scores[a]
         ]
 
     def _own_rewards(self) -> list[float | None]:
@@ -181,7 +186,18 @@ class SeveralAgents(_Copy):
         return masks
 
 
-def has_several_agents(env: Any, detect: bool) -> bool:
+def _only_ran_out_of_time(game: Any, ticks: int) -> bool:
+    """These two packages report their time limit as a termination. Any other is believed."""
+    if hasattr(game, "_max_episode_steps") and _is_from("lbforaging", type(game)):
+        return bool(ticks == game._max_episode_steps and game.field.any())  # Food is left.
+    return ticks == getattr(game, "max_steps", None) and _is_from("rware", type(game))
+
+
+def _is_from(package: str, kind: type) -> bool:
+    return any(base.__module__.startswith(f"{package}.") for base in kind.__mro__)
+
+
+def has_several_agents(env: Any, detect: bool, **arguments: Any) -> bool:
     """One agent can have tuple spaces too. Several are declared, or get a list of rewards."""
     both = (env.observation_space, env.action_space)
     if not all(isinstance(space, gymnasium.spaces.Tuple) for space in both):
@@ -191,7 +207,7 @@ def has_several_agents(env: Any, detect: bool) -> bool:
     if detect and getattr(env.unwrapped, "n_agents", None) == len(both[1]):
         return True
     probe = _Copy(env, None, "")
-    seen, info = probe._reset(0)
+    seen, info = probe._reset(seed=0, **arguments)
     mask = probe._mask(None, info)
     if mask is None:
         mask = [mask_in(each, None) for each in seen]

@@ -16,8 +16,8 @@ from pipeline.errors import PipelineError
 class GlobalState:
     """Reads the game's `state()` or `get_state()`, or else the `state` in its infos."""
 
-    def __init__(self, game: Game) -> None:
-        reports = game.reset(0)
+    def __init__(self, game: Game, reports: Sequence[Report]) -> None:
+        """`reports` are those of its latest reset."""
         self._in_infos = False
         try:
             state = self.read(game, reports)

@@ -8,8 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline.data.arrays import Array
-from pipeline.data.specs import ActionSpec, BehaviorSpec
-from pipeline.data.step import Actions
+from pipeline.data.specs import ActionSpec, BehaviorSpec, rounded
+from pipeline.data.step import Actions, Step
+from pipeline.envs.gym.checks import BoxCheck, CodeCheck
 from pipeline.envs.gym.masks import MASK, flat_mask
 from pipeline.envs.gym.observations import Reading, Space, leaves, ranges_of, read_part
 from pipeline.errors import PipelineError, choices
@@ -53,6 +54,8 @@ class Spaces:
             raise PipelineError(" ".join(["Nothing is left to observe.", *notes]))
         sensors = tuple(part.sensor for part in parts if part.sensor)
         self.spec = BehaviorSpec(sensors, actions, notes=tuple(notes))
+        self._boxes = [BoxCheck(*pair) for pair in zip(self._parts, sensors, strict=True)]
+        self._codes = {i: CodeCheck(s) for i, s in enumerate(sensors) if s.kind == "categories"}
         #: Gives actions as a vector environment takes them.
         self.act = _action_reader(action, {"continuous": 0, "discrete": 0})
 
@@ -66,9 +69,12 @@ class Spaces:
 
     def _as_sensors(self, values_of: Callable[[Any], Any]) -> list[Array]:
         arrays = []
-        for sensor, part in zip(self.spec.sensors, self._parts, strict=True):
+        for sensor, part, box in zip(self.spec.sensors, self._parts, self._boxes, strict=True):
             try:
-                values = np.array(part.convert(values_of(part)), sensor.dtype, order="C")
+                given = values_of(part)
+                if box.ticks_left:
+                    box.check(given)
+                values = np.array(part.convert(given), sensor.dtype, order="C")
                 arrays.append(values.reshape(len(values), *sensor.shape))
             except (ValueError, TypeError, LookupError) as error:
                 raise PipelineError(
@@ -76,6 +82,11 @@ class Spaces:
                     f"{part.space} ({error!r}). An observation must keep its shape."
                 ) from None
         return arrays
+
+    def check_codes(self, step: Step) -> None:
+        """A final observation is spared, since many games end by leaving their space."""
+        for index, check in self._codes.items():
+            check.check(step.obs[index][step.ended :])
 
     def unstack(self, actions: Actions) -> list[Any]:
         """The actions one at a time."""
@@ -114,7 +125,9 @@ def _action_reader(space: Space, used: dict[str, int]) -> Callable[[Actions], An
 
     def read_box(actions: Actions) -> Any:
         values = take(actions.continuous)
-        return (values.round() if whole else values).clip(space.low, space.high).astype(space.dtype)
+        return (
+            (rounded(values) if whole else values).clip(space.low, space.high).astype(space.dtype)
+        )
 
     return read_box
 
@@ -149,6 +162,9 @@ def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[st
     high: list[float] = []
     ranges: list[tuple[int, int]] = []
     assumed: list[tuple[bool, bool]] = []
+    whole: list[bool] = []
+    continuous: list[str] = []  # the names
+    discrete: list[str] = []
     notes = []
     for path, leaf in leaves(space):
         name = ".".join(["action", *map(str, path)])
@@ -157,9 +173,13 @@ def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[st
                 f"{name} is a {type(leaf).__name__}. With env.wrappers, make the actions of only "
                 "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple."
             )
+        places = list(np.ndindex(leaf.shape or ()))
+        names = [f"{name}{list(place)}" for place in places] if len(places) != 1 else [name]
         if not isinstance(leaf, spaces.Box):
-            ranges += ranges_of(leaf)
+            ranges, discrete = ranges + ranges_of(leaf), discrete + names
             continue
+        continuous += names
+        whole += [bool(np.issubdtype(leaf.dtype, np.integer))] * len(names)
         bottom, top = _closed(leaf, limit)
         low, high = low + bottom.ravel().tolist(), high + top.ravel().tolist()
         span = f"from {bottom.min():.4g} to {top.max():.4g}"
@@ -175,7 +195,12 @@ def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[st
     branches = tuple(count for _, count in ranges)
     first = first if any(first) else ()
     opened = tuple(assumed) if np.any(assumed) else ()
-    return ActionSpec(len(low), branches, tuple(low), tuple(high), first, opened), notes
+    spec = ActionSpec(
+        *(len(low), branches, tuple(low), tuple(high), first, opened),
+        whole=tuple(whole) if any(whole) else (),
+        names=(*continuous, *discrete),
+    )
+    return spec, notes
 
 
 def _closed(box: spaces.Box, limit: float | None) -> tuple[Array, Array]:

@@ -3,17 +3,23 @@
 import contextlib
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from copy import deepcopy
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.envs.gym.observations import Reading
 from pipeline.envs.gym.wrappers import OwnRewards, Wrapper
 from pipeline.envs.protocol import EnvSettings
 from pipeline.errors import PipelineError
-from pipeline.settings.base import invalid
+from pipeline.settings.base import Fixed, invalid
+from pipeline.system import secrets
+
+#: Two more statuses of a report, which never reach a `Step`. The first only brings a reward for an
+#: agent that has ended. The second takes back a life that turned out not to be one.
+PAID_LATE, MISTAKEN = -1, -2
 
 
 class ArenaSettings(Reading, EnvSettings):
@@ -26,6 +32,10 @@ class ArenaSettings(Reading, EnvSettings):
     shared_reward: Literal["none", "sum", "mean"]
     statistics: tuple[str, ...]
     wrappers: tuple[Wrapper, ...] | None
+    normalize_in_model: Fixed[bool]
+    options: dict[str, Any]
+    seed_every_episode: bool
+    seed_limit: Annotated[int, Field(ge=1, le=2**31)]
 
     @property
     def label(self) -> str:
@@ -76,11 +86,12 @@ def explaining_kwargs(kwargs: Mapping[str, Any]) -> Iterator[None]:
     except Exception as error:
         if not kwargs and not isinstance(error, TypeError):
             raise
-        raise PipelineError(f"env.kwargs: the environment refused {kwargs}: {error!r}") from error
+        problem = f"env.kwargs: the environment refused {kwargs}: {error!r}"
+        raise PipelineError(secrets.hidden(problem)) from error
 
 
 class Report(NamedTuple):
-    """One agent's news."""
+    """One agent's news. Make one with `Report.of`."""
 
     agent: Hashable
     observation: Any
@@ -89,6 +100,43 @@ class Report(NamedTuple):
     status: int = ACTIVE
     mask: Any = None
     own_reward: float | None = None  # the game's, where wrappers may have changed `reward`
+
+    @classmethod
+    def of(
+        cls,
+        agent: Hashable,
+        observation: Any,
+        info: Any,
+        reward: Any = 0.0,
+        status: int = ACTIVE,
+        mask: Any = None,
+        own_reward: float | None = None,
+    ) -> Self:
+        """With copies, since a game may write into what it has returned, and so may its twins.
+
+        Only a last info is read after the game's next call, so only that is copied.
+        """
+        if status and info:
+            info = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in info.items()}
+        mask = None if mask is None else _copied(mask)
+        return cls(agent, _copied(observation), info, number(reward), status, mask, own_reward)
+
+    def plus(self, other: "Report") -> "Report":
+        """With the other's rewards too."""
+        own = None if self.own_reward is None else self.own_reward + (other.own_reward or 0.0)
+        return self._replace(reward=self.reward + other.reward, own_reward=own)
+
+    def unpaid(self) -> "Report":
+        return self._replace(reward=0.0, own_reward=None if self.own_reward is None else 0.0)
+
+
+def _copied(value: Any) -> Any:
+    """`deepcopy`, but several times as fast on the usual observations."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return {key: _copied(part) for key, part in value.items()}
+    return deepcopy(value)
 
 
 def number(reward: Any) -> float:
@@ -124,6 +172,7 @@ class Game(Protocol):
     def behaviors(self) -> dict[Hashable, str]:
         """The behaviour of each agent that is known in advance."""
 
-    def reset(self, seed: int) -> list[Report]: ...
+    def reset(self, scoring: bool = False, **arguments: Any) -> list[Report]:
+        """`arguments` are for the game's own `reset`."""
 
     def step(self, actions: dict[Hashable, Any]) -> list[Report]: ...

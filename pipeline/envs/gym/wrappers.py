@@ -2,17 +2,25 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
 
+from pipeline.data.specs import BehaviorSpec
+from pipeline.envs.gym import atari
 from pipeline.errors import PipelineError
-from pipeline.settings.components import locate
+from pipeline.settings.names import checked_maker, locate
 
 Wrapper = str | dict[str, Any]
+_OF_REWARDS = (gymnasium.RewardWrapper, gymnasium.vector.VectorRewardWrapper)
+_ONLY_WATCHING = (
+    *("TimeLimit", "NormalizeReward", "RecordEpisodeStatistics", "RecordVideo", "OrderEnforcing"),
+    *("PassiveEnvChecker", "EpisodicLife", "GymRewards"),
+)
 
 
 def wrapped(env: Any, wrappers: Sequence[Wrapper]) -> Any:
@@ -20,6 +28,8 @@ def wrapped(env: Any, wrappers: Sequence[Wrapper]) -> Any:
     for number, wrapper in enumerate(wrappers):
         block = {"_target_": wrapper} if isinstance(wrapper, str) else wrapper
         try:
+            if block["_target_"] != atari.PREPROCESS:
+                checked_maker(block["_target_"], locate(block["_target_"]), "a wrapper", "step")
             env = _built(block | {"_partial_": True})(env)
         except PipelineError as error:
             raise PipelineError(f"env.wrappers.{number}: {error}") from None
@@ -46,16 +56,65 @@ def _built(value: Any) -> Any:
     return partial(target, **arguments) if later else target(**arguments)
 
 
-def notes_on(env: Any) -> list[str]:
-    """What the user should know of the wrappers around this environment."""
+@dataclass(frozen=True)
+class Wrapping:
+    """What a game's wrappers mean for its policies and their models."""
+
+    needed: tuple[str, ...] = ()  # by an exported model too
+    normalized: bool = False  # by the policy, in place of a wrapper
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, env: Any, wrappers: Sequence[Wrapper], take_normalizer: bool) -> Self:
+        """`env` is a copy with its `wrappers` on. With `take_normalizer`, that one is turned off.
+
+        Its statistics would differ from copy to copy, and be in no checkpoint and no model.
+        """
+        needed = [each for each in wrappers if _bears_on_play(locate(_name_of(each)))]
+        outer: Any = next((each for each in _layers(env) if _bears_on_play(type(each))), None)
+        normalizer = next((each for each in _layers(env) if "obs_rms" in vars(each)), None)
+        if normalizer is None:
+            return cls(tuple(map(_written, needed)))
+        name = type(normalizer).__name__
+        if take_normalizer and normalizer is outer:
+            normalizer.update_running_mean = False  # It starts at a mean of 0 and a variance of 1.
+            needed = [each for each in needed if locate(_name_of(each)) is not type(normalizer)]
+            note = f"The policy does the work of {name}. Leave that out wherever the model plays."
+            return cls(tuple(map(_written, needed)), True, (note,))
+        note = (
+            f"{name} starts afresh in each copy, and no exported model has its statistics. Remove "
+            "it: algo.network.normalize does that job."
+        )
+        return cls(tuple(dict.fromkeys([*map(_written, needed), name])), False, (note,))
+
+    def spec(self, spec: BehaviorSpec) -> BehaviorSpec:
+        sensors = tuple(replace(sensor, normalize=self.normalized) for sensor in spec.sensors)
+        notes = (*self.notes, *spec.notes)
+        return replace(spec, sensors=sensors, notes=notes, wrappers=self.needed)
+
+
+def _layers(env: Any) -> Iterator[Any]:
     while env is not None:
-        if "obs_rms" in vars(env):
-            return [
-                f"{type(env).__name__} starts afresh in each copy and each evaluation, and no "
-                "exported model has it. Remove it: algo.network.normalize does that job."
-            ]
+        yield env
         env = vars(env).get("env")
-    return []
+
+
+def _name_of(wrapper: Wrapper) -> str:
+    return wrapper if isinstance(wrapper, str) else str(wrapper["_target_"])
+
+
+def _written(wrapper: Wrapper) -> str:
+    """As a call. Only numbers are given, since other arguments can be large, or secret."""
+    block = {} if isinstance(wrapper, str) else wrapper
+    arguments = [f"{key}={v}" for key, v in block.items() if isinstance(v, int | float)]
+    return f"{_name_of(wrapper)}({', '.join(arguments)})" if arguments else _name_of(wrapper)
+
+
+def _bears_on_play(wrapper: Any) -> bool:
+    """Whether it may change observations or actions, as any that is not known may."""
+    if not isinstance(wrapper, type):
+        return True
+    return not (issubclass(wrapper, _OF_REWARDS) or wrapper.__name__ in _ONLY_WATCHING)
 
 
 class OwnRewards:

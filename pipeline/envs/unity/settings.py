@@ -55,8 +55,8 @@ class UnitySettings(EnvSettings):
             )
         if self.path is None and self.args:
             raise invalid("args", "only a build takes arguments. Give its path.")
-        if self.separate_evaluation and (self.path is None or self.base_port):
-            raise invalid("separate_evaluation", "this needs a build's path, and no base_port.")
+        if self.extra_copies and (self.path is None or self.base_port):
+            raise invalid("extra_copies", "this needs a build's path, and no base_port.")
         if self.num_workers:
             raise invalid("num_workers", "each build is a process already. Use num_envs.")
         if self.kwargs:

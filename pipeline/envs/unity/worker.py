@@ -19,7 +19,7 @@ from pipeline.envs.unity.messages import UnityMessage
 from pipeline.envs.unity.server import RequestQueue, Server
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import CancelledError, PipelineError
-from pipeline.settings.components import locate
+from pipeline.settings.names import locate_maker
 from pipeline.system import processes
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,8 @@ class UnityWorker:
         self._seed = (context.seed + index + restarts * settings.num_envs) % 2**31
         self._first_parameters = parameters
         self._channels: list[side_channels.SideChannel] = [
-            locate(target)(index) for target in settings.side_channels
+            locate_maker(target, "a side channel", "receive", "outgoing")(index)
+            for target in settings.side_channels
         ]
         self._calls = self._parameters_sent = 0
         self._versions = ("", "")
