@@ -153,7 +153,14 @@ def test_it_runs_from_a_wheel_in_another_folder(tmp_path):
     config = Path("site/pipeline/conf/config.yaml")
     config.write_text(config.read_text().replace("output_dir: outputs", "output_dir: wheeled"))
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    code, output = command("+algo=coma", "max_steps=3e4", *QUIET.split(), env=variables)
+    # A fast machine would finish before the first line of progress is due.
+    Path("pause.py").write_text(
+        "import time, pipeline\n"
+        "class Pause(pipeline.Callback):\n"
+        "    def on_tick(self, training): time.sleep(1 if training.steps < 300 else 0)\n"
+    )
+    line = f"+algo=coma max_steps=3e4 callbacks=[pause.Pause] {QUIET}"
+    code, output = command(*line.split(), env=variables)
     assert code == 0 and list(Path("wheeled").glob("*/Dungeon.onnx"))
     assert re.search(
         r"/30,000 steps  [\d,]+/s  .* left .*lesson 0 .* waits for group_reward", output

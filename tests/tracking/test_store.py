@@ -332,7 +332,7 @@ def test_a_server_that_stalls_on_a_file_and_refuses_it_holds_up_nothing_else(fol
 
         gateway.strict = False
         stage("stage=sync")
-        fetched = stage(f"resume={run.info.run_id} output_dir=laptop max_steps=1344")
+        fetched = stage(f"resume={run.info.run_id} output_dir=laptop max_steps=1344 trust=true")
         assert fetched["steps"] == 1344 and "laptop" in fetched["folder"]
         gateway.shutdown()
 
