@@ -132,6 +132,12 @@ def batch(num_envs=2):
     return gymnasium.vector.SyncVectorEnv([third_party.Counting] * num_envs)
 
 
+def seeded_batch(num_envs, seed=42):
+    made = batch(num_envs)
+    made.made_with = seed
+    return made
+
+
 gymnasium.register("OnlyBatch-v0", vector_entry_point=batch)
 
 
@@ -181,7 +187,7 @@ class Crowd(pettingzoo.ParallelEnv):
         ended, rewards = dict.fromkeys(actions, self.tick == 4), dict.fromkeys(actions, 1.0)
         if self.then != "lives":
             ended["unit_0"] = self.tick in (2, 4) or (self.tick == 3 and self.then != "respawns")
-        if self.tick > 2 and self.then in ("lingers", "paid"):
+        if self.tick > 2 and self.then in ("lingers", "paid"):  # As a "pensioner", it gets its 1.
             rewards["unit_0"] = 5.0 * (self.tick == 4 and self.then == "paid")
         if self.then == "paid":
             self.agents = [agent for agent in self.agents if not ended[agent]]

@@ -1,6 +1,6 @@
 """What the agents of one behaviour sense and do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -103,7 +103,8 @@ class BehaviorSpec:
     #: Sentences for the run's opening lines: what was assumed in reading the game, or left out.
     notes: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
     #: Those that stand between the game and the policy, so that an exported model needs them too.
-    wrappers: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+    #: None in a checkpoint of format 2, which did not say.
+    wrappers: tuple[str, ...] | None = field(default=(), compare=False, kw_only=True)
 
     @cached_property
     def for_policy(self) -> "BehaviorSpec":
@@ -121,8 +122,13 @@ class BehaviorSpec:
             return {key: _tuples(value) for key, value in block.items()}
 
         sensors = tuple(Sensor(**fields(sensor)) for sensor in plain["sensors"])
-        wrappers = tuple(plain.get("wrappers", ()))
+        wrappers = _tuples(plain.get("wrappers"))
         return cls(sensors, ActionSpec(**fields(plain["actions"])), wrappers=wrappers)
+
+    def described_as(self, found: "BehaviorSpec") -> Self:
+        """With what `found` says about using a model, which changes nothing that is learnt."""
+        actions = replace(self.actions, whole=found.actions.whole, names=found.actions.names)
+        return replace(self, actions=actions, wrappers=found.wrappers)
 
     def difference(self, found: "BehaviorSpec") -> str | None:
         """The first way in which `found` does not fit this spec. Names are not compared."""

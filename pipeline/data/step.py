@@ -148,7 +148,12 @@ class Step:
                 f"{who}: {len(self.obs)} observations came, but {len(spec.sensors)} were declared."
             )
         for sensor, values in zip(spec.sensors, self.obs, strict=True):
-            if values.shape != (len(self), *sensor.shape):
+            if len(values) != len(self):
+                raise PipelineError(
+                    f"{who}: sensor '{sensor.name}' has {len(values)} observations for "
+                    f"{len(self)} agents. Give one for each, and step every copy in each call."
+                )
+            if values.shape[1:] != (*sensor.shape,):
                 raise PipelineError(
                     f"{who}: sensor '{sensor.name}' has shape {list(sensor.shape)}, but "
                     f"{list(values.shape[1:])} came. An observation must keep its shape."

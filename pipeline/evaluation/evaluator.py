@@ -37,22 +37,29 @@ def reaches_target(score: float | None, settings: RunSettings) -> bool:
 class Evaluator(Callback):
     """With `env.extra_copies` it has copies of its own, and so cannot disturb training."""
 
+    saved = ("is_due", "ended", "ticks_at_last_end")
+
+    def __init__(self) -> None:
+        self.is_due = False
+        self.ended = 0  # episodes of training, since it last borrowed the copies
+        self.ticks_at_last_end = 0
+
     def on_start(self, training: Training) -> None:
         self._training, self._trainer = training, training.trainer
         best = checkpoints.read_best(training.folder)
         self.best: float | None = best.get("score")
         self._best_phase: int = best.get("phase", self._trainer.curriculum.phase if best else 0)
-        self._is_due = False
-        self._ended_before = 0  # episodes of training, when it last borrowed the copies
+        self._counted: dict[str, int] = {}  # by behaviour, the episodes that `ended` has had
         if reaches_target(self.best, training.settings):
             training.stop()
 
     def on_tick(self, training: Training) -> None:
         settings, trainer = training.settings.evaluation, self._trainer
-        self._is_due |= training.due(settings.interval)
-        if not (self._is_due and self._may_interrupt(training)):
+        self.is_due |= training.due(settings.interval)
+        may_interrupt = not self.borrows or self._is_between_episodes() or trainer.finished
+        if not (self.is_due and may_interrupt):
             return
-        self._is_due = False
+        self.is_due, self.ended, self.ticks_at_last_end = False, 0, trainer.ticks
         if trainer.finished and settings.final_episodes:  # That evaluation is longer.
             return
         began = time.perf_counter()
@@ -67,22 +74,23 @@ class Evaluator(Callback):
         spent = time.perf_counter() - began
         trainer.seconds["Evaluation"] = trainer.seconds.get("Evaluation", 0.0) + spent
 
-    def _may_interrupt(self, training: Training) -> bool:
+    def _is_between_episodes(self) -> bool:
         """Borrowing drops the running episodes, so it waits for a moment when that costs little.
 
         That is the end of an episode, once each copy has had its share of whole ones. Otherwise
-        training on long episodes would never see an end.
+        training on long episodes would never see an end. Call it once a tick.
         """
-        if not self.borrows or self._trainer.finished:
-            return True
-        behaviors, env = self._trainer.behaviors.values(), training.settings.env
-        assert env is not None
-        ended = max((behavior.ended for behavior in behaviors), default=0)
-        just_now = any(behavior.has_just_ended for behavior in behaviors)
-        if not just_now or ended - self._ended_before < env.num_envs:
-            return False
-        self._ended_before = ended
-        return True
+        trainer, settings = self._trainer, self._trainer.settings
+        assert settings.env is not None
+        new = 0
+        for name, behavior in trainer.behaviors.items():
+            new = max(new, behavior.ended - self._counted.get(name, 0))
+            self._counted[name] = behavior.ended
+        if new:
+            self.ended, self.ticks_at_last_end = self.ended + new, trainer.ticks
+            return self.ended >= settings.env.num_envs
+        waited = (trainer.ticks - self.ticks_at_last_end) / settings.env.num_envs
+        return waited > settings.evaluation.max_ticks  # The game may have no end.
 
     @property
     def borrows(self) -> bool:

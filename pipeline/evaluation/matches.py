@@ -80,6 +80,8 @@ class Match:
         self._played: set[int] = set()  # the factories that have played
         self._one_sided = 0  # ticks on which agents ended before all of them had
         self._open: dict[str, set[int]] = defaultdict(set)  # scored episodes that have not ended
+        # By arena, the first episode that is scored of its game, and the teams that have one.
+        self._games: dict[str, dict[int, tuple[int | None, set[int]]]] = defaultdict(dict)
         self._sides = Sides()
         # By side, the behaviours of scored episodes whose teammates still play.
         self._undecided: dict[int, list[str]] = defaultdict(list)
@@ -166,8 +168,7 @@ class Match:
 
         def admit(begun: Array) -> None:
             if admitting and len(begun):
-                ours = info.episode[begun[side[begun] == 0]]
-                running.update(ours[: self._wanted - self._begun(name)].tolist())
+                self._admit(name, step, info, begun[side[begun] == 0])
 
         admit(info.starters)
         scored = np.isin(info.episode, [*running]) if self._watcher or info.finished else None
@@ -184,6 +185,25 @@ class Match:
         if self._watcher and scored is not None:
             self._watcher(name, step, info.age, actions, scored & (step.status != WALKOVER))
         return actions
+
+    def _admit(self, name: str, step: Step, info: StepInfo, begun: Array) -> None:
+        """Take up episodes while more are wanted, and then only the other teams of those games.
+
+        Otherwise a turn-based game would be scored mostly by its openers.
+        """
+        running, games = self._open[name], self._games[name]
+        ending = set(info.episode[: step.ended].tolist())
+        columns = (begun, info.episode[begun], step.arena[begun], step.team[begun])
+        for row, episode, arena, team in zip(*(each.tolist() for each in columns), strict=True):
+            first, teams = games.get(arena, (None, set()))
+            same_game = first in running and (row < step.ended or first not in ending)
+            if same_game and team not in teams:
+                teams.add(team)
+            elif self._begun(name) < self._wanted:
+                games[arena] = (episode, {team})
+            else:
+                continue
+            running.add(episode)
 
     def _record_results(self, results: Mapping[int, float]) -> None:
         for side, result in results.items():

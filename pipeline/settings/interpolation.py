@@ -47,15 +47,22 @@ def _concealed(result: Any, written: Any, place: Place, variables: list[str]) ->
             parts[key] = _concealed(result[key], inner, (*place, str(key)), variables)
         return parts if isinstance(result, dict) else list(parts.values())
     for name in variables:
-        if not (isinstance(result, str) and os.environ[name] in result):
+        value, is_named = os.environ[name], secrets.is_named_as_a_secret(name)
+        if value not in str(result):
             continue
-        is_named = secrets.is_named_as_a_secret(name)
-        if _is_for_the_users_code(place, is_named):
-            result = result.replace(os.environ[name], secrets.reference_to(name))
-        elif is_named and name in str(written) and place[0] in conf_file("config"):
+        if isinstance(result, str) and _is_for_the_users_code(place, is_named):
+            # One that only may be a secret may also say which game is played.
+            check = None if is_named else secrets.check_of(value)
+            result = result.replace(value, secrets.reference_to(name, check))
+        elif (
+            is_named
+            and name in str(written)
+            and place[0] in conf_file("config").keys() | {"env", "algo"}
+        ):
             raise PipelineError(
                 f"{'.'.join(place)}: runs show and store this setting, so it cannot hold {name}. "
-                "If that is no secret, give the variable another name."
+                "A game or a learner can take a secret as text. If this is none, give the "
+                "variable another name."
             )
     return result
 

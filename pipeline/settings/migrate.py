@@ -73,6 +73,7 @@ _ADDED: dict[int, dict[str, Block]] = {
             "extra_copies": False,  # They opened more, which a game that exists once cannot bear.
             "normalize_in_model": False,
             "options": {},
+            "lessons_remake": False,
             "seed_every_episode": True,
             "seed_limit": 2**31,
         },
@@ -95,7 +96,11 @@ _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
         "difficulty": {"aim": (0.6, 0.4), "window": (100, 25)},
     },
     3: {
-        "gym": {"normalize_in_model": (False, True), "seed_every_episode": (True, False)},
+        "gym": {
+            "normalize_in_model": (False, True),
+            "lessons_remake": (False, True),
+            "seed_every_episode": (True, False),
+        },
         "vmas": {"shared_reward": ("none", "auto")},
         "evaluation": {"max_ticks": (10_000, 100_000)},
     },

@@ -2,19 +2,28 @@
 
 import contextlib
 import logging
+import re
 import shutil
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from pipeline.errors import PipelineError
 from pipeline.runs import checkpoints, replays
-from pipeline.runs.folder import if_idle, mark_if_dead, read_cursor, read_summary, run_folders
+from pipeline.runs.folder import (
+    if_idle,
+    mark_if_dead,
+    read_cursor,
+    read_summary,
+    run_folders,
+    saved_config,
+)
 from pipeline.system.files import remove
 from pipeline.tracking.orphans import orphans
 from pipeline.tracking.relocation import ARTIFACTS
 from pipeline.tracking.store import STORE, connect, store_file, store_uri
 
 log = logging.getLogger(__name__)
+_SOURCE = re.compile(r"([^'\",@]+?)(?:@|checkpoints[\\/]+step-)(\d+)")
 
 
 def list_runs(output_dir: Path, run: Path | None) -> None:
@@ -65,17 +74,32 @@ def prune(output_dir: Path, run: Path | None, delete: bool) -> None:
 def _unneeded(output_dir: Path, run: Path | None) -> Generator[tuple[Path, str], None, None]:
     """A run's files are given while it is locked, so that it cannot resume meanwhile."""
     folders = _folders(output_dir, run)
+    named = _sources_named_in([*run_folders(output_dir), *folders])
     for folder in folders:
+        own = (folder.name, read_cursor(folder).get("run_id") or folder.name)
+        in_use = {step for source, step in named if source.endswith(own)}
         with if_idle(folder) as idle:
             if idle:
-                yield from _unneeded_in(folder)
+                yield from _unneeded_in(folder, in_use)
     store = output_dir / STORE
     if not run and store.exists() and store_file(uri := store_uri(output_dir)) == store:
         connect(uri, output_dir)  # Which upgrades it, and follows a move.
         yield from orphans(store, {read_cursor(folder).get("run_id", "") for folder in folders})
 
 
-def _unneeded_in(folder: Path) -> Iterator[tuple[Path, str]]:
+def _sources_named_in(folders: list[Path]) -> set[tuple[str, int]]:
+    """Each RUN and STEP that a run needs to resume, as an opponent, or a sweep's job to start."""
+    texts = []
+    for folder in folders:
+        with contextlib.suppress(PipelineError):  # Such a run cannot resume anyway.
+            settings = saved_config(folder)
+            spent = ("fork", "init_from") if checkpoints.listed(folder) else ()
+            texts.append(str({key: value for key, value in settings.items() if key not in spent}))
+    found = (match for text in texts for match in _SOURCE.finditer(text))
+    return {(match[1].rstrip("/\\"), int(match[2])) for match in found}
+
+
+def _unneeded_in(folder: Path, in_use: set[int]) -> Iterator[tuple[Path, str]]:
     try:
         latest = checkpoints.read_latest(folder)
     except PipelineError as error:
@@ -84,10 +108,12 @@ def _unneeded_in(folder: Path) -> Iterator[tuple[Path, str]]:
     if latest is None:
         return
     for step, path in checkpoints.listed(folder).items():
-        if step < latest["steps"]:
+        if step < latest["steps"] and step not in in_use:
             yield path, "an earlier checkpoint"
     finished = read_summary(folder).get("status") == "FINISHED"
     for step, path in replays.listed(folder).items():
+        if step in in_use:
+            continue
         if step < latest["steps"]:
             yield path, "an earlier checkpoint's replay buffer"
         elif finished:

@@ -1,15 +1,17 @@
 """Keeping passwords and tokens out of what is shown and stored."""
 
+import hashlib
 import os
 import re
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
 from pipeline.errors import PipelineError
 
 _NAMES = re.compile(
     r"(^|_)(TOKEN|SECRET|PASS(WORD|WD)?|(API)?KEY|CREDENTIALS?)($|_)", re.IGNORECASE
 )
-_REFERENCE = re.compile(r"\$\{secret:(\w+)\}")
+_REFERENCE = re.compile(r"\$\{secret:(\w+)(?:,(\w+))?\}")
 _IN_ADDRESSES = re.compile(r"(?<=://)[^/\s:]*:[^/\s]+(?=@)")
 #: A shorter text is not taken for a secret, unless its variable's name says that it is one.
 _SHORTEST = 8
@@ -27,9 +29,14 @@ def may_be_a_secret(variable: str) -> bool:
     return is_named_as_a_secret(variable) or len(value) >= _SHORTEST
 
 
-def reference_to(variable: str) -> str:
+def reference_to(variable: str, check: str | None = None) -> str:
     """What settings hold in place of its value."""
-    return f"${{secret:{variable}}}"
+    return f"${{secret:{variable},{check}}}" if check else f"${{secret:{variable}}}"
+
+
+def check_of(value: str) -> str:
+    """Tells that a value has changed. It is too short to tell what the value is."""
+    return "c" + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:4]
 
 
 def revealed(value: Any) -> Any:
@@ -43,9 +50,16 @@ def revealed(value: Any) -> Any:
 
 def hidden(text: str) -> str:
     """For a message, which may quote a library's error or a game's."""
-    for secret in sorted({*_revealed, *_of_the_store()}, key=len, reverse=True):
+    forms = {form for secret in (*_revealed, *_of_the_store()) for form in _forms_of(secret)}
+    for secret in sorted(forms, key=len, reverse=True):
         text = text.replace(secret, "***")
     return _IN_ADDRESSES.sub("***", text)
+
+
+def _forms_of(secret: str) -> list[str]:
+    """As it stands in a `repr`, and in an address."""
+    encoded = [quote(secret), quote(secret, safe=""), quote_plus(secret), unquote(secret)]
+    return [secret, repr(secret)[1:-1], *encoded]
 
 
 def _value_of(reference: re.Match[str]) -> str:
@@ -54,8 +68,13 @@ def _value_of(reference: re.Match[str]) -> str:
             f"The settings take a value from the environment variable {reference[1]}, and runs do "
             "not store such values. Set it, on each machine that plays."
         )
+    if reference[2] not in (None, check_of(value)):
+        raise PipelineError(
+            f"The environment variable {reference[1]} has changed since the run took a setting "
+            "from it. Set it as it was, or give that setting again to use the new value."
+        )
     if len(value) > 3:  # Or hiding it would garble other words.
-        _revealed.update((value, repr(value)[1:-1]))
+        _revealed.add(value)
     return value
 
 

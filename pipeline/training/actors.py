@@ -29,6 +29,11 @@ class TrainingCollector(Collector, Stateful):
         self.actors: dict[str, RecordingActor] = {}
         self.matchmaker = Matchmaker()
         self.finished: set[str] = set()  # behaviours that still play, but no longer learn
+        self.was_lent = False  # Then the game is whole, though its next tick is a reset.
+
+    def advance(self) -> Tick:
+        self.was_lent = False
+        return super().advance()
 
     def add(self, name: str, actor: RecordingActor) -> None:
         self.actors[name] = actor
@@ -72,9 +77,11 @@ class TrainingCollector(Collector, Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         game = None
-        if self.actions is not None and (env := find(self.teams, Resumable)):
-            given = innermost_actions(self.teams, self.actions)
-            actions = {name: [a.continuous, a.discrete] for name, a in given.items()}
+        if (self.actions is not None or self.was_lent) and (env := find(self.teams, Resumable)):
+            actions = None
+            if self.actions is not None:
+                given = innermost_actions(self.teams, self.actions)
+                actions = {name: [a.continuous, a.discrete] for name, a in given.items()}
             game = {"env": env.state_dict(), "actions": actions}
         return super().state_dict() | {"game": game}
 
@@ -83,7 +90,8 @@ class TrainingCollector(Collector, Stateful):
         super().load_state_dict(state)
         if (game := state["game"]) and (env := find(self.teams, Resumable)):
             env.load_state_dict(game["env"])
-            self.actions = {name: Actions(*parts) for name, parts in game["actions"].items()}
+            if game["actions"] is not None:
+                self.actions = {name: Actions(*parts) for name, parts in game["actions"].items()}
 
 
 def _rows_to_store(actor: RecordingActor, observed: Observed) -> tuple[Step, StepInfo] | None:

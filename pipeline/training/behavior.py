@@ -57,7 +57,6 @@ class Behavior(Stateful):
         self.grouped, self.endless = False, bool(settings.env and settings.env.endless_groups)
         self.evidence = Evidence(spec, learner, settings.algo_for(next(iter(self.members))))
         self.ended = 0  # episodes, since it started or resumed
-        self.has_just_ended = False  # an episode, at its latest report
         self.updated = False  # since the run started or resumed
         self._cancelled = 0  # episodes in a row whose members' rewards added up to nothing
 
@@ -99,7 +98,6 @@ class Behavior(Stateful):
                 " Self-play cannot rate a game that never ends." if self.opponents else "",
             )
         self.endless = observed.endless
-        self.has_just_ended = observed.info.finished is not None
         self.ended += len(observed.info.finished or ())
         rows = None
         if observed.stored is not None:

@@ -190,7 +190,7 @@ class Lockstep(Rollout):
         self.env.set_parameters(self.trainer.curriculum.parameters())
 
     def _start_afresh(self) -> None:
-        self.collector.actions = None
+        self.collector.actions, self.collector.was_lent = None, True
 
     def _collector_state(self) -> dict[str, Any]:
         return self.collector.state_dict()

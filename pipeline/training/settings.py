@@ -47,7 +47,7 @@ class RunSettings(Settings):
     incidental: ClassVar = (
         *("run_name", "experiment", "output_dir", "tracking", "device", "threads", "summary_freq"),
         *("checkpoint_interval", "checkpoint_minutes", "keep_checkpoints", "evaluation.gif"),
-        *("ray.address", "ray.cpus", "env.extra_copies"),
+        *("ray.address", "ray.cpus"),
     )
     #: Keys that say which task is scored. A report does not compare raw scores across tasks.
     task_keys: ClassVar = (

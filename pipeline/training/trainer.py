@@ -194,6 +194,9 @@ class Trainer(Stateful):
                     f"'{name}' has changed since its checkpoint ({difference}). Use init_from to "
                     "keep the weights that still fit."
                 )
+            if name in known and name not in self.seen:
+                policy = self.live_policies[name]
+                policy.spec = policy.spec.described_as(spec)
             self.seen.add(name)
         for name, spec in teams.items():
             if name not in self.behaviors:

@@ -1,6 +1,7 @@
 """Games as they are written: one copy only, their own seeds, late rewards, wrong spaces."""
 
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,8 +26,11 @@ from pipeline.data.step import TERMINATED, Actions
 from pipeline.envs.parameters import Constant, Uniform
 from pipeline.errors import PipelineError
 from pipeline.evaluation.evaluation import evaluate, random_players
+from pipeline.runs import checkpoints
 from pipeline.runs.folder import read_summary
+from pipeline.settings.migrate import migrate
 from pipeline.stages.trained import eval_envs_of
+from pipeline.training.settings import RunSettings
 
 GYM, ZOO = "algo=ppo env=gym env.id=awkward.", "algo=ppo env=pettingzoo env.id=awkward."
 SHORT = SMALL + "max_steps=600 "
@@ -79,6 +83,21 @@ def test_evaluation_does_not_keep_long_episodes_from_ending():
     line = f"{GYM}Counted env.kwargs.length=100 env.num_envs=2 max_steps=1000 summary_freq=1000"
     result = train(line + " evaluation={interval:50,episodes:1,final_episodes:1}")
     assert values(result, "Environment/Episodes") == [10]
+
+
+def test_a_game_with_no_end_is_still_evaluated():
+    line = f"{GYM}Counted env.kwargs.length=-1 env.num_envs=2 max_steps=600"
+    result = train(line + " evaluation={interval:200,max_ticks:50}")
+    assert len(values(result, "Evaluation/Return")) == 3
+
+
+def test_a_fork_is_exact_though_evaluation_borrows():
+    line = (
+        f"env.num_envs=4 env.extra_copies=false algo=ppo {SMALL} max_steps=3000 keep_checkpoints=0"
+    )
+    parent = train(line + " checkpoint_interval=500 evaluation={interval:500,episodes:2}").folder
+    for step in list(checkpoints.listed(parent))[:3]:
+        assert weights(Path(stage(f"fork={parent}@{step}")["folder"])).equal(weights(parent))
 
 
 def test_each_copy_gets_its_own_arguments():
@@ -134,6 +153,17 @@ def test_what_follows_an_agents_end(line, scores, lengths):
     )
 
 
+def test_a_dead_agent_that_is_listed_and_paid_is_not_a_run_of_short_lives(said):
+    played = random_play(f"{ZOO}Crowd env.num_envs=1 env.kwargs.then=pensioner env.groups=none", 6)
+    assert sorted(played.score) == [2, 4, 4, 4, 4, 4] and "are dropped" in said.text
+
+
+@pytest.mark.parametrize("episodes", [1, 4, 7])
+def test_an_evaluation_scores_every_player_of_the_games_that_it_takes(episodes):
+    played = random_play("algo=ppo env=pettingzoo env.id=classic/tictactoe-v3", episodes)
+    assert sum(played.score) == 0 and len(played.score) == 2 * episodes
+
+
 def test_a_player_who_never_moves_is_scored():
     assert sum(random_play(f"{ZOO}Forfeit env.num_envs=1").score) == 0
     against = random_play(f"{ZOO}Forfeit env.num_envs=1", competitive=True)
@@ -171,6 +201,12 @@ def test_a_game_that_is_only_a_vector_env_trains(name):
     assert len(made.env._slots) == 5 and made.metrics.report()["bonus"] == 0
     assert learner_of(made).table["reward"].max() == 1
     assert set(next(iter(made.behaviors.values())).recent) == {3, 6, 10}
+
+
+def test_a_batch_that_takes_its_seed_when_it_is_made_gets_the_runs():
+    line = f"{GYM}seeded_batch env.seed_limit=1000"
+    seeds = [environment(line, seed)._vector.made_with for seed in (0, 0, 1)]
+    assert seeds[0] == seeds[1] != seeds[2] < 1000
 
 
 @pytest.mark.parametrize(
@@ -229,6 +265,14 @@ def test_a_lesson_reaches_the_constructor_and_the_options_of_reset(seen):
     )
     assert set(shown[:, 0]) == {6} and set(shown[:, 3]) == {3}
     assert seen["made"] == 2 * 32  # Again for the new value, and not for each episode.
+
+
+def test_a_stored_runs_lesson_still_sets_the_attribute():
+    stored = settings(f"{GYM}Tunable curriculum.parameters.rooms=3").plain()
+    del stored["env"]["lessons_remake"]
+    chosen = RunSettings.parse(migrate(stored))
+    with eval_envs_of(chosen).open(0, 1) as env:
+        assert env.reset().steps["Tunable"].obs[0][0, 0] == 2
 
 
 def test_a_lesson_can_add_agents_but_not_change_their_spaces():

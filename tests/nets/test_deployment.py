@@ -76,3 +76,17 @@ def test_a_model_that_differs_on_real_observations_is_not_written(tmp_path):
         train(f"{GYM}{line} algo.network.encoders.observation={__name__}.Branching")
     (folder,) = (tmp_path / "outputs").iterdir()
     assert checkpoints.listed(folder) and not list(folder.rglob("*.onnx"))
+
+
+def test_a_stored_run_learns_how_its_model_is_used_when_it_resumes():
+    folder = train(GYM + "awkward.Named").folder
+    path = list(checkpoints.listed(folder).values())[-1]
+    stored = checkpoints.read(path)
+    for spec in (stored["specs"]["Named"], stored["policies"]["Named"]["spec"]):
+        del spec["wrappers"], spec["actions"]["whole"], spec["actions"]["names"]
+    checkpoints.write(path, stored)
+    stage(f"stage=export run={folder}")
+    assert described(next(folder.glob("exports/*")))["wrappers"] is None
+    stage(f"resume={folder} max_steps=700")
+    assert described(folder / "Named.onnx")["columns"]["continuous_actions"][2] == "action.gear"
+    assert not (pipeline.load_policy(folder).act(CUES).continuous[:, 2] % 1).any()

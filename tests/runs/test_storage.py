@@ -76,3 +76,13 @@ def test_runs_are_listed_and_pruned_only_after_a_look(every_replay_is_large, sai
     stage("stage=prune delete=true")
     assert not list(Path("outputs/mlartifacts").rglob(removed_id))
     assert len(list(Path("outputs/mlartifacts").rglob("model.onnx"))) == 4
+
+
+def test_a_checkpoint_that_another_run_plays_against_is_not_pruned():
+    line = f"algo=ppo {SMALL} env=pettingzoo env.id=third_party.Turns max_steps=300 "
+    old = train(line + "checkpoint_interval=100").folder.rename("outputs/old")
+    first, *_, last = checkpoints.listed(old)
+    new = train(f"{line} algo.self_play.anchors=[{old}@{first}]").folder
+    stage(f"stage=prune run={old} delete=true")
+    assert list(checkpoints.listed(old)) == [first, last]
+    assert stage(f"resume={new} max_steps=400")["steps"] >= 400

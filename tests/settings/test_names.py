@@ -23,6 +23,7 @@ from helpers import (
 from pipeline.errors import PipelineError
 from pipeline.runs import trust
 from pipeline.runs.folder import read_summary
+from pipeline.system.secrets import hidden
 from pipeline.tracking import lookup
 from stores import client_of, free_port
 
@@ -136,6 +137,23 @@ def test_a_variable_that_is_no_secret_is_stored_and_one_that_is_cannot_name_a_ru
         environment(GYM + "ordinary.Match env.kwargs.show=${secret:ELSEWHERE}")
 
 
+def test_a_variable_that_may_name_the_game_cannot_change_unseen(monkeypatch):
+    monkeypatch.setenv("SHOW", "floats255")
+    folder = train(GYM + "ordinary.Match env.kwargs.show=${oc.env:SHOW}").folder
+    monkeypatch.setenv("SHOW", "floats")
+    with pytest.raises(PipelineError, match="SHOW has changed since"):
+        stage(f"stage=evaluate run={folder}")
+
+
+def test_a_secret_is_hidden_in_an_address_and_refused_as_a_number(monkeypatch):
+    monkeypatch.setenv("GAME_TOKEN", "a1+b2/c3=")
+    monkeypatch.setenv("GAME_PASSWORD", "86753091")
+    settings(GYM + "ordinary.Match env.kwargs.show=${oc.env:GAME_TOKEN}").env.revealed()
+    assert hidden("GET /play?t=a1%2Bb2%2Fc3%3D") == "GET /play?t=***"
+    with pytest.raises(PipelineError, match="cannot hold GAME_PASSWORD"):
+        settings(GYM + "ordinary.Match env.kwargs.length=${oc.decode:${oc.env:GAME_PASSWORD}}")
+
+
 @pytest.mark.slow
 def test_no_secret_is_shown_or_stored(monkeypatch):
     """By the command line, a file, a sweep, a resume, the game's errors, and the store's address."""
@@ -177,7 +195,9 @@ def test_no_secret_is_shown_or_stored(monkeypatch):
         module="pipeline.learn",
     )
     run("stage=sync")
-    assert client_of().search_runs(["1"], "params.`env.kwargs.token` = 'Bearer ${secret:LICENCE}'")
+    assert client_of().search_runs(
+        ["1"], "params.`env.kwargs.token` LIKE 'Bearer ${secret:LICENCE,%'"
+    )
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ann:fig-9c2e@127.0.0.1:{free_port()}")
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "lime-41d07b")

@@ -19,6 +19,7 @@ action_limit: 5.0 # how far an action with no bound may go; null gives it a rang
 detect: true
 normalize_in_model: true # the model does the work of a NormalizeObservation wrapper
 options: {} # for the game's reset(); a lesson can set any that is named here
+lessons_remake: true # a lesson on a constructor's argument makes the game again; false sets the attribute
 seed_every_episode: false # true gives each reset a new seed, and not only the first
 seed_limit: 2147483648 # the seeds that the game gets are below this
 statistics: [] # keys of an episode's last `info` to log, which can also end lessons

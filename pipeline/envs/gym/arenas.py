@@ -18,7 +18,7 @@ from pipeline.envs.gym.lives import Lives
 from pipeline.envs.gym.seating import Member, Seating
 from pipeline.envs.gym.third_party import MISTAKEN, PAID_LATE, ArenaSettings, Game, Report
 from pipeline.envs.gym.wrappers import Wrapping
-from pipeline.envs.parameters import Parameters
+from pipeline.envs.parameters import Constant, Parameters
 from pipeline.envs.protocol import EnvContext, Tick
 from pipeline.errors import PipelineError
 
@@ -75,7 +75,7 @@ class Arenas:
         copies = (Copy(game, new, self._targets, settings) for game in games)
         self._arenas = [_Arena(number, copy) for number, copy in enumerate(copies)]
         self._statistics = InfoStatistics(settings.statistics)
-        self._pays_late = False
+        self._pays_late = self._told_of_remaking = False
         self._rows: dict[str, list[_Row]] = defaultdict(list)  # of the tick that is being made
         self._lost: dict[str, list[int]] = defaultdict(list)
         self._asking: dict[str, list[_Row]] = {}
@@ -102,6 +102,16 @@ class Arenas:
 
     def set_parameters(self, parameters: Parameters) -> None:
         self._parameters = parameters
+        for name, sampler in parameters.items():
+            is_drawn = not isinstance(sampler, Constant)
+            if is_drawn and self._targets[name].place == "argument" and not self._told_of_remaking:
+                self._told_of_remaking = True
+                log.warning(
+                    "'%s' is an argument of the constructor, so the game is made and seeded again "
+                    "for each new draw. If setting its attribute will do, set "
+                    "env.lessons_remake=false.",
+                    name,
+                )
 
     def reset(self) -> Tick:
         self._rows.clear()
@@ -204,7 +214,9 @@ class Arenas:
         if group in playing and sharing != "mean":
             self._pay(arena, group, _both_rewards(report))
         if report.status == PAID_LATE:
-            self._expect_late_rewards(report, counted=group in playing)
+            self._expect_late_rewards(
+                report, counted=group in playing and group != ("alone", report.agent)
+            )
         elif group not in playing:
             self._enter(arena, report.agent)
             return report._replace(status=WALKOVER)

@@ -41,13 +41,16 @@ def targets_of(
     names: Iterable[str], game: Game, create: Callable[..., Any], settings: ArenaSettings
 ) -> dict[str, Target]:
     """An argument comes before an attribute of its name, since more may be derived from it."""
-    arguments = _arguments_of(create, game) | settings.kwargs
+    arguments = _arguments_of(create, game) | settings.kwargs if settings.lessons_remake else {}
     targets = {}
     for name in names:
         if name in settings.options:
             targets[name] = Target("option", settings.options[name])
         elif name in arguments:
-            targets[name] = Target("argument", arguments[name])
+            first = arguments[name]
+            if isinstance(getattr(*_attribute(game, name), None), float) and isinstance(first, int):
+                first = float(first)  # The game makes a float of it, so it is not to be rounded.
+            targets[name] = Target("argument", first)
         else:
             owner, attribute = _attribute(game, name)
             if not hasattr(owner, attribute):

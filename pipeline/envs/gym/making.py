@@ -17,7 +17,7 @@ from pipeline.envs.gym.copies import options_of
 from pipeline.envs.gym.games import OneAgent, SeveralAgents, has_several_agents
 from pipeline.envs.gym.masks import mask_method
 from pipeline.envs.gym.third_party import ArenaSettings, Game, explaining_kwargs
-from pipeline.envs.gym.vector import GymVector, Vector
+from pipeline.envs.gym.vector import GymVector, Vector, first_seed
 from pipeline.envs.gym.wrappers import GymRewards, OwnRewards, Wrapping, wrapped
 from pipeline.envs.protocol import EnvContext, Environment
 from pipeline.errors import PipelineError
@@ -40,6 +40,8 @@ def make(settings: ArenaSettings, context: EnvContext) -> Environment:
     kwargs = settings.kwargs
     if _takes_a_number_of_copies(create):
         kwargs = {"num_envs": settings.num_envs} | kwargs
+        if "seed" in inspect.signature(create).parameters:  # EnvPool takes it at no other time.
+            kwargs = {"seed": first_seed(settings, context.seed)} | kwargs
     env = _checked(create, kwargs, settings.id)
     if isinstance(env, VectorEnv):
         return GymVector(env, settings, behavior, context.seed)
@@ -130,9 +132,8 @@ def _checked(create: Callable[..., Any], kwargs: dict[str, Any], name: str) -> E
         try:
             env = create(**deepcopy(kwargs))
         except (gymnasium.error.Error, ImportError) as error:
-            raise PipelineError(
-                f"env.id: {error} An environment from another package is named as module:Id."
-            ) from None
+            hint = "" if ":" in name else " An id from another package is written module:Id."
+            raise PipelineError(f"env.id: {error}{hint}") from None
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise PipelineError(
             f"env.id: '{name}' gives a {type(env).__name__}, which is not a gymnasium.Env. For "
@@ -158,7 +159,9 @@ def _vector_form(one: Env, settings: ArenaSettings) -> Vector | None:
     with explaining_kwargs(settings.kwargs):
         vector = gymnasium.make_vec(one.spec.id, settings.num_envs, **deepcopy(settings.kwargs))
     both = (vector.single_observation_space, vector.single_action_space)
-    if settings.detect and both != (one.observation_space, one.action_space):
+    # In Gymnasium 1.4, when a copy of this kind resets, the others stand still and are paid.
+    is_faulty = any(kind.__name__ == "FunctionalJaxVectorEnv" for kind in type(vector).__mro__)
+    if is_faulty or (settings.detect and both != (one.observation_space, one.action_space)):
         vector.close()
         return None
     return vector

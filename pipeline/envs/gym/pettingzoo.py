@@ -171,7 +171,7 @@ class _Agents:
 class Parallel(_Agents):
     """An agent that has ended should leave `agents`. One that stays is taken to be back at once.
 
-    If that new life is over at its first step, and earns nothing, the game only lists its dead.
+    If that new life is over at its first step, the game only lists its dead.
     """
 
     _respawns: bool | None = None
@@ -222,8 +222,10 @@ class Parallel(_Agents):
             if not report.status and (agent in reborn or agent in self._dead):
                 self._respawns = True
                 self._dead.pop(agent, None)
-            elif report.status and agent in reborn and not (self._respawns or report.reward):
-                self._respawns, report = False, report._replace(status=MISTAKEN)
+            elif report.status and agent in reborn and not self._respawns:
+                if report.reward or report.own_reward:
+                    result.append(report._replace(status=PAID_LATE))
+                self._respawns, report = False, report.unpaid()._replace(status=MISTAKEN)
             result.append(report)
             if not (report.status and agent in listed):
                 continue

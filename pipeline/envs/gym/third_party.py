@@ -34,6 +34,7 @@ class ArenaSettings(Reading, EnvSettings):
     wrappers: tuple[Wrapper, ...] | None
     normalize_in_model: Fixed[bool]
     options: dict[str, Any]
+    lessons_remake: bool
     seed_every_episode: bool
     seed_limit: Annotated[int, Field(ge=1, le=2**31)]
 

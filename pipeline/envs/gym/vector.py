@@ -48,7 +48,8 @@ class GymVector:
         check_names(settings, [self._spaces])
         wrapping = Wrapping.of(vector, settings.wrappers or (), settings.normalize_in_model)
         if vector.num_envs != settings.num_envs:
-            note = f"The game makes its own {vector.num_envs} copies, whatever env.num_envs is."
+            note = f"The game makes its own {vector.num_envs} copies, whatever env.num_envs is. "
+            note += "It may take their number in env.kwargs."
             wrapping = replace(wrapping, notes=(*wrapping.notes, note))
         self.specs = {behavior: wrapping.spec(self._spaces.spec)}
         self.seats = [Seat(behavior, behavior, 0)]
@@ -71,8 +72,7 @@ class GymVector:
         ):  # The copies reset by themselves, so no setting could seed each episode.
             observation, info = self._vector.reset(**arguments)
         else:
-            seeds = max(self._settings.seed_limit - len(self._slots), 0) + 1  # Copy i adds i.
-            seed = int(np.random.default_rng(self._seed).integers(seeds))
+            seed = first_seed(self._settings, self._seed)
             observation, info = seeded(lambda s: self._vector.reset(seed=s, **arguments), seed)
         self._asking, self._is_seeded = self._slots, True
         return Tick({self._behavior: self._step(observation, info, 0.0, ACTIVE)}, 0)
@@ -140,6 +140,12 @@ class GymVector:
             shaped, reward = np.stack([reward, np.zeros_like(reward)], 1), self._own.paid
         obs = self._spaces.observe(observation)
         return Step.of(self._slots, obs, reward, status, mask=mask, shaped=shaped, seat=0)
+
+
+def first_seed(settings: ArenaSettings, seed: int) -> int:
+    """Copy i adds i to it, and must stay below the limit."""
+    choices = max(settings.seed_limit - settings.num_envs, 0) + 1
+    return int(np.random.default_rng(seed).integers(choices))
 
 
 def _info_of(batched: Any, copy: int) -> dict[str, Any]:

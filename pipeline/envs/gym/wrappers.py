@@ -19,7 +19,7 @@ Wrapper = str | dict[str, Any]
 _OF_REWARDS = (gymnasium.RewardWrapper, gymnasium.vector.VectorRewardWrapper)
 _ONLY_WATCHING = (
     *("TimeLimit", "NormalizeReward", "RecordEpisodeStatistics", "RecordVideo", "OrderEnforcing"),
-    *("PassiveEnvChecker", "EpisodicLife", "GymRewards"),
+    *("PassiveEnvChecker", "EpisodicLife", "GymRewards", "LinearReward"),
 )
 
 
