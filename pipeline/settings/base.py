@@ -62,7 +62,6 @@ class Settings(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         serialize_by_alias=True,
-        defer_build=True,
     )
 
     #: For a block that is off until it is `true` or has a key set: its name in `conf/blocks.yaml`.

@@ -178,6 +178,7 @@ def written(tmp_path_factory):
         warnings.filterwarnings(
             "ignore", "Glyph .* missing from font"
         )  # That depends on the machine.
+        warnings.filterwarnings("ignore", category=DeprecationWarning)  # Within an old matplotlib.
         return {path.name: path for path in report(found).write(folder, ODD)}, found
 
 
