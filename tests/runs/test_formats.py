@@ -91,3 +91,16 @@ def test_a_stored_search_goes_on_from_its_trials_even_if_its_last_line_is_torn(t
     run([f"resume={folder}", "hydra.sweeper.n_trials=3"])
     *earlier, new = read_json(folder / "search.json")["trials"]
     assert earlier == before and new["outcome"] == "finished" and contents(folder / "0") == files
+
+
+def test_format_2s_actions_for_each_agents_own_policy_reach_the_same_agents():
+    """The game got them by behaviour, each in the order of its living agents."""
+    alive = np.array([[1, 0, 1, 1], [0, 1, 1, 0]], bool)  # Two teams of two, in two arenas.
+    seats = np.arange(8).reshape(2, 4)
+    actions = {}
+    for number in (1, 0):
+        own = seats[alive & (seats % 2 == number)]
+        actions[f"My_Game_{number}"] = [np.zeros((len(own), 0)), own[:, None]]
+    game = {"env": {"alive": alive}, "actions": actions}
+    migrations._merge_own_actions(game, policies=2)
+    assert game["actions"]["My_Game"][1].ravel().tolist() == seats[alive].tolist()

@@ -308,3 +308,17 @@ def test_an_editor_that_stays_stopped_or_crashes_leaves_a_model(odd, arguments, 
     finally:
         process.kill()
     assert list(Path("outputs").glob("*/Reach.onnx"))
+
+
+@pytest.mark.slow
+def test_one_press_of_play_is_enough_for_auto_training_and_evaluation():
+    line = f"{QUIET} algo=auto env=unity env.separate_evaluation=true max_steps=1200 evaluation.interval=500"
+    process, play = in_the_editor(*line.split(), "algo.network.hidden_units=8")
+    try:
+        play("")
+        output = process.communicate(timeout=100)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0 and "Press Play" not in output, output
+    assert "over 16 episodes\n" in output  # And not "the latest from training".
+    assert len(values(next(Path("outputs").iterdir()), "Evaluation/Return")) >= 2
