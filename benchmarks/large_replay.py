@@ -20,7 +20,7 @@ from common import scratch, settings_of, trainer_of
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
 from pipeline.runs import checkpoints
-from pipeline.stages.results import export_all
+from pipeline.runs.exports import export_all
 from pipeline.training.rollout import Lockstep
 
 SHAPE = (84, 84, 3)
@@ -83,7 +83,7 @@ def main(gigabytes: float) -> None:
         with measuring("save", training):
             checkpoints.write(checkpoints.path_at(folder, 1), rollout.checkpoint())
         with measuring("export", training):
-            export_all(checkpoints.read_latest(folder), folder)
+            export_all(checkpoints.read_latest(folder), folder, folder)
         del rollout
         gc.collect()
         rollout = new_rollout(rows)

@@ -58,7 +58,7 @@ def from_onnx(name: str, seed: int, folder: Path) -> Figures:
 
 def random_score(line: str) -> float:
     eval_envs = eval_envs_of(settings_of(line))
-    scores = eval_envs.play(lambda _, spec: RandomPlayer(spec, 0), 0, 100)
+    scores = eval_envs.play(lambda _, spec: RandomPlayer(spec, 0), 0, 100).scores
     return float(np.mean([np.mean(each.score) for each in scores.values()]))
 
 

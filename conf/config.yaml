@@ -22,6 +22,7 @@ summary_freq: 10000 # steps between two points of a curve
 
 # RUN is a run's folder or its MLflow id. All but resume also take RUN@best, RUN@STEP or a file.
 resume: null # a run or a sweep to go on with
+repeat: null # a run that a new one repeats, with its seed, its steering and its resumes
 fork: null # a checkpoint, as RUN@STEP, that a new run goes on from with all its state
 init_from: null # a run whose weights a new run starts from
 init_changes: {} # by sensor, the places of the values that it has gained or lost since that run
@@ -61,7 +62,11 @@ evaluation:
   episodes: 32 # episodes in each evaluation during training
   final_episodes: 200 # episodes in the last evaluation; 0 for none
   deterministic: false # true takes the likeliest action, which can get stuck where sampling does not
+  metric: null # one of the game's statistics, which then is the score in place of the return
+  kwargs: {} # the game's arguments or parameters for evaluation alone, such as split: test
   target: null # stop once an evaluation scores this
+  pass_mark: null # stage=evaluate exits with the code 3 if the score is below this
+  stop_seconds: 10 # the longest that a stopped run plays on for its score; 0 for not at all
   max_ticks: 100000 # give up on episodes when none has ended for this long
   gif: true # record a GIF of the trained agents, if the environment renders
 
@@ -77,14 +82,19 @@ curriculum:
 
 episodes: 100 # for stage=evaluate, record and bots, and for each pair in a tournament
 lesson: {} # for resume and stage=steer: the lesson to go to, as lesson.LIST=number or name
+teammates: null # for stage=evaluate: a run or ONNX file that plays every second member of a team
 levels: {} # for stage=bots, as NAME: 0 (the worst score) to 1; by default those in blocks.yaml
 players: [] # for stage=tournament: runs, checkpoints, ONNX files, module:function or random
 delete: false # for stage=prune, which otherwise only shows what would go
-port: 5000 # the port of stage=ui
+port: null # the port of stage=ui, by default 5000 or the next that is free; a report links to it
 report:
   metric: Evaluation/Return # the curve that runs are compared by
   target: null # for steps to a target; by default 90% of the way from the worst score to the best
   x: steps # what curves are drawn against: steps, ticks or seconds
+  # A run is chosen by its id, its name, or settings that it has, as in "algo.name=ppo seed=0".
+  runs: [] # the runs to compare; by default all
+  exclude: [] # the runs to leave out
+  labels: {} # what to call settings, as NAME: a choice of their runs
 
 repeats: 1 # seeds that each job of a sweep or search is scored over
 confirmations: 3 # fresh seeds that a search's winner is scored on again

@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.api import Callback, Training, load_policy, record, train
+    from pipeline.api import Callback, Training, evaluate, load_policy, record, train
 
-__all__ = ["Callback", "Training", "load_policy", "record", "train"]
+__all__ = ["Callback", "Training", "evaluate", "load_policy", "record", "train"]
 
 
 def __getattr__(name: str) -> Any:

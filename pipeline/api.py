@@ -18,16 +18,18 @@ from pipeline.nets.players import Script, ScriptedPlayer
 from pipeline.nets.policy import Policy
 from pipeline.runs.sources import policy_in
 from pipeline.settings.groups import BUILT_IN_GROUPS, Groups
+from pipeline.settings.interpolation import escaped
 from pipeline.settings.overrides import Override
 from pipeline.stages import trained
 from pipeline.stages.command import Command, command_line
-from pipeline.stages.dispatch import run_stage
+from pipeline.stages.dispatch import evaluation_of, run_stage
+from pipeline.stages.evaluate import Evaluated
 from pipeline.stages.sources import Sources
 from pipeline.sweeps.sweep import is_asked_for
 from pipeline.system.console import show_log
 from pipeline.training.callbacks import Callback, Training
 
-__all__ = ["Callback", "Training", "load_policy", "record", "train"]
+__all__ = ["Callback", "Training", "evaluate", "load_policy", "record", "train"]
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,15 @@ def record(
     return trained.record(
         eval_envs, lambda _, spec: ScriptedPlayer(player, spec), run.seed, episodes, Path(folder)
     )
+
+
+@restoring_threads()
+def evaluate(
+    run: str | Path, *overrides: str, config_dir: str | Path | None = None, **settings: Any
+) -> Evaluated:
+    """Score a run, a checkpoint, an ONNX file or an MLflow model, as `stage=evaluate` would."""
+    named = {"stage": "evaluate", "run": escaped(str(run))}
+    return evaluation_of(*_command(overrides, config_dir, settings | named))
 
 
 class TrainedPolicy:
@@ -136,7 +147,7 @@ def load_policy(
     output_dir: str | Path = "outputs",
     trust: bool = False,
 ) -> TrainedPolicy:
-    """`run` is a run's folder or MLflow id, perhaps with `@best` or `@STEP`, or a checkpoint."""
+    """`run` is a run, `RUN@best`, `RUN@STEP`, a checkpoint, or a model's MLflow address."""
     sources = Sources(Path(output_dir))
     if trust:
         sources.trust(str(run))

@@ -20,6 +20,14 @@ class CancelledError(StoppedError):
     """The user ended the run by hand: with Ctrl-C, or the Editor's Stop button."""
 
 
+class ClosedError(StoppedError):
+    """Its terminal was closed. Windows then leaves a program only a few seconds."""
+
+
+class BelowMarkError(PipelineError):
+    """A model scored less than `evaluation.pass_mark`."""
+
+
 class PreemptedError(SystemExit):
     """A cluster took the job's node away. Its launcher has queued it again, and wants an exit."""
 

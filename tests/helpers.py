@@ -128,7 +128,28 @@ def train(line):
 
 
 def stage(line, config_dir=None):
-    return run_stage(command_of(line, config_dir), line)
+    return run_stage(command_of(line, config_dir), str(line))
+
+
+class StopAt(pipeline.Callback):
+    """Presses Ctrl-C."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_tick(self, training):
+        if training.steps >= self.steps:
+            signal.raise_signal(signal.SIGINT)
+
+
+class SteerAt(pipeline.Callback):
+    def __init__(self, steps, *overrides):
+        self.steps, self.overrides = steps, overrides
+
+    def on_tick(self, training):
+        if training.steps >= self.steps and self.overrides:
+            training.steer(*self.overrides)
+            self.overrides = ()
 
 
 def values(result, key):

@@ -442,3 +442,32 @@ class LuringCorridor(Corridor):
     def pay(self, actions):
         super().pay(actions)
         return 0.01 * (self.secret == 0)
+
+
+class Bribed(Echo):
+    """The game counts right answers. `bribe` pays for the third choice, which is never right."""
+
+    spec = vector_spec(2, branches=(3,))
+
+    def pay(self, actions):
+        given = self.parameters.get("bribe")
+        bribe = given.mean_value() if given else self.kwargs.get("bribe", 0)
+        self.right = (actions.discrete[:, 0] == self.secret).astype(float)
+        return self.right + bribe * (actions.discrete[:, 0] == 2)
+
+    def step(self, actions):
+        tick = super().step(actions)
+        tick.statistics.append(Statistic("Game/Right", self.right, self.slots))
+        return tick
+
+
+class Ragged(Solo):
+    """Arena 0 never ends. The others' episodes take one tick, and each is a statistic."""
+
+    def step(self, actions):
+        others = self.slots[1:]
+        steps = [
+            Step.of(others, [np.ones((len(others), 1), np.float32)], 1.0, TERMINATED),
+            Step.of(self.slots, self.observe()),
+        ]
+        return Tick({"Toy": Step.join(steps)}, self.count, [Statistic("Arena", others, others)])

@@ -6,7 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+from pipeline.cli import main as main_command
+from pipeline.errors import PipelineError
 from pipeline.mlagents.invocation import Invocation
+from pipeline.settings.overrides import Override
 from pipeline.system.console import exit_code, show_log
 from pipeline.system.files import yaml_text
 from pipeline.system.processes import collect_garbage_seldom
@@ -24,6 +27,22 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> None:
     invocation = Invocation(arguments)
     options = invocation.options
+    keys = {Override.read(each).key: Override.read(each) for each in options.overrides}
+    stage = keys["stage"].text if "stage" in keys else "train"
+    if stage != "train" or keys.keys() & {"resume", "repeat"}:
+        if len(options.overrides) == len(arguments):  # It has nothing of ML-Agents' in it.
+            main_command.run(arguments)
+            return
+        if stage != "evaluate":
+            raise PipelineError(
+                "With a trainer file or flags, pipeline-learn trains or evaluates. Give anything "
+                "else as settings alone, as in: pipeline-learn stage=bots run=results/RUN_ID"
+            )
+        from pipeline.cli.learn_evaluation import evaluate_with_flags  # It imports torch.
+
+        evaluate_with_flags(invocation, keys)
+        return
+    options.overrides = [each for each in options.overrides if Override.read(each).key != "stage"]
     # A dry run's stdout holds nothing but YAML.
     with contextlib.redirect_stdout(sys.stderr if options.dry_run else sys.stdout):
         document, resolved = invocation.read_files()

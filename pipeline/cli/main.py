@@ -34,10 +34,13 @@ def run(arguments: Sequence[str]) -> None:
     from pipeline.stages.dispatch import run_stage
     from pipeline.stages.ui import how_to_open
     from pipeline.sweeps import sweep
+    from pipeline.sweeps.evaluations import evaluate_all
 
     typed, overrides = shell.command(*arguments), list(map(Override.read, options.overrides))
     if folder := sweep.to_resume(groups, overrides):
         sweep.resume(folder, overrides, groups.config_dir, typed)
+    elif options.multirun and ("stage", "evaluate") in [(o.key, o.text) for o in overrides]:
+        evaluate_all(groups, overrides)
     elif options.multirun or sweep.is_asked_for(groups, overrides):
         sweep.start(groups, overrides, typed)
     else:

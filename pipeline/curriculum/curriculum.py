@@ -78,6 +78,12 @@ class Curriculum(Stateful):
         return self.parameters({key: each.max_level for key, each in self.schedules.items()})
 
     @property
+    def level(self) -> float:
+        """From 0 at the first lessons to 1 at the last."""
+        shares = [s.level / s.max_level for s in self.schedules.values() if s.max_level]
+        return min(sum(shares) / len(shares), 1.0) if shares else 1.0
+
+    @property
     def tag(self) -> int:
         """For the episodes that begin now."""
         return UNCOUNTED if self.revisited else self.phase
@@ -142,7 +148,7 @@ class Curriculum(Stateful):
                 changed, new_phase = True, new_phase or schedule.in_phases
                 reset |= bool(criteria and criteria.require_reset)
         if new_phase:
-            self._begin_phase()
+            self.begin_phase()
         elif self.revisited and self.revisits_due <= 0:
             self.revisited, changed = None, True
         elif not self.revisited and self.revisits_due >= _EPISODES_IN_A_REVISIT:
@@ -173,9 +179,9 @@ class Curriculum(Stateful):
         if any(self.schedules[key].level != level for key, level in levels.items()):
             for key, level in levels.items():
                 self.schedules[key].level = level
-            self._begin_phase()
+            self.begin_phase()
 
-    def _begin_phase(self) -> None:
+    def begin_phase(self) -> None:
         self.phase += 1
         self.revisited, self.revisits_due, self._episodes = None, 0.0, 0
         for schedule in self.schedules.values():

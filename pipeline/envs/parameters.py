@@ -120,7 +120,7 @@ class Span(Settings):
 _SAMPLERS = {kind.block: kind for kind in (Constant, Uniform, Gaussian, MultiRange)}
 
 
-def _sampler(given: Any) -> Any:
+def sampler_of(given: Any) -> Any:
     """Read a number, or a block whose arguments are flat or under `sampler_parameters`."""
     if isinstance(given, Sampler):
         return given
@@ -136,5 +136,5 @@ def _sampler(given: Any) -> Any:
     return _SAMPLERS[kind].model_validate({**flat, **nested})
 
 
-AnySampler = Annotated[Sampler, BeforeValidator(_sampler)]
+AnySampler = Annotated[Sampler, BeforeValidator(sampler_of)]
 Parameters: TypeAlias = Mapping[str, Sampler]

@@ -22,7 +22,7 @@ class Statistic:
     name: str
     values: Array  # [n]
     arena: Array | None = None  # [n] where each arose, if that is known
-    aggregation: Literal["mean", "latest", "sum"] = "mean"
+    aggregation: Literal["mean", "latest", "sum", "distribution"] = "mean"
 
 
 @dataclass(slots=True)

@@ -1,9 +1,10 @@
 """Playing a number of episodes, and scoring them."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pipeline.data.step import WALKOVER, Actions, Step
 from pipeline.data.teams import members_of
 from pipeline.envs.teams import Teams
 from pipeline.errors import PipelineError
+from pipeline.evaluation.outcomes import Evaluation, Scores
 from pipeline.nets.players import Player, act_by_player
 from pipeline.nets.teams import player_for
 from pipeline.self_play.sides import Sides, sides_of
@@ -25,21 +27,6 @@ PlayerFactory = Callable[[str, BehaviorSpec], Player]
 """Makes the player of a behaviour."""
 StepCallback = Callable[[str, Step, Array, Actions, Array], None]
 """Sees a behaviour's step, its agents' ages, their actions, and which of them are scored."""
-
-
-@dataclass
-class Scores:
-    """One behaviour's episodes, or one team's."""
-
-    score: list[float] = field(default_factory=list)
-    length: list[int] = field(default_factory=list)
-    result: list[float] = field(default_factory=list)  # 1 won, 0.5 drawn, 0 lost
-    team: tuple[str, ...] = ()  # the behaviours that these are the scores of
-    cut_short: int = 0  # how many were scored before their end
-
-    def __add__(self, other: "Scores") -> "Scores":
-        lists = (self.score + other.score, self.length + other.length, self.result + other.result)
-        return Scores(*lists, self.team or other.team, self.cut_short + other.cut_short)
 
 
 @dataclass(frozen=True)
@@ -79,13 +66,19 @@ class Match:
         self._players: dict[str, list[Player]] = {}
         self._played: set[int] = set()  # the factories that have played
         self._one_sided = 0  # ticks on which agents ended before all of them had
-        self._open: dict[str, set[int]] = defaultdict(set)  # scored episodes that have not ended
+        self._ticks = 0
+        # The scored episodes that have not ended, each with the tick in which it began.
+        self._open: dict[str, dict[int, int]] = defaultdict(dict)
+        # By arena, for those in which episodes ended in this tick: when the scored ones began.
+        self._ended: dict[int, list[int]] = {}
         # By arena, the first episode that is scored of its game, and the teams that have one.
         self._games: dict[str, dict[int, tuple[int | None, set[int]]]] = defaultdict(dict)
         self._sides = Sides()
         # By side, the behaviours of scored episodes whose teammates still play.
         self._undecided: dict[int, list[str]] = defaultdict(list)
         self.scores: dict[str, Scores] = defaultdict(Scores)
+        #: By name, each value with the tick in which its episode began.
+        self.statistics: dict[str, list[tuple[float, int]]] = defaultdict(list)
 
     def ticks(self) -> Iterator[None]:
         """Yields whenever the environment is in a new state, until the episodes have ended."""
@@ -95,10 +88,14 @@ class Match:
                 return
             yield
 
-    def play(self, max_ticks: int) -> dict[str, Scores]:
+    def play(self, max_ticks: int, must_stop: Callable[[], bool] = lambda: False) -> Evaluation:
         """`max_ticks` is how long to go on with no scored episode ending."""
         scored = waited = 0
         for _ in self.ticks():
+            if must_stop():
+                # Of those that began with one that still runs, only the short ones have ended.
+                running = [began for each in self._open.values() for began in each.values()]
+                return self._evaluation(min(running, default=self._ticks + 1))
             before, scored = scored, sum(len(scores.score) for scores in self.scores.values())
             waited = waited + 1 if scored == before else 0
             if waited > max_ticks:
@@ -109,14 +106,29 @@ class Match:
                 )
                 self._score_unfinished()
                 break
-        return dict(self.scores)
+        return self._evaluation(self._ticks + 1)
+
+    def _evaluation(self, tick: int) -> Evaluation:
+        """Of the episodes that began before `tick`."""
+        scores = {name: each.begun_before(tick) for name, each in self.scores.items()}
+        statistics = {
+            name: [value for value, began in values if began < tick]
+            for name, values in self.statistics.items()
+        }
+        return Evaluation(
+            {name: each for name, each in scores.items() if each.score},
+            {name: values for name, values in statistics.items() if values},
+            self._ticks,
+        )
 
     def _score_unfinished(self) -> None:
         for name, episodes in self._open.items():
             unfinished = self._collector.tracker(name).unfinished()
             for episode, score, length in zip(*unfinished, strict=True):
                 if episode in episodes:
-                    self.scores[name] += Scores([float(score)], [int(length)], [0.5], cut_short=1)
+                    began, result = [episodes[episode]], [0.5] if self._rival else []
+                    part = Scores([float(score)], [int(length)], began, result, cut_short=1)
+                    self.scores[name] += part
         self._record_results(dict.fromkeys(self._undecided, 0.5))
 
     def _begun(self, name: str) -> int:
@@ -132,19 +144,23 @@ class Match:
             self._start()  # Any scores so far were of parts of a team that has now formed.
         else:
             self._drop_lost_episodes(experience)
+        self._ticks, self._ended = self._ticks + 1, {}
         reports = {name: (each.step, each.info) for name, each in experience.behaviors.items()}
         for name, (_, info) in reports.items():
             if name not in self._players:
                 spec = collector.teams.specs[name]
                 self._players[name] = [player_for(name, spec, make) for make in self._factories]
                 self.scores[name].team = tuple(members_of(name, spec))
-            self._open[name].difference_update(info.merged.tolist())
+            for episode in info.merged.tolist():
+                self._open[name].pop(episode, None)
         # A behaviour that first decides later in a game, as the second player does, gets its share.
         admitting = not self._enough() or any(self._open.values())
         actions = {
             name: self._score_and_act(name, *both, admitting) for name, both in reports.items()
         }
         collector.act(experience, lambda name, _: actions[name])
+        if not collector.was_reset:  # Those would be of the episodes that it dropped.
+            self._take_statistics(experience)
         if self._rival:
             changes = self._sides.record(reports)
             self._record_results(dict.fromkeys(changes.emptied, 0.5) | changes.results)
@@ -152,12 +168,25 @@ class Match:
             if self._one_sided > self._wanted:
                 raise PipelineError("A match needs a game of two teams, and this one has only one.")
 
+    def _take_statistics(self, experience: Experience) -> None:
+        """But not from the end of an episode that is not scored. Unity does not say the arena."""
+        for statistic in experience.statistics:
+            arenas = statistic.arena
+            anywhere = [began for each in self._ended.values() for began in each]
+            for index, value in enumerate(statistic.values.tolist()):
+                if arenas is None:
+                    began = anywhere if self._ended else [self._ticks]
+                else:
+                    began = self._ended.get(int(arenas[index]), [self._ticks])
+                if began and math.isfinite(value):
+                    self.statistics[statistic.name].append((value, max(began)))
+
     def _drop_lost_episodes(self, experience: Experience) -> None:
         for name, slots in experience.lost.items():
             whole = self._collector.tracker(name).unfinished()[0].tolist()
             if observed := experience.behaviors.get(name):  # Some may have ended in this tick.
                 whole += observed.info.episode.tolist()
-            self._open[name].intersection_update(whole)
+            self._open[name] = {e: began for e, began in self._open[name].items() if e in whole}
             self._record_results(dict.fromkeys(self._sides.abandon(name, slots), 0.5))
 
     def _score_and_act(self, name: str, step: Step, info: StepInfo, admitting: bool) -> Actions:
@@ -174,8 +203,12 @@ class Match:
         scored = np.isin(info.episode, [*running]) if self._watcher or info.finished else None
         if info.finished is not None and scored is not None:
             episodes = info.finished[scored[info.finished.last]]
-            running.difference_update(info.episode[episodes.last].tolist())
-            self.scores[name] += Scores(episodes.score.tolist(), episodes.length.tolist())
+            began = [running.pop(episode) for episode in info.episode[episodes.last].tolist()]
+            self.scores[name] += Scores(episodes.score.tolist(), episodes.length.tolist(), began)
+            for arena in step.arena[info.finished.last].tolist():
+                self._ended.setdefault(arena, [])
+            for arena, tick in zip(step.arena[episodes.last].tolist(), began, strict=True):
+                self._ended[arena].append(tick)
             if self._rival:
                 for each in sides_of(step)[episodes.last].tolist():
                     self._undecided[each].append(name)
@@ -203,7 +236,7 @@ class Match:
                 games[arena] = (episode, {team})
             else:
                 continue
-            running.add(episode)
+            running[episode] = self._ticks
 
     def _record_results(self, results: Mapping[int, float]) -> None:
         for side, result in results.items():

@@ -47,7 +47,7 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]
         "files",
         nargs="*",
         help="a trainer file, any older curriculum or sampler files, and any of our own settings "
-        "as key=value",
+        "as key=value, such as stage=evaluate",
     )
     add("--curriculum", type=Path, help="an older curriculum file, or a folder of them")
     add("--sampler", type=Path, help="an older sampler file")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pipeline.data.metrics import SCORE
 from pipeline.errors import PipelineError
 from pipeline.mlagents import pt_files
 from pipeline.mlagents.converting import convert
@@ -22,7 +21,7 @@ from pipeline.training.settings import RunSettings
 log = logging.getLogger(__name__)
 
 Points = dict[int, dict[str, float]]  # by step
-#: Their sum is the nearest that it has to a score: an agent's mean reward in training.
+#: Their sum is the nearest that it has to our curve of the return in training.
 _REWARDS = ("Environment/Group Cumulative Reward", "Environment/Cumulative Reward")
 
 
@@ -79,5 +78,5 @@ def _curves(folder: Path, last_step: int) -> Points:
                     points[event.step][value.tag] = value.simple_value
     for values in points.values():
         if rewards := [values[key] for key in _REWARDS if key in values]:
-            values[SCORE] = sum(rewards)
+            values["Environment/Return"] = sum(rewards)
     return points

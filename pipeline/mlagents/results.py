@@ -10,6 +10,7 @@ from pipeline.curriculum.schedules import LessonSchedule
 from pipeline.mlagents.pt_files import STATUS, read_status
 from pipeline.nets.export import export
 from pipeline.runs import checkpoints
+from pipeline.runs.exports import stamp_all
 from pipeline.runs.folder import GAME_LOGS
 from pipeline.system.files import remove, safe_name, write_json, write_yaml
 from pipeline.training.callbacks import Callback, Training
@@ -65,6 +66,8 @@ class ResultsFolder(Callback):
             steps, safe = behavior.learner.steps, safe_name(name)
             path = self._folder / safe / f"{safe}-{steps}.onnx"
             export(policy, path, behavior.examples().get(name))
+            about = {"steps": trainer.steps, "build": trainer.task.build}
+            stamp_all({name: path}, about, self._folder)
             entry: dict[str, Any] = {
                 "steps": steps,
                 "file_path": str(path),

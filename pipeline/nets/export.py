@@ -4,11 +4,13 @@ import copy
 import io
 import json
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
+from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
@@ -29,6 +31,26 @@ def export(policy: Policy, path: Path, examples: Examples | None = None) -> None
     model = checked_model(policy, examples)
     with replacing(path) as partial:
         partial.write_bytes(model)
+
+
+def stamp(path: Path, about: Mapping[str, str]) -> None:
+    """Add to an exported file's `metadata_props`."""
+    model = onnx.load(path)
+    helper.set_model_props(model, _props_of(model) | dict(about))
+    with replacing(path) as partial:
+        partial.write_bytes(model.SerializeToString())
+
+
+def stamp_of(path: Path) -> dict[str, str]:
+    """The `metadata_props` of any ONNX file."""
+    try:
+        return _props_of(onnx.load(path, load_external_data=False))
+    except (OSError, DecodeError) as error:
+        raise PipelineError(f"{path} cannot be read as an ONNX model: {error}") from None
+
+
+def _props_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def checked_model(policy: Policy, examples: Examples | None = None) -> bytes:

@@ -155,19 +155,29 @@ class ScriptedPlayer(Stateful):
 class OnnxPlayer(_PlayerWithMemory):
     """Plays a model that follows Unity's contract, ours or ML-Agents'.
 
-    It takes the deterministic outputs: the noise inside a model cannot be seeded or saved.
+    It takes the deterministic outputs, since the noise inside a model cannot be saved. With a
+    `noise_seed` it takes the sampled ones, as Unity does by default.
     """
 
-    def __init__(self, path: Path, spec: BehaviorSpec, model: bytes | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        spec: BehaviorSpec,
+        model: bytes | None = None,
+        noise_seed: int | None = None,
+    ) -> None:
         import onnxruntime
 
+        self._prefix = "deterministic_" if noise_seed is None else ""
+        if noise_seed is not None:
+            onnxruntime.set_seed(noise_seed % 2**31)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         try:
             self._session = onnxruntime.InferenceSession(model or str(path), options)
         except Exception as error:  # Its errors share no other base class.
             raise PipelineError(f"{path} cannot be read as an ONNX model: {error}") from None
-        self._arguments = (path, spec, model or path.read_bytes())
+        self._arguments = (path, spec, model or path.read_bytes(), noise_seed)
         shapes = {entry.name: entry.shape[1:] for entry in self._session.get_inputs()}
         super().__init__(spec, 0, shapes.get("recurrent_in", [0])[-1])
         wanted = {f"obs_{i}": list(sensor.shape) for i, sensor in enumerate(spec.sensors)}
@@ -175,11 +185,11 @@ class OnnxPlayer(_PlayerWithMemory):
         shapes.pop("recurrent_in", None)
         self._outputs = [entry.name for entry in self._session.get_outputs()]
         sizes = {"continuous": spec.actions.continuous, "discrete": spec.actions.choices}
-        needed = {f"deterministic_{kind}_actions" for kind, size in sizes.items() if size}
+        needed = {f"{self._prefix}{kind}_actions" for kind, size in sizes.items() if size}
         if shapes != wanted or not needed.issubset(self._outputs):
             raise PipelineError(
                 f"{path} does not fit this behaviour: expected the inputs {wanted} and "
-                f"deterministic outputs for {spec.actions}, found {shapes} and {self._outputs}."
+                f"outputs {sorted(needed)}, and found {shapes} and {self._outputs}."
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -205,7 +215,7 @@ class OnnxPlayer(_PlayerWithMemory):
             self.memories[step.slot] = result["recurrent_out"][:, 0]
         actions = Actions.zeros(len(step), self.spec)
         if spec.continuous:
-            actions.continuous[:] = result["deterministic_continuous_actions"]
+            actions.continuous[:] = result[f"{self._prefix}continuous_actions"]
         if spec.branches:
-            actions.discrete[:] = result["deterministic_discrete_actions"] - (spec.first or 0)
+            actions.discrete[:] = result[f"{self._prefix}discrete_actions"] - (spec.first or 0)
         return actions

@@ -12,7 +12,7 @@ from pipeline.data.arrays import Array
 from pipeline.report import statistics
 from pipeline.report.grouping import LabelledRun
 from pipeline.report.statistics import Estimate, interquartile_mean, stratified_bootstrap
-from pipeline.tracking.history import Axis, RunHistory
+from pipeline.tracking.history import FAILED, Axis, RunHistory
 
 _CURVE_POINTS, _MOST_SEEDS = 60, 100
 
@@ -28,6 +28,10 @@ class Group:
     def runs(self) -> list[RunHistory]:
         return [run for task in self.by_task for run in task]
 
+    @property
+    def failed(self) -> int:
+        return sum(run.status == FAILED for run in self.runs)
+
     @cached_property
     def scores(self) -> list[Array]:
         return [np.array([run.values[-1] for run in task]) for task in self.by_task]
@@ -38,7 +42,8 @@ class Group:
 
     def curve(self, axis: Axis) -> tuple[Array, list[Estimate]]:
         """The IQM along the axis. A run that stopped sooner than others keeps its last value."""
-        first, last = (max(run.x[axis][end] for run in self.runs) for end in (0, -1))
+        whole = [run for run in self.runs if run.status != FAILED] or self.runs
+        first, last = (max(run.x[axis][end] for run in whole) for end in (0, -1))
         x = np.unique(np.concatenate([run.x[axis] for run in self.runs]).clip(first))
         x = x if len(x) <= _CURVE_POINTS else np.linspace(first, last, _CURVE_POINTS)
         curves = [np.array([np.interp(x, r.x[axis], r.values) for r in t]) for t in self.by_task]
@@ -47,7 +52,8 @@ class Group:
 
     def time_to(self, target: float, axis: Axis) -> Array:
         """[runs]: when each first scored `target`, or infinity if it never did."""
-        return np.array([r.x[axis][r.values >= target].min(initial=np.inf) for r in self.runs])
+        reached = ((r.x[axis], (r.values >= target) & (r.status != FAILED)) for r in self.runs)
+        return np.array([x[when].min(initial=np.inf) for x, when in reached])
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Challenge:
     """How a group fares against the leader."""
 
     chance: Estimate  # its probability of improvement over the leader
-    p_value: float
+    p_value: float  # corrected for the number of pairs
 
     @property
     def lost(self) -> bool:
@@ -66,19 +72,26 @@ class Comparison:
     """Groups with the best IQM first, and among equals the soonest to reach `target`."""
 
     def __init__(self, title: str, groups: Sequence[Group], target: float | None = None) -> None:
-        def rank(group: Group) -> tuple[float, float]:
+        def rank(group: Group) -> tuple[float, float, float]:
             steps = 0 if target is None else np.median(group.time_to(target, "steps"))
-            return -group.score.value, float(steps)
+            return -group.score.value, group.failed / len(group.runs), float(steps)
 
         self.title, self.target = title, target
         self.groups = sorted(groups, key=rank)
         self.leader = self.groups[0]
-        self.challenges = {group.label: self._challenge(group) for group in self.groups[1:]}
+        # The leader was chosen by its score, so every pair has been looked at.
+        corrected = np.zeros(len(groups))
+        if len(groups) > 2:
+            corrected = statistics.all_pairs_test([group.scores for group in self.groups])[0]
+        self.challenges = {
+            group.label: self._challenge(group, float(least))
+            for group, least in zip(self.groups[1:], corrected[1:], strict=True)
+        }
 
-    def _challenge(self, group: Group) -> Challenge:
+    def _challenge(self, group: Group, least_p_value: float) -> Challenge:
         samples = (group.scores, self.leader.scores)
         chance = stratified_bootstrap(statistics.probability_of_improvement, *samples)
-        return Challenge(chance, statistics.rank_test(*samples))
+        return Challenge(chance, max(statistics.rank_test(*samples), least_p_value))
 
     @property
     def rivals(self) -> list[Group]:
@@ -92,6 +105,11 @@ class Comparison:
 
     def headline(self) -> str:
         """Who won, or how many more seeds it would take to tell."""
+        leader = self.leader
+        failures = f" But {leader.failed} of the {len(leader.runs)} runs of {leader.label} failed."
+        return self._verdict() + (failures if leader.failed else "")
+
+    def _verdict(self) -> str:
         name, score = self.leader.label, self.written(self.leader.score.value)
         tasks = len(self.leader.by_task)
         scope = f" across {tasks} tasks" if tasks > 1 else ""
@@ -113,7 +131,9 @@ class Comparison:
 
     def _advice(self) -> str:
         chance = max(self.challenges[group.label].chance.value for group in self.rivals)
-        needed = statistics.seeds_needed(min(chance, 0.5), len(self.leader.by_task))
+        needed = statistics.seeds_needed(
+            min(chance, 0.5), len(self.leader.by_task), len(self.groups)
+        )
         if needed > _MOST_SEEDS:
             return f"It would take over {_MOST_SEEDS} seeds of each setting to tell."
         have = min(len(task) for group in (self.leader, *self.rivals) for task in group.by_task)
@@ -125,7 +145,7 @@ def compare_each_task(runs: Sequence[LabelledRun], target: float | None) -> list
     tasks: dict[str, dict[str, list[RunHistory]]] = defaultdict(lambda: defaultdict(list))
     for each in runs:
         if not each.left_out:
-            tasks[each.task][each.label].append(each.run)
+            tasks[each.task][each.label].append(each.counted)
     comparisons = []
     for task, members in tasks.items():
         groups = [Group(label, [own]) for label, own in members.items()]

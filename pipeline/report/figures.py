@@ -1,6 +1,7 @@
 """A report's figures. Each panel is drawn alone for the page, and in a grid for a paper."""
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -44,12 +45,15 @@ class Panels:
     """Makes the panels of a report, in all of which a setting has the same colour."""
 
     def __init__(self, comparisons: Sequence[Comparison], metric: str) -> None:
-        shown = {group.label for each in comparisons for group in each.groups[:_MOST_GROUPS]}
+        groups = [group for each in comparisons for group in each.groups[:_MOST_GROUPS]]
+        shown = {group.label: group.runs[0].color for group in reversed(groups)}
         self._metric = metric
-        self._styles: dict[str, dict[str, Any]] = {
-            label: {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
-            for index, label in enumerate(sorted(shown))
-        }
+        self._styles: dict[str, dict[str, Any]] = {}
+        for index, (label, color) in enumerate(sorted(shown.items())):
+            # That of its runs in MLflow's UI, where the user can choose it.
+            color = color if re.fullmatch(r"#[0-9a-fA-F]{6}", color or "") else f"C{index % 10}"
+            earlier = sum(style["color"] == color for style in self._styles.values())
+            self._styles[label] = {"color": color, "linestyle": ("-", "--", ":")[earlier % 3]}
 
     def learning_curves(self, comparison: Comparison, axis: Axis) -> Panel:
         curves = {group.label: group.curve(axis) for group in comparison.groups[:_MOST_GROUPS]}

@@ -13,10 +13,12 @@ from pipeline.data.arrays import Array
 from pipeline.runs.journal import curves
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _LESSON = "Environment/Lesson Number/"
 _WIDEST = 400
+_WIDTH_OF_A_NAME = 0.03  # as a share of the axis
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -63,6 +65,7 @@ def draw_learning_curve(folder: Path, title: str, path: Path) -> None:
     with new_figure(6.4, 3.6, path) as figure:
         axes = figure.add_subplot(title=title, xlabel="steps", ylabel="mean over episodes")
         axes.xaxis.set_major_formatter(thousands)
+        lessons = []
         for key, points in curves(folder).items():
             steps, values = np.array(points).T
             if key.endswith(("Environment/Return", "Evaluation/Return", "Cloning/Held-out Loss")):
@@ -71,14 +74,23 @@ def draw_learning_curve(folder: Path, title: str, path: Path) -> None:
                 axes.plot(steps, values, label=f" {label}", marker=marker, markersize=4)
             elif key.startswith(_LESSON):
                 for index in np.flatnonzero(np.diff(values)) + 1:
-                    axes.axvline(steps[index], color="grey", linestyle=":")
                     name = f"{key.removeprefix(_LESSON)}: lesson {values[index]:g} "
-                    at = axes.get_xaxis_transform()
-                    axes.text(
-                        steps[index], 0.03, name, rotation=90, ha="right", size=8, transform=at
-                    )
+                    lessons.append((steps[index], name))
+        _mark_lessons(axes, lessons)
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
+
+
+def _mark_lessons(axes: "Axes", lessons: Sequence[tuple[float, str]]) -> None:
+    """Each gets a line. Of those that are close together, only the latest has room for its name."""
+    for step, _ in lessons:
+        axes.axvline(step, color="grey", linestyle=":", linewidth=0.8)
+    left, right = axes.get_xlim()
+    named, at = np.inf, axes.get_xaxis_transform()
+    for step, name in sorted(lessons, reverse=True):
+        if named - step > _WIDTH_OF_A_NAME * (right - left):
+            axes.text(step, 0.03, name, rotation=90, ha="right", size=8, transform=at)
+            named = step
 
 
 def small(frame: Array) -> Image.Image:

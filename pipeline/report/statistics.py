@@ -6,6 +6,7 @@ have different numbers of seeds. With equal numbers, the estimates are those of 
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from pipeline.data.arrays import Array
 #: For each task, [..., seeds]. The leading axes are bootstrap resamples.
 Scores = Sequence[Array]
 SIGNIFICANCE = 0.05
-_PERMUTATIONS = 20_000
+_PERMUTATIONS, _PERMUTATIONS_OF_ALL = 20_000, 1999
 
 
 class Estimate(NamedTuple):
@@ -72,9 +73,36 @@ def rank_test(ours: Scores, theirs: Scores) -> float:
     return float(np.mean(abs(shuffled) >= abs(observed) - 1e-9))
 
 
-def seeds_needed(probability: float, tasks: int) -> float:
+def all_pairs_test(settings: Sequence[Scores]) -> Array:
+    """[settings, settings] p-values that allow for every pair having been looked at.
+
+    Each pair's Welch statistic is set against the largest of any pair when runs are permuted within
+    tasks: the max-T method of Westfall and Young (1993). Ranks would have no power here, since
+    among a dozen like settings of five seeds, some pair is often wholly apart by chance.
+    """
+    rng, count = np.random.default_rng(0), len(settings)
+    means, variances = np.zeros((2, 1 + _PERMUTATIONS_OF_ALL, count))  # Row 0 is what was seen.
+    for task in zip(*settings, strict=True):
+        pooled = np.concatenate(task)
+        pooled = (pooled - pooled.mean()) / (pooled.std() or 1)
+        shuffled = rng.permuted(np.tile(pooled, (_PERMUTATIONS_OF_ALL, 1)), axis=1)
+        ends = np.cumsum([len(seeds) for seeds in task])[:-1]
+        for index, own in enumerate(np.split(np.vstack([pooled, shuffled]), ends, axis=1)):
+            seeds = own.shape[1]
+            means[:, index] += own.mean(1)
+            variances[:, index] += own.var(1, ddof=1) / seeds if seeds > 1 else np.inf
+    seen, largest = np.zeros((count, count)), np.zeros(len(means))
+    for index in range(count):
+        spread = np.sqrt(variances + variances[:, index, None] + 1e-12)
+        statistic = np.abs(means - means[:, index, None]) / spread
+        seen[index], largest = statistic[0], np.maximum(largest, statistic.max(1))
+    return np.asarray(1 - np.searchsorted(np.sort(largest), seen * (1 - 1e-9)) / len(largest))
+
+
+def seeds_needed(probability: float, tasks: int, settings: int = 2) -> float:
     """The seeds for each setting and task that give the rank test a power of 80% (Noether 1987)."""
-    z = 1.96 + 0.84  # the normal quantiles of the significance level and of the power
+    level = SIGNIFICANCE / math.comb(settings, 2)
+    z = NormalDist().inv_cdf(1 - level / 2) + NormalDist().inv_cdf(0.8)
     return z**2 / (6 * tasks * (probability - 0.5) ** 2) if probability != 0.5 else math.inf
 
 

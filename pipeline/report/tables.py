@@ -28,7 +28,8 @@ def ranking(comparison: Comparison, axis: Axis) -> Table:
     """Every cell is about the setting on its own row."""
     across, rows = len(comparison.leader.by_task) > 1, []
     for group in comparison.groups:
-        row = {"Settings": group.label, "Runs" if across else "Seeds": str(len(group.runs))}
+        count = f"{len(group.runs)} ({group.failed} failed)" if group.failed else len(group.runs)
+        row = {"Settings": group.label, "Runs" if across else "Seeds": str(count)}
         row["Normalised score" if across else "Final score"] = _written(
             group.score, comparison.written
         )
@@ -38,6 +39,19 @@ def ranking(comparison: Comparison, axis: Axis) -> Table:
             row["Verdict"], row["Chance of beating the top row"] = _verdict(comparison, group)
         rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def for_a_paper(comparison: Comparison, axis: Axis) -> Table:
+    """The ranking, with p-values in place of verdicts."""
+    table = ranking(comparison, axis)
+    if comparison.challenges:
+        column = table[0].index("Verdict")
+        table[0][column] = "Corrected p"
+        for row, group in zip(table[1:], comparison.groups, strict=True):
+            challenge = comparison.challenges.get(group.label)
+            row[column] = "" if challenge is None else f"{max(challenge.p_value, 0.001):.3f}"
+            row[-1] = "" if challenge is None else f"{challenge.chance.value:.2f}"
+    return table
 
 
 def _written(estimate: Estimate, written: Callable[[float], str]) -> str:
@@ -83,8 +97,10 @@ def as_text(table: Table) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    head, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in table)
-    return "\n".join([head, "|---" * len(table[0]) + "|", *body])
+    """MLflow's tables have no space between cells, so each cell brings its own."""
+    cells = ([f"{markdown_text(cell)}&emsp;&emsp;" for cell in row] for row in table)
+    head, *body = (f"| {' | '.join(row)} |" for row in cells)
+    return "\n".join([head, "|:--" * len(table[0]) + "|", *body])
 
 
 def as_latex(title: str, table: Table) -> str:
@@ -98,7 +114,7 @@ def as_latex(title: str, table: Table) -> str:
 def group_records(comparison: Comparison) -> list[Record]:
     records, target = [], comparison.target
     for group in comparison.groups:
-        record: Record = {"settings": group.label, "seeds": len(group.runs)}
+        record: Record = {"settings": group.label, "seeds": len(group.runs), "failed": group.failed}
         record |= dict(zip(("iqm", "iqm_low", "iqm_high"), group.score, strict=True))
         times = {x: group.time_to(math.inf if target is None else target, x) for x in AXES}
         record |= {"target": target, "steps_to_target": np.median(times["steps"])}
@@ -115,15 +131,27 @@ def group_records(comparison: Comparison) -> list[Record]:
 def run_records(runs: Sequence[LabelledRun], tasks: Sequence[Comparison]) -> list[Record]:
     records, by_title = [], {task.title: task for task in tasks}
     for each in runs:
-        run = each.run
+        run = each.counted
         record: Record = {"task": each.task, "settings": each.label, "seed": run.seed}
         record |= dict.fromkeys(("score", "normalised_score", *AXES))
         if len(run.values):
             record |= {"score": run.values[-1]} | {x: run.x[x][-1] for x in AXES}
         if not each.left_out:
             record["normalised_score"] = normalised(run.values, by_title[each.task])[-1]
-        records.append(record | {"left_out": each.left_out, "run_id": run.run_id, "url": run.url})
+        record |= {"left_out": each.left_out, "run_id": run.run_id, "url": run.url}
+        records.append(record | {"status": run.status, "name": run.name})
     return records
+
+
+def curve_records(runs: Sequence[LabelledRun]) -> list[Record]:
+    """Every point of every run, as it was logged."""
+    return [
+        {"task": each.task, "settings": each.label, "seed": each.run.seed}
+        | {axis: each.run.x[axis][index] for axis in AXES}
+        | {"score": value, "run_id": each.run.run_id}
+        for each in runs
+        for index, value in enumerate(each.run.values)
+    ]
 
 
 def write_csv(path: Path, records: Sequence[Record]) -> None:

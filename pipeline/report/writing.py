@@ -2,12 +2,12 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.report import figures, tables
+from pipeline.report import fairness, figures, tables
 from pipeline.report.comparison import (
     Comparison,
     Group,
@@ -15,11 +15,11 @@ from pipeline.report.comparison import (
     compare_each_task,
     score_range,
 )
-from pipeline.report.grouping import LabelledRun
-from pipeline.runs.description import markdown_text
+from pipeline.report.grouping import WON, LabelledRun
+from pipeline.runs.description import code, markdown_text
 from pipeline.settings.base import Settings
 from pipeline.system.files import write_text
-from pipeline.tracking.history import AXES, PRUNED, Axis
+from pipeline.tracking.history import AXES, FAILED, PRUNED, Axis
 
 PAGE = "report.html"
 
@@ -30,6 +30,9 @@ class ReportSettings(Settings):
     metric: str
     target: float | None
     x: Axis
+    runs: tuple[str, ...]
+    exclude: tuple[str, ...]
+    labels: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Section:
     table: tables.Table
     panels: Sequence[figures.Panel]
     groups: Sequence[Group] = ()
+    for_a_paper: tables.Table | None = None
 
 
 class ReportPages:
@@ -84,25 +88,30 @@ class ReportPages:
                 "No winner overall: these runs are on different environments, and fewer than two "
                 "of those have runs of every setting."
             )
-        self.notes = [(text, "") for text in missing] + [
+        self.command = search.get("command")
+        self.notes = [(text, "") for text in (*_remarks_on(runs), *missing)] + [
             (f"{each.label} on {each.task}, seed {each.run.seed}: {each.note}", each.run.url)
             for each in runs
-            if each.note not in ("", PRUNED)  # The table of trials shows those.
+            if each.note not in ("", PRUNED, WON)  # The table of trials shows those.
         ]
 
     def _section(
         self, comparison: Comparison, panels: Sequence[figures.Panel], groups: Sequence[Group]
     ) -> Section:
         table = tables.ranking(comparison, self._settings.x)
-        return Section(comparison.title, comparison.headline(), table, panels, groups)
+        paper = tables.for_a_paper(comparison, self._settings.x)
+        return Section(comparison.title, comparison.headline(), table, panels, groups, paper)
 
     def text(self) -> str:
         """For the console, where the last line is the one that is read."""
         parts = [f"{each.title}\n{tables.as_text(each.table)}" for each in reversed(self.sections)]
-        return "\n\n".join([*parts, "\n".join([*(text for text, _ in self.notes), self.headline])])
+        lines = [*(text for text, _ in self.notes), self.headline]
+        lines += [f"To train it: {self.command}"] if self.command else []
+        return "\n\n".join([*parts, "\n".join(lines)])
 
     def markdown(self, link: str) -> str:
         parts = [f"**{markdown_text(self.headline)}** [Open the report]({link})."]
+        parts += [f"To train it: {code(self.command)}"] if self.command else []
         for section in self.sections:
             parts += [markdown_text(section.title), tables.as_markdown(section.table)]
         return "\n\n".join(parts)
@@ -120,9 +129,10 @@ class ReportPages:
         groups = [record for task in self._tasks for record in tables.group_records(task)]
         tables.write_csv(folder / "table.csv", groups)
         tables.write_csv(folder / "runs.csv", tables.run_records(self._runs, self._tasks))
+        tables.write_csv(folder / "curves.csv", tables.curve_records(self._runs))
         if self._across:
             tables.write_csv(folder / "aggregate.csv", tables.group_records(self._across))
-        latex = (tables.as_latex(section.title, section.table) for section in self.sections)
+        latex = (tables.as_latex(s.title, s.for_a_paper or s.table) for s in self.sections)
         write_text(folder / "table.tex", "\n".join(latex))
 
         template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
@@ -135,6 +145,19 @@ class ReportPages:
         )
         write_text(folder / PAGE, page)
         return sorted(path for path in folder.iterdir() if path.is_file())
+
+
+def _remarks_on(runs: Sequence[LabelledRun]) -> Iterator[str]:
+    """What the scores of a whole task are of, where that is not plain."""
+    counted = [each for each in runs if not each.left_out and each.run.status != FAILED]
+    for task in dict.fromkeys(each.task for each in counted):
+        own = [each for each in counted if each.task == task]
+        if (step := fairness.shared_step([each.run for each in own])) is not None:
+            late = sum(each.counted.x["steps"][-1] > step for each in own)
+            but = f", but for {late} whose first score is later" if late else ""
+            yield f"{task}: runs are compared at step {step:,.0f}, where one was stopped{but}."
+        if count := sum(each.run.from_training for each in own):
+            yield f"{task}: {count} of the {len(own)} scores are those of training episodes."
 
 
 def _png(panel: figures.Panel) -> str:

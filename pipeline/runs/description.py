@@ -1,14 +1,16 @@
 """What a run is called in MLflow, and the description on its page there, which is Markdown."""
 
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.runs.journal import Event, curves, safe_key
+from pipeline.runs.scores import Score
+from pipeline.system import shell
 
 TAG = "mlflow.note.content"
+_MOST_LESSONS, _MOST_COMMANDS, _LONGEST_COMMAND = 10, 5, 400
 
 
 def short_name(overrides: Sequence[str]) -> str:
@@ -32,14 +34,26 @@ def short_name(overrides: Sequence[str]) -> str:
 
 def result(summary: dict[str, Any]) -> str:
     """How the run ended. A run that is going on, or has nothing to score, has no result."""
-    steps, score, best = summary["steps"], summary["eval_return"], summary.get("best_return")
+    parts, steps, best = [], summary["steps"], summary.get("best_return")
     if error := summary.get("error"):
         ended = "Failed" if summary["status"] == "FAILED" else "Stopped"
-        return f"**{ended}** at step {steps:,}. {markdown_text(error[:500])}"
-    if summary.get("status") != "FINISHED" or score is None or not summary["train_seconds"]:
-        return ""
-    text = f"**Score: {score:.4g}** after {steps:,} steps and {summary['train_seconds']:,.0f} s."
-    return text if best in (None, score) else f"{text} The best model scored {best:.4g}."
+        at = summary.get("ended_at") or steps
+        parts.append(f"**{ended}** at step {at:,}. {markdown_text(gist(error))}")
+    if scores := Score.all_in(summary):
+        score, seconds = scores[0], summary["train_seconds"]
+        value, _, rest = str(score).partition(" ")
+        after = f", after {steps:,} steps and {seconds:,.0f} s" if seconds else ""
+        parts.append(f"**Score: {value}** {markdown_text(rest)}{after}.")
+        if best not in (None, score.value):
+            parts.append(f"The best model scored {best:.4g}.")
+    elif task := summary.get("task"):
+        parts.append(f"It plays {markdown_text(task)}.")
+    return " ".join(parts)
+
+
+def gist(error: str) -> str:
+    """A traceback has its cause at its end."""
+    return error.strip().splitlines()[-1][:500] if error.startswith("Traceback") else error[:500]
 
 
 def findings(found: Sequence[dict[str, str]]) -> str:
@@ -55,16 +69,33 @@ def lessons(folder: Path, config: dict[str, Any]) -> Iterator[str]:
         curve = points.get(safe_key(f"Environment/Lesson Number/{name}"), [])
         began = {int(number): f"step {step:,}" for step, number in reversed(curve)}
         named = [f"{each['name']} ({began.get(n, 'not reached')})" for n, each in enumerate(listed)]
-        yield markdown_text(f"Lessons of {name}: {', '.join(named)}.")
+        first = max(min(max(began, default=0) + 2, len(named)) - _MOST_LESSONS, 0)
+        shown = named[first : first + _MOST_LESSONS]
+        which = "" if shown == named else f", {first} to {first + len(shown) - 1} of {len(named)}"
+        yield markdown_text(f"Lessons of {name}{which}: {', '.join(shown)}.")
 
 
-def commands(starts: Sequence[Event]) -> Iterator[str]:
-    """The command that began the run, and then those that resumed it, as code blocks."""
+def commands(starts: Sequence[Event], folder: Path) -> Iterator[str]:
+    """How to repeat the run, and the latest commands that changed it."""
     typed = [value for start in starts for key, value in start["tags"].items() if "command" in key]
-    for number, command in enumerate(filter(None, dict.fromkeys(typed))):
-        how = "steered" if "stage=steer" in command else "resumed"
-        purpose = f"It was {how} with" if number else "To repeat it"
-        yield f"{purpose}:\n\n{textwrap.indent(command, '    ')}"
+    typed = list(filter(None, dict.fromkeys(typed)))
+    if not typed:
+        return
+    is_training = "algo" in starts[0].get("config", {}) and "stage" not in starts[0]["tags"]
+    # `pipeline-learn` draws a seed, and refuses a run id that has been used.
+    is_whole = len(starts) == 1 and typed[0].startswith(shell.command())
+    if not is_training or (is_whole and len(typed[0]) <= _LONGEST_COMMAND):
+        yield f"To repeat it: {code(typed[0])}"
+    else:
+        yield f"To repeat it: {code(shell.command(repeat=folder))}"
+    for command in typed[1:][-_MOST_COMMANDS:]:
+        yield f"It was {'steered' if 'stage=steer' in command else 'resumed'} with: {code(command)}"
+
+
+def code(text: str) -> str:
+    """Inline, since the UI wraps that. A block would widen the page."""
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {' '.join(text.splitlines())} {fence}"
 
 
 def markdown_text(text: str) -> str:

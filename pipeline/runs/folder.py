@@ -32,6 +32,8 @@ CONFIG, SUMMARY, LOG = "config.yaml", "summary.json", "run.log"
 #: Which MLflow run this is, and how much of the journal has reached it.
 CURSOR = "tracking.json"
 CHECKPOINTS, HISTORY, GAME_LOGS = "checkpoints", "history", "run_logs"
+#: The folder of the best model's ONNX files, and how the name of an earlier task's begins.
+BEST, SET_ASIDE = "best", "best-before-"
 #: The artifact that a run's newest checkpoint is uploaded as.
 LATEST = f"{CHECKPOINTS}/latest.safetensors"
 _LOCK, _CHECKPOINTS = "run.lock", f"{CHECKPOINTS}/step-*.safetensors"

@@ -1,25 +1,31 @@
 """A run that is open for writing."""
 
 import contextlib
+import json
 import logging
 import logging.handlers
 import sys
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, PreemptedError, StoppedError
 from pipeline.runs import description
+from pipeline.runs.code import CODE, users_code
 from pipeline.runs.folder import CONFIG, LOG, SUMMARY, locked, read_summary, update_summary
-from pipeline.runs.journal import Event, Journal
+from pipeline.runs.journal import Journal, safe_key
 from pipeline.runs.provenance import provenance
+from pipeline.runs.scores import Score, stored
+from pipeline.runs.tasks import Task, plain_name
 from pipeline.settings.nested import flattened
 from pipeline.system.files import safe_name, write_yaml
 from pipeline.system.secrets import hidden
 
 log = logging.getLogger(__name__)
+#: The tag that lists the lessons that a run was sent to, and did not reach by itself.
+SENT_TO = "sent_to_lessons"
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Identity:
     parent: dict[str, str] | None = None  # the uid and name of a sweep's run
     tags: dict[str, str] = field(default_factory=dict)
     origin: dict[str, Any] | None = None  # of a fork: its parent's uid, run id and step
+    step: int = 0  # that it starts or resumes from
+    lessons: dict[str, int | str] = field(default_factory=dict)  # that it is told to go to
     uid: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -48,7 +56,6 @@ class Run:
         blank: dict[str, Any] = {"steps": 0, "train_seconds": 0.0, "eval_return": None}
         self._summary = blank | read_summary(folder)
         self._report = ""
-        self._unscored_models: list[Event] = []
 
     def _lock_folder(self) -> None:
         self._stack.enter_context(locked(self.folder))
@@ -85,8 +92,8 @@ class Run:
         self._report = markdown or self._report
         parts = [description.result(self._summary), description.findings(self.findings)]
         parts += [self._report]
+        parts += description.commands(self.journal.starts, self.folder)
         parts += description.lessons(self.folder, self._config)
-        parts += description.commands(self.journal.starts)
         self.tags({description.TAG: "\n\n".join(filter(None, parts))})
 
     def artifact(self, path: Path, name: str | None = None) -> None:
@@ -100,19 +107,32 @@ class Run:
         name = safe_name(name).replace(".", "_")  # MLflow allows no dot there.
         model = {"name": name, "path": paths[0], "weights": paths[1], "step": step}
         self.journal.write("model", **model, score=score)
-        if score is None:
-            self._unscored_models.append(model)
 
-    def score_models(self, score: float) -> None:
-        """Give the final models their score, since they are logged before they are evaluated."""
-        while self._unscored_models:
-            self.journal.write("model", **self._unscored_models.pop(), score=score)
+    def task(self, task: Task) -> None:
+        """What its scores are of from now on."""
+        self.journal.write("task", **vars(task))
+        self.summarise(task=task.name)
 
-    def reconfigure(self, config: dict[str, Any], command: str) -> None:
+    def scored(self, scores: Sequence[Score], **fields: Any) -> None:
+        """Its result. `fields` go into the summary with it."""
+        self.summarise(**stored(scores), **fields)
+        if scores:
+            its = scores[0].conditions
+            self.tags({f"score.{key}": getattr(its, key) for key in ("metric", "acting", "source")})
+
+    def tested(self, score: Score, task: Task, uid: str | None, model_id: str | None) -> None:
+        """An evaluation's score, for the logged models of the run `uid` and for `model_id`."""
+        name = safe_key(f"Tested/{plain_name(task.name)}/{score.conditions.metric}")
+        whose = {"uid": uid, "model_id": model_id, "step": score.steps}
+        self.journal.write("tested", name=name, score=score.value, task=vars(task), **whose)
+
+    def reconfigure(
+        self, config: dict[str, Any], command: str, step: int, lessons: Mapping[str, int | str]
+    ) -> None:
         """Record settings that changed in mid-run, just as those of a resume are."""
         self._config = config
         write_yaml(self.folder / CONFIG, config)
-        _start(self.journal, Identity("", "", command), config)
+        _start(self.journal, Identity("", "", command, step=step, lessons=dict(lessons)), config)
         self.artifact(self.folder / CONFIG)
         self.describe()
 
@@ -135,7 +155,8 @@ def open_run(
         run = Run(folder, config, stack)
         _start(run.journal, identity, config)
         run.artifact(folder / CONFIG)
-        run.summarise(status="RUNNING", error=None)
+        # A run that goes on has other weights than those that it last scored.
+        run.summarise(status="RUNNING", error=None, ended_at=None, eval_return=None, **stored([]))
         run.describe()
         stack.enter_context(follower)
         status, problem = "FINISHED", None
@@ -168,11 +189,19 @@ def _start(journal: Journal, identity: Identity, config: dict[str, Any]) -> None
     tags = provenance(identity.command) | identity.tags
     if resumes:
         tags = {f"resume.{resumes}.command": identity.command}
+    if identity.name and "algo" in config:  # Steering has no name, and loads no code.
+        tags[f"resume.{resumes}.{CODE}" if resumes else CODE] = json.dumps(users_code(config))
     kept = {key: first[key] for key in ("uid", "name", "experiment", "parent")}
     if origin := first.get("origin"):
         kept["origin"] = origin
     params = flattened(config)
-    journal.write("start", **kept, resumes=resumes, config=config, params=params, tags=tags)
+    moves = [(start["step"], start["lessons"]) for start in journal.starts if start.get("lessons")]
+    if identity.lessons:
+        moves.append((identity.step, identity.lessons))
+        said = (f"{name}:{to} at {step}" for step, each in moves for name, to in each.items())
+        tags[SENT_TO] = ", ".join(said).replace(" at 0", "")
+    kept |= {"resumes": resumes, "step": identity.step, "lessons": identity.lessons}
+    journal.write("start", **kept, config=config, params=params, tags=tags)
 
 
 @contextlib.contextmanager

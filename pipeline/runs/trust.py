@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.errors import PipelineError
-from pipeline.runs.folder import checkpoint_header, saved_config
+from pipeline.runs.folder import checkpoint_header, is_run, saved_config
 from pipeline.settings.components import BUILT_IN
 from pipeline.settings.migrate import RENAMED
 from pipeline.settings.nested import Place
@@ -20,21 +20,23 @@ _PROGRAMS = (("env", "path"), ("env", "host"), ("ray", "address"))
 
 
 def withhold(folder: Path) -> None:
-    """For a run that has just been fetched. Nothing that it names is imported to find out."""
+    """For a run or a model that has just been fetched. Nothing that it names is imported."""
     headers = [checkpoint_header(path) for path in folder.rglob("*.safetensors")]
-    settings = [saved_config(folder), *(header.get("settings") for header in headers)]
+    settings = [header.get("settings") for header in headers]
+    if is_run(folder):  # Or it is only a model.
+        settings.append(saved_config(folder))
     networks = {name for place, name in _texts(headers) if "encoders" in place}
-    names = {name for each in settings for name in _names_in(each)}
+    names = {name for each in settings for name in names_in(each)}
     write_json(folder / UNTRUSTED, {"all": sorted(names | networks), "networks": sorted(networks)})
 
 
 def require(folder: Path, of: Literal["all", "networks"]) -> None:
     if names := read_json(folder / UNTRUSTED, absent={}).get(of):
         how = shell.command(stage="export", run=folder, trust="true")
+        once = f", or run this once: {how}" if is_run(folder) else "."
         raise PipelineError(
             f"{folder} was fetched from a server, and names code or programs that are not "
-            f"pipeline's: {', '.join(names)}. If you trust them, add trust=true, or run this once: "
-            f"{how}"
+            f"pipeline's: {', '.join(names)}. If you trust them, add trust=true{once}"
         )
 
 
@@ -42,7 +44,8 @@ def grant(folder: Path) -> None:
     (folder / UNTRUSTED).unlink(missing_ok=True)
 
 
-def _names_in(settings: Any) -> Iterator[str]:
+def names_in(settings: Any) -> Iterator[str]:
+    """The code and the programs that are not pipeline's own."""
     if isinstance(settings, dict) and "sweep" in settings:  # They can choose any file or launcher.
         yield "a sweep's overrides"
     for place, text in _texts(settings):

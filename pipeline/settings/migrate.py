@@ -78,6 +78,7 @@ _ADDED: dict[int, dict[str, Block]] = {
             "seed_limit": 2**31,
         },
         "unity": {"extra_copies": False},
+        "evaluation": {"metric": None, "kwargs": {}, "pass_mark": None, "stop_seconds": 10.0},
         "vmas": {"shared_reward": "none"},
         "env": {"extra_copies": True},
     },

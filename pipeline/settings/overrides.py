@@ -15,10 +15,10 @@ from pipeline.errors import PipelineError
 from pipeline.settings.changes import Change
 
 #: Keys whose value is one piece of text, whatever is in it.
-_TEXT = ("output_dir", "resume", "run", "experiment", "run_name", "hydra.sweep.dir")
+_TEXT = ("output_dir", "resume", "repeat", "run", "experiment", "run_name", "hydra.sweep.dir")
 #: The ends of keys whose value is a path, a list of paths, or a sweep over paths.
 _PATHS = re.compile(
-    r"fork|demos|players|env\.path|(.*\.)?(init_from|demo_path|teacher|opponents|anchors)"
+    r"fork|demos|players|teammates|env\.path|(.*\.)?(init_from|demo_path|teacher|opponents|anchors)"
 )
 #: How a path begins under any other key. Hydra's grammar would take its backslashes for escapes.
 _ROOT = re.compile(r"\\\\|[A-Za-z]:[\\/]|[.~]*/")

@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.envs.unity.settings import UnitySettings
 from pipeline.errors import PipelineError
-from pipeline.runs import checkpoints
+from pipeline.evaluation.environments import never
+from pipeline.evaluation.players import random_players
+from pipeline.evaluation.scoring import conditions_of, score_of, why_no_score
 from pipeline.runs.checkpoints import Checkpoint
-from pipeline.runs.sources import checkpoint_files
+from pipeline.runs.exports import export_all
+from pipeline.runs.scores import Score, stored
+from pipeline.runs.tasks import Task
 from pipeline.settings.defaults import conf_file
-from pipeline.stages.results import export_all
 from pipeline.stages.sources import Sources
-from pipeline.stages.trained import evaluation_of
+from pipeline.stages.trained import scorer_of
 from pipeline.system.files import safe_name, write_json
-from pipeline.training.history import read_history
+from pipeline.training.history import kept_policies
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -25,56 +29,84 @@ def export_bots(
     settings: RunSettings, folder: Path, levels: Mapping[str, float], episodes: int
 ) -> None:
     """A level is a share of the way from the worst score, or random play's, to the best."""
-    kept = map(checkpoints.read, checkpoint_files(folder, None).values())
     earlier = Sources.of(settings).earlier_policies(settings)
-    history = {each["steps"]: each for each in (*earlier, *read_history(folder), *kept)}
-    scores = _scores(settings, folder, dict(sorted(history.items())), episodes)
-    low, high = min(scores.values(), default=0), max(scores.values(), default=0)
+    history = dict(
+        sorted({each["steps"]: each for each in (*earlier, *kept_policies(folder))}.items())
+    )
+    task = Task.of(settings.plain())
+    if not history:
+        raise PipelineError(f"{folder} has no checkpoint yet. Resume it first.")
+    if isinstance(settings.env, UnitySettings) and settings.env.path is None:
+        scores, chance = _from_training(settings, task, history), None
+    else:
+        scores, chance = _played(settings, task, history, folder, episodes)
+    values = [score.value for score in scores.values()]
     # A run that began from trained weights has no weak policy.
-    if scores and _has_a_game(settings):
-        chance = evaluation_of(settings, history[max(history)], folder, episodes, at_random=True)
-        low = low if chance.score is None else min(low, chance.score)
-    if low == high:
+    low, high = (
+        min([*values, *([chance.value] if chance else [])], default=0),
+        max(values, default=0),
+    )
+    if low >= high:
         raise PipelineError(
             f"{folder} has {len(scores)} scored policies, and none is better than another. Train "
             "for longer, or raise episodes."
         )
-    reached = {steps: (score - low) / (high - low) for steps, score in scores.items()}
+    reached = {steps: (score.value - low) / (high - low) for steps, score in scores.items()}
     bots = {}
     for name, level in (levels or conf_file("blocks")["levels"]).items():
         _, steps = min((abs(share - level), steps) for steps, share in reached.items())
-        files = export_all(history[steps], folder / "bots", f"-{safe_name(name, 30)}")
-        score, share, paths = scores[steps], reached[steps], ", ".join(map(str, files.values()))
+        scored = history[steps] | stored([scores[steps]])
+        files = export_all(scored, folder, folder / "bots", f"-{safe_name(name, 30)}")
+        score, share, paths = (
+            scores[steps].value,
+            reached[steps],
+            ", ".join(map(str, files.values())),
+        )
         bots[name] = {"asked": level, "level": share, "score": score, "steps": steps}
         log.info(
             "%s", f"{name}: score {score:.4g}, level {share:.2f}, from step {steps:,}: {paths}"
         )
         if abs(share - level) > _NEAR:
             log.warning("No policy in the history is near level %g.", level)
-    listed = [{"steps": steps, "score": score} for steps, score in scores.items()]
-    write_json(folder / "bots" / "bots.json", {"bots": bots, "history": listed})
+    listed = [{"steps": steps, "score": score.value} for steps, score in scores.items()]
+    write_json(folder / "bots" / "bots.json", {"task": task.name, "bots": bots, "history": listed})
 
 
-def _has_a_game(settings: RunSettings) -> bool:
-    return not isinstance(settings.env, UnitySettings) or settings.env.path is not None
+def _played(
+    settings: RunSettings, task: Task, history: dict[int, Checkpoint], folder: Path, episodes: int
+) -> tuple[dict[int, Score], Score | None]:
+    """By step, and random play's."""
+    log.info("Scoring %d policies on %s, over %d episodes each.", len(history), task.name, episodes)
+    scorer = scorer_of(settings, task, history[max(history)], folder)
+    with scorer.envs.kept_open(scorer.seed, episodes) as envs:
+        scorer = replace(scorer, envs=envs)
+        scores = {steps: score_of(scorer, episodes, never, each) for steps, each in history.items()}
+        at_random = scorer.play(lambda seed, _: random_players(seed + 1), episodes)
+    if not any(scores.values()):
+        reason = why_no_score(at_random, scorer.conditions.metric)
+        raise PipelineError(f"No policy has a score, since {reason}")
+    return {steps: score for steps, score in scores.items() if score}, scorer.score(at_random, 0)
 
 
-def _scores(
-    settings: RunSettings, folder: Path, history: dict[int, Checkpoint], episodes: int
-) -> dict[int, float]:
-    """By step. The Editor would need a press of Play for each, so there training's scores stand."""
-    if _has_a_game(settings):
-        log.info("Scoring %d policies, over %d episodes each.", len(history), episodes)
-        scores = {
-            n: evaluation_of(settings, each, folder, episodes).score for n, each in history.items()
-        }
-    elif any(algo.self_play_settings for algo in settings.algos):
-        raise PipelineError(
-            "Scores from self-play do not show skill. Give a build, with env.path=PATH."
+def _from_training(
+    settings: RunSettings, task: Task, history: dict[int, Checkpoint]
+) -> dict[int, Score]:
+    """The Editor is not at hand, so the scores that training recorded on its last task stand."""
+    if any(algo.self_play_settings for algo in settings.algos) or settings.evaluation.metric:
+        what = "evaluation.metric" if settings.evaluation.metric else "skill in self-play"
+        raise PipelineError(f"Training kept no scores of {what}. Give a build, with env.path=PATH.")
+    log.info("The run has no build, so scores are from training. env.path=PATH plays afresh.")
+    latest = history[max(history)].get("task")
+    alike = {n: each for n, each in history.items() if each.get("task", latest) == latest}
+    if len(alike) < len(history):
+        log.info(
+            "%d policies were scored on another task, and are left out.", len(history) - len(alike)
         )
-    else:
-        log.info("The run has no build, so scores are from training. env.path=PATH plays afresh.")
-        if len({each.get("phase") for each in history.values()}) > 1:
-            log.warning("Those scores come from several lessons, so early policies look too good.")
-        scores = {steps: each.get("training_score") for steps, each in history.items()}
-    return {steps: score for steps, score in scores.items() if score is not None}
+    if len({each.get("phase") for each in alike.values()}) > 1:
+        log.warning("Those scores come from several lessons, so early policies look too good.")
+    conditions = replace(conditions_of(settings, task), source="training")
+    return {
+        steps: Score(value, None, each.get("training_episodes", 0), steps, task.name, conditions)
+        for steps, each in alike.items()
+        if (value := each.get("training_score")) is not None
+    }

@@ -22,9 +22,11 @@ from pipeline.settings.load import changes_in, load, typed_changes
 from pipeline.settings.migrate import FORMAT, with_defaults_of
 from pipeline.settings.nested import Block, within
 from pipeline.settings.overrides import Override
+from pipeline.stages.evaluate import OF_THE_GAME, for_evaluation, refuse_for_evaluation
 from pipeline.stages.sources import Sources
 from pipeline.system import shell
 from pipeline.tracking.lookup import home_of
+from pipeline.tracking.registry import is_address
 from pipeline.training.auto import keep_rollout
 from pipeline.training.callbacks import classes_of
 from pipeline.training.settings import RunSettings, refuse_renaming
@@ -36,17 +38,21 @@ Stage = Literal[
 _NEEDING_A_RUN = ("steer", "evaluate", "export", "bots", "record", "import")
 #: These take only its place from a run that they are given, and not its settings.
 _OF_THE_STORE = ("report", "sync", "ui", "runs", "prune")
+#: These play the evaluation's game, so there a typed parameter beats the last lesson's.
+_PLAYING = ("evaluate", "record", "bots", "tournament")
 #: Those of a run's settings that an import takes from the command, and not from the old run.
 IMPORT_KEYS = ("output_dir", "experiment", "tracking", "device", "run_name")
 #: The keys that only some stages read.
 _READ_BY = {
     "resume": ("train",),
-    "run": (*_NEEDING_A_RUN, "tournament", *_OF_THE_STORE),
+    "repeat": ("train",),
+    "run": (*_NEEDING_A_RUN, "tournament", "inspect", *_OF_THE_STORE),
+    "teammates": ("evaluate",),
     "players": ("tournament",),
     "lesson": ("train", "steer"),
     "levels": ("bots",),
     "delete": ("prune",),
-    "episodes": ("evaluate", "record", "bots", "tournament"),
+    "episodes": _PLAYING,
 }
 
 
@@ -55,14 +61,16 @@ class StageSettings(Settings):
 
     stage: Stage
     resume: str | None
+    repeat: str | None
     run: str | None
+    teammates: str | None
     trust: bool
     delete: bool
     episodes: Count
     lesson: dict[str, int | str]
     levels: dict[str, Share]
     players: tuple[str, ...]
-    port: Annotated[int, Field(ge=1, le=65535)]
+    port: Annotated[int, Field(ge=1, le=65535)] | None
     repeats: Count
     confirmations: Count
     report: ReportSettings
@@ -103,19 +111,24 @@ class Command:
 
         A new run gets the defaults that it would have got in the format `as_of`.
         """
-        named = load(groups, overrides, only=("stage", "resume", "run", "fork"))
+        named = load(groups, overrides, only=("stage", *_NAMING_A_RUN))
+        if named["repeat"] and (named["resume"] or named["fork"]):
+            raise PipelineError("repeat: it starts a new run, so it takes no resume or fork.")
         if named["fork"] and (named["stage"] != "train" or named["resume"]):
             raise PipelineError("fork: it starts a new run, so it takes no resume or other stage.")
-        if named["stage"] in ("import", *_OF_THE_STORE) or not any(
-            named[key] for key in ("resume", "run", "fork")
-        ):
+        names_a_run = any(named[key] for key in _NAMING_A_RUN)
+        if named["stage"] in ("import", "inspect", *_OF_THE_STORE) or not names_a_run:
             command = cls._composed(groups, overrides, as_of)
+        elif named["stage"] == "evaluate" and _brings_its_game(groups, overrides, named["run"]):
+            command = cls._for_a_model(groups, overrides)
         else:
             command = cls._amended(groups, overrides, named["fork"])
         if command.stage.stage == "train":
             classes_of(command.settings)
         if command.stage.trust:
-            for source in (*command.settings.sources, *command.stage.players):
+            stage = command.stage
+            others = filter(None, (*stage.players, stage.teammates, stage.run))
+            for source in (*command.settings.sources, *others):
                 Sources.of(command.settings).trust(source)
         return command
 
@@ -128,11 +141,14 @@ class Command:
         keys, folder, demos = [each.key for each in overrides], None, None
         if stage.stage == "inspect":
             demos, values["demos"] = values["demos"], None
-            if not demos:
-                raise PipelineError("demos: stage=inspect needs demos=PATH, a file or a folder.")
+            if bool(demos) == bool(stage.run):
+                raise PipelineError(
+                    "demos: stage=inspect needs demos=PATH, a file or a folder, or else "
+                    "run=FILE.onnx."
+                )
         elif stage.stage == "import":
             _refuse_changes_to_an_import(overrides)
-        elif stage.run:
+        elif stage.run and stage.stage in _OF_THE_STORE:
             output_dir = _absolute(values["output_dir"])
             folder = Sources(output_dir).folder(stage.run)
             if "output_dir" not in keys:
@@ -155,10 +171,21 @@ class Command:
         return cls(stage, settings, overrides, folder, demos=demos)
 
     @classmethod
+    def _for_a_model(cls, groups: Groups, overrides: Sequence[Override]) -> Self:
+        """One that stands alone, in the game that the command describes."""
+        own = [each for each in overrides if each.key.rpartition(".")[0] in OF_THE_GAME]
+        plain = cls._composed(groups, [each for each in overrides if each not in own], FORMAT)
+        stored = plain.settings.plain()
+        changes = for_evaluation(changes_in(groups, own, stored), stored)
+        refuse_for_evaluation(typed_changes(groups, overrides))
+        folder = Sources.of(plain.settings).nearby(str(plain.stage.run))
+        return cls(plain.stage, amend(RunSettings, stored, changes), overrides, folder, changes)
+
+    @classmethod
     def _amended(cls, groups: Groups, overrides: Sequence[Override], fork: object) -> Self:
         stage = StageSettings.of(groups, overrides)
-        sources = Sources(_absolute(load(groups, overrides, only=["output_dir"])["output_dir"]))
-        folder = sources.folder(str(fork or stage.resume or stage.run), bool(stage.resume))
+        sources, whole = _sources_of(groups, overrides), stage.resume or stage.repeat
+        folder = sources.folder(str(fork or whole or stage.run), bool(whole))
         if stage.trust:
             trust.grant(folder)
         trust.require(folder, "all")
@@ -170,6 +197,8 @@ class Command:
         changes = changes_to_a_run(groups, overrides, stored)
         if stage.stage == "steer":  # There it only says where the run is.
             changes = [change for change in changes if change.key != "output_dir"]
+        if stage.stage in _PLAYING:
+            changes = for_evaluation(changes, stored)
         settings = amend(RunSettings, stored, changes, steering=stage.stage == "steer")
         changed = {change.key for change in differences(stored, settings.plain())}
         if stage.resume:
@@ -178,15 +207,22 @@ class Command:
             settings.refuse_conflicts(stored)
         if "continue_from" in changed and settings.continue_from and checkpoints.listed(folder):
             raise PipelineError("continue_from: the run has weights of its own by now.")
-        counts = {c.key for c in changes} & {"evaluation.episodes", "evaluation.final_episodes"}
-        if stage.stage == "evaluate" and counts:
-            raise PipelineError(f"{min(counts)}: stage=evaluate takes episodes=N instead.")
+        if stage.stage == "evaluate":
+            refuse_for_evaluation(changes)
         return cls(stage, settings, overrides, None if fork else folder, changes)
 
     def identity(self, command: str) -> Identity:
         """A new run's name has the overrides that bear on learning: `ppo lr=0.01 dungeon`."""
         settings, name = self.settings, self.settings.name
-        unnamed = (*RunSettings.incidental, "env.id", "env.path", "evaluation", "fork", "trust")
+        unnamed = (
+            *RunSettings.incidental,
+            "env.id",
+            "env.path",
+            "evaluation",
+            "fork",
+            "trust",
+            "repeat",
+        )
         named = [o for o in self.overrides if not (o.is_hydras or within(o.key, unnamed))]
         named = [each for each in named if each.key not in ("algo", "env", "stage")]
         named.sort(key=lambda each: not within(each.key, ("algo", "seed")))
@@ -200,6 +236,7 @@ class Command:
 
 
 _STAGE_KEYS = tuple(StageSettings.model_fields)
+_NAMING_A_RUN = ("resume", "repeat", "run", "fork")
 
 
 def changes_to_a_run(groups: Groups, overrides: Sequence[Override], stored: Block) -> list[Change]:
@@ -207,6 +244,25 @@ def changes_to_a_run(groups: Groups, overrides: Sequence[Override], stored: Bloc
     changes = changes_in(groups, overrides, stored)
     _refuse_unknown([change.place[0] for change in changes])
     return [change for change in changes if change.place[0] not in (*_STAGE_KEYS, "fork")]
+
+
+def _sources_of(groups: Groups, overrides: Sequence[Override]) -> Sources:
+    return Sources(_absolute(load(groups, overrides, only=["output_dir"])["output_dir"]))
+
+
+def _brings_its_game(groups: Groups, overrides: Sequence[Override], source: object) -> bool:
+    """Whether a model that stands alone plays the command's game, and not its run's."""
+    sources = _sources_of(groups, overrides)
+    if not sources.stands_alone(source := str(source)):
+        return False
+    if any(each.key in ("env", "preset") for each in overrides):
+        return True
+    if not is_address(source) and sources.nearby(source) is None:
+        raise PipelineError(
+            f"The run of {source} is not under {sources.output_dir}, so say which game it plays, "
+            "as in env=unity env.path=BUILD."
+        )
+    return False
 
 
 def command_line(overrides: Sequence[Override], config_dir: str | None) -> str:

@@ -6,13 +6,17 @@ from typing import Any
 
 from pipeline.data.seeds import derived_seed
 from pipeline.errors import PipelineError
+from pipeline.evaluation.players import players_in
 from pipeline.runs.folder import new_folder, run_folders
 from pipeline.runs.run import Identity
+from pipeline.settings.changes import Change
 from pipeline.settings.nested import within
 from pipeline.stages import inspection, storage, trained, ui
 from pipeline.stages.bots import export_bots
 from pipeline.stages.command import IMPORT_KEYS, Command
+from pipeline.stages.evaluate import Evaluated, evaluate, require_a_pass
 from pipeline.stages.importing import import_run
+from pipeline.stages.repeat import repeat
 from pipeline.stages.report import report
 from pipeline.stages.sources import Sources
 from pipeline.stages.sync import sync
@@ -40,10 +44,20 @@ def run_stage(command: Command, typed: str, callbacks: Sequence[Callback] = ()) 
                 if within(each.key, _OF_A_SWEEP) and each.value is not None:
                     raise PipelineError(f"{each.key}: a single run does not read this. Add -m.")
             identity = command.identity(typed)
+            if stage.repeat and folder:
+                home = Change(("output_dir",), str(settings.output_dir))
+                identity = replace(identity, name=f"repeat of {settings.name}"[:250])
+                return repeat(folder, [*command.changes, home], identity, callbacks)
             return train(settings, identity, folder, callbacks, lessons=stage.lesson)
         case "import":
             kept = settings.model_dump(mode="json", include=set(IMPORT_KEYS))
             return import_run(str(stage.run), kept, typed)
+        case "evaluate":
+            result = evaluation_of(command, typed)
+            require_a_pass([result], settings.evaluation.pass_mark)
+            return {"eval_return": result.eval_return, "score": result.score}
+        case "inspect" if stage.run:
+            inspection.inspect_model(stage.run, Sources.of(settings))
         case "inspect":
             inspection.inspect(str(command.demos))
         case "ui":
@@ -64,6 +78,14 @@ def run_stage(command: Command, typed: str, callbacks: Sequence[Callback] = ()) 
     return {}
 
 
+def evaluation_of(command: Command, typed: str) -> Evaluated:
+    stage = command.stage
+    assert stage.run is not None
+    return evaluate(
+        command.settings, stage.run, command.folder, stage.episodes, stage.teammates, typed
+    )
+
+
 def _use_checkpoint(command: Command, typed: str) -> dict[str, Any]:
     settings, stage, folder = command.settings, command.stage, command.folder
     assert folder is not None and stage.run is not None
@@ -73,13 +95,11 @@ def _use_checkpoint(command: Command, typed: str) -> dict[str, Any]:
     if stage.stage == "steer":
         ask(folder, SteeringRequest(command.changes, stage.lesson, typed))
     checkpoint = Sources.of(settings).read(stage.run)
-    if stage.stage == "evaluate":
-        return {"eval_return": trained.evaluate_run(settings, checkpoint, folder, stage.episodes)}
     if stage.stage in ("export", "steer"):
         trained.export_run(checkpoint, folder)
         return {}
     seed = derived_seed(settings.seed, "record")
-    players = trained.players_in(checkpoint, seed, settings.evaluation.deterministic)
+    players = players_in(checkpoint, seed, settings.evaluation.deterministic)
     eval_envs = trained.eval_envs_of(settings, folder)
     trained.record(eval_envs, players, seed, stage.episodes, folder / "demos")
     return {}

@@ -2,15 +2,14 @@
 
 import logging
 from pathlib import Path
-from statistics import fmean
 
-from pipeline.data.metrics import SCORE
 from pipeline.mlagents.importing import ImportedRun
 from pipeline.runs import checkpoints
 from pipeline.runs.folder import new_folder
 from pipeline.runs.run import Identity
+from pipeline.runs.tasks import Task
 from pipeline.settings.nested import Block
-from pipeline.stages.results import publish_models
+from pipeline.stages.results import publish_best
 from pipeline.system import shell
 from pipeline.tracking.live import tracked_run
 
@@ -32,13 +31,12 @@ def import_run(source: str, ours: Block, command: str) -> dict[str, str]:
                 run.metrics({prefix + key: value for key, value in values.items()}, step)
         policies = {key: checkpoint[key] for key in ("steps", "policies")}
         checkpoints.write(checkpoints.best_path(folder), policies)
-        publish_models(run, final=False)
-        last = [points[max(points)].get(SCORE) for points in imported.curves.values() if points]
-        known = [score for score in last if score is not None]
-        score = fmean(known) if known and known == last else None
-        run.summarise(steps=checkpoint["steps"], eval_return=score)
+        publish_best(run)
+        run.summarise(steps=checkpoint["steps"])
+        run.task(Task.of(config))
     for name, behavior in checkpoint["trainer"]["behaviors"].items():
         for note in behavior["learner"]["inexact"]:
             log.warning("%s is not exact: %s.", name, note)
+    log.info("It has only its training rewards. stage=evaluate gives it a score.")
     log.info("To train it further: %s", shell.command(resume=folder))
     return {"folder": str(folder)}

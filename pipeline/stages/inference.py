@@ -11,8 +11,8 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.teams import Teams
 from pipeline.envs.workers import make_environment
-from pipeline.evaluation.evaluation import player_factory
 from pipeline.evaluation.matches import Match
+from pipeline.evaluation.players import player_factory
 from pipeline.fast.acting import make_actor
 from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
@@ -62,3 +62,4 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
                         mean = np.mean(scores.score)
                         log.info("%s: reward %.4g over %d episodes", name, mean, count)
                 match.scores.clear()
+                match.statistics.clear()

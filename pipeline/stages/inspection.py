@@ -1,7 +1,11 @@
-"""`stage=inspect`: what is in some demonstrations."""
+"""`stage=inspect`: what is in some demonstrations, or where an exported model came from."""
 
+import json
 import logging
+import re
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -11,9 +15,46 @@ from pipeline.data.table import Table
 from pipeline.demos.parsing import Demonstration, parse
 from pipeline.demos.reading import append, demo_files
 from pipeline.errors import PipelineError
+from pipeline.nets.export import stamp_of
+from pipeline.runs import journal
+from pipeline.runs.scores import Score
+from pipeline.stages.sources import Sources
+from pipeline.system import shell
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 16
+
+
+def inspect_model(source: str, sources: Sources) -> None:
+    if not source.endswith(".onnx"):
+        raise PipelineError("run: stage=inspect reads an .onnx file. For runs, use stage=runs.")
+    about = stamp_of(Path(source).expanduser())
+    if not re.fullmatch(r"[0-9a-f]{32}", about.get("run", "")):
+        raise PipelineError(
+            f"{source} does not say which run it is from. Another trainer or an earlier release "
+            "exported it."
+        )
+    folder = sources.nearby(source)
+    lines = [f"Run: {about['run']} ({folder or f'not under {sources.output_dir}'})"]
+    named = {
+        "mlflow_run_id": "MLflow run",
+        "behavior": "Behaviour",
+        "step": "Step",
+        "build": "Build",
+    }
+    lines += [f"{name}: {about[key]}" for key, name in named.items() if key in about]
+    scores = Score.all_in({"scores": json.loads(about.get("scores", "[]"))})
+    tasks = (
+        [event for event, _ in journal.read(folder) if event["event"] == "task"] if folder else []
+    )
+    names = {task["key"]: task["name"] for task in tasks}
+    for score in scores:
+        key = score.conditions.task
+        lines.append(f"Score: {replace(score, task_name=names.get(key, f'the task {key}'))}")
+    if not scores:
+        lines.append(f"It was not scored. For that: {shell.command(stage='evaluate', run=source)}")
+    lines.append(f"To repeat its run: {shell.command(repeat=folder or about['run'])}")
+    log.info("%s", "\n".join(lines))
 
 
 def inspect(path: str) -> None:

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline.data.metrics import SCORE
 from pipeline.errors import PipelineError, choices
-from pipeline.report.grouping import Params, label_runs
+from pipeline.report.grouping import label_runs
+from pipeline.report.labels import is_chosen, require_a_match
 from pipeline.report.writing import PAGE, ReportPages, ReportSettings
 from pipeline.runs.folder import (
     read_cursor,
@@ -16,17 +18,21 @@ from pipeline.runs.folder import (
     run_folders,
     saved_config,
 )
+from pipeline.runs.journal import safe_key
 from pipeline.runs.run import Run
+from pipeline.runs.tasks import Params
 from pipeline.stages.sync import sync
 from pipeline.system import shell
 from pipeline.system.files import read_json, safe_name
-from pipeline.tracking.history import PRUNED, SEARCH, RunHistory, read_runs, run_page
+from pipeline.tracking.history import FAILED, PRUNED, SEARCH, RunHistory, read_runs, run_page
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
 
-def report(settings: RunSettings, options: ReportSettings, port: int, sweep: Path | None) -> None:
+def report(
+    settings: RunSettings, options: ReportSettings, port: int | None, sweep: Path | None
+) -> None:
     """A sweep's report is also attached to its run, unless the sweep is still running."""
     if sweep is None:
         runs = read_runs(settings.output_dir, settings.experiment, None, options.metric, port)
@@ -40,7 +46,9 @@ def report(settings: RunSettings, options: ReportSettings, port: int, sweep: Pat
     sync([sweep], settings.output_dir, quietly=True)
 
 
-def report_on_sweep(run: Run, settings: RunSettings, options: ReportSettings, port: int) -> None:
+def report_on_sweep(
+    run: Run, settings: RunSettings, options: ReportSettings, port: int | None
+) -> None:
     """The last act of a sweep, which stands whether or not this works."""
     if settings.tracking.mode == "offline":
         log.info("For a report: %s", shell.command(stage="report", run=run.folder))
@@ -52,9 +60,11 @@ def report_on_sweep(run: Run, settings: RunSettings, options: ReportSettings, po
 
 
 def _write_for_sweep(
-    sweep: Path, settings: RunSettings, options: ReportSettings, port: int
+    sweep: Path, settings: RunSettings, options: ReportSettings, port: int | None
 ) -> tuple[ReportPages, list[Path]]:
     record, search = saved_config(sweep).get("sweep"), read_json(sweep / SEARCH, absent={})
+    if options.metric == SCORE:  # Its jobs may be scored by one of the game's statistics.
+        options = options.model_copy(update={"metric": safe_key(settings.evaluation.curve)})
     if record is None:
         raise PipelineError(f"{sweep} is one run. Name a sweep, or leave run out for all runs.")
     sync([sweep, *run_folders(sweep)], settings.output_dir, quietly=True)
@@ -81,6 +91,7 @@ def _write_for_sweep(
         swept |= {run: {"trial": str(trial["number"])} for run in own}
         if trial["outcome"] == PRUNED:
             runs = [replace(run, status=PRUNED) if run.run_id in own else run for run in runs]
+    swept |= {run.run_id: {"trial": "best, on fresh seeds"} for run in runs if run.confirmation}
     made = _report_on(runs, options, swept, missing, search)
     return made, _write(made, sweep / "report", f"{options.metric} in {sweep.name}")
 
@@ -92,9 +103,16 @@ def _report_on(
     missing: Sequence[str] = (),
     search: dict[str, object] | None = None,
 ) -> ReportPages:
-    # A search compares all its scores, even if it varies the environment's settings.
-    labelled = label_runs(runs, swept or {}, () if search else RunSettings.task_keys)
-    counted = [each.run for each in labelled if not each.left_out]
+    choices_made = {"runs": options.runs, "exclude": options.exclude}
+    require_a_match(runs, choices_made | {"labels": list(options.labels.values())})
+    runs = [
+        run
+        for run in runs
+        if (not options.runs or any(is_chosen(run, choice) for choice in options.runs))
+        and not any(is_chosen(run, choice) for choice in options.exclude)
+    ]
+    labelled = label_runs(runs, swept or {}, options.labels, is_search=bool(search))
+    counted = [each.run for each in labelled if not each.left_out and each.run.status != FAILED]
     if not counted:
         found, metric = {key for run in runs for key in run.metrics}, options.metric
         hint = choices(metric, found) if found and metric not in found else "Resume or repeat them."

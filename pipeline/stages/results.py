@@ -1,66 +1,100 @@
-"""What a finished run leaves: its score, its models and its pictures."""
+"""What a run leaves: its score, its models and its pictures."""
 
 import itertools
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 
 from pipeline.data.seeds import derived_seed
-from pipeline.data.specs import BehaviorSpec
 from pipeline.envs.protocol import Animated, Renderable
 from pipeline.envs.teams import Teams
 from pipeline.envs.wrappers import find
 from pipeline.errors import StoppedError
+from pipeline.evaluation import final
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.evaluator import Evaluator
-from pipeline.evaluation.matches import Match, PlayerFactory, Scores
-from pipeline.nets.export import columns_of, export
-from pipeline.nets.policy import Policy
+from pipeline.evaluation.matches import Match, PlayerFactory
+from pipeline.evaluation.outcomes import Scores
 from pipeline.report import pictures
 from pipeline.runs import checkpoints
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.exports import export_all, say_how_to_use, stamp_all
+from pipeline.runs.folder import BEST, CHECKPOINTS, SET_ASIDE
 from pipeline.runs.run import Run
-from pipeline.system.files import safe_name
+from pipeline.runs.scores import Score, stored
 from pipeline.training.runner import Runner
 
 log = logging.getLogger(__name__)
 _GIF_EPISODES, _GIF_FRAMES = 6, 200
+_KEPT_WITH_A_MODEL = ("steps", "policies", "endless_groups", "task", "build")
 
 
-def publish(runner: Runner, evaluator: Evaluator, close_game: Callable[[], None]) -> None:
+class FinalModel:
+    """It is exported before it is scored, so that an evaluation cannot cost it.
+
+    It comes from the checkpoint on disk, which is sound whatever has gone wrong since.
+    """
+
+    def __init__(self, run: Run) -> None:
+        latest = checkpoints.read_latest(run.folder)
+        assert latest is not None
+        self._run, self._weights = run, run.folder / "model.safetensors"
+        self.saved = {key: latest[key] for key in _KEPT_WITH_A_MODEL if key in latest}
+        self.scores: list[Score] = []
+        checkpoints.write(self._weights, self.saved)
+        self._files = export_all(self.saved, run.folder, run.folder)
+
+    def publish(self) -> None:
+        """With its scores, if it has any by now."""
+        saved = self.saved | stored(self.scores)
+        checkpoints.write(self._weights, saved)
+        stamp_all(self._files, saved, self._run.folder)
+        _log_models(self._run, "model", self._files, self._weights, saved)
+        say_how_to_use(saved)
+        publish_best(self._run)
+
+
+def publish_score(runner: Runner, model: FinalModel, result: final.Result) -> None:
+    run, steps, (evaluation, model.scores) = runner.run, model.saved["steps"], result
+    if runner.settings.env is not None:
+        final.say(result, runner.settings.evaluation.metric)
+    if evaluation.mean_return is not None:
+        run.metrics({"eval_return": evaluation.mean_return}, steps)
+    if other := final.acted_otherwise(model.scores):
+        its = other.conditions
+        run.metrics({f"Evaluation/{its.acting.title()} {its.metric}": other.value}, steps)
+    findings = [each for each in run.findings if each["kind"] != "greedy_differs"]
+    is_untrained = any(each["kind"] == "too_few_updates" for each in findings)
+    if not is_untrained and (message := final.gap_between_ways_of_acting(model.scores)):
+        log.warning("Step %s, greedy_differs. %s", f"{steps:,}", message)
+        findings.append({"kind": "greedy_differs", "message": message})
+    run.summarise(findings=findings)
+    explain_long_episodes(run, evaluation.scores)
+    run.scored(model.scores, eval_return=evaluation.mean_return, evaluation=evaluation.metrics())
+
+
+def publish_the_rest(runner: Runner, evaluator: Evaluator) -> None:
+    """For a run that has finished."""
     run, trainer, settings = runner.run, runner.trainer, runner.settings
-    summary: dict[str, object] = {}
-    animated = find(runner.rollout.env, Animated)
-    if episodes := settings.evaluation.final_episodes:
-        evaluation = evaluator.evaluate(episodes, "final evaluation")
-        evaluator.record(evaluation, trainer.steps)
-        if evaluation.score is not None:
-            run.metrics({"eval_return": evaluation.score}, trainer.steps)
-            run.score_models(evaluation.score)
-        if settings.env is not None:
-            kind = "" if evaluator.envs else " (the latest from training)"
-            log.info("Score: %s%s", evaluation, kind)
-        explain_long_episodes(run, evaluation.scores)
-        summary = {"eval_return": evaluation.score, "evaluation": evaluation.metrics()}
-    close_game()
     for behavior in trainer.behaviors.values():
-        summary |= (results := behavior.learner.results())
+        run.summarise(**(results := behavior.learner.results()))
         for name, value in results.items():
             log.info("%s: %.4g", name, value)
-    lessons = trainer.curriculum.metrics()
-    run.summarise(
-        **summary, best_return=evaluator.best, curriculum=lessons, seconds=trainer.seconds
-    )
-    publish_models(run, final=False)
+    run.summarise(curriculum=trainer.curriculum.metrics(), seconds=trainer.seconds)
+    publish_curve(run, settings.name)
+    if evaluator.plays and settings.evaluation.gif:
+        envs, seed = EvalEnvFactory.of(settings, run.folder), derived_seed(settings.seed, "gif")
+        animated, gif = find(runner.rollout.env, Animated), run.folder / "agents.gif"
+        may_render = animated is None or animated.frames_per_second > 0
+        if may_render and not envs.settings.copies_are_processes:
+            players = evaluator.model(seed, settings.evaluation.deterministic)
+            if record_gif(envs, players, seed, gif):
+                run.artifact(gif)
 
-    pictures.draw_learning_curve(run.folder, settings.name, curve := run.folder / "curve.png")
+
+def publish_curve(run: Run, title: str) -> None:
+    pictures.draw_learning_curve(run.folder, title, curve := run.folder / "curve.png")
     run.artifact(curve)
-    envs = evaluator.envs
-    may_render = animated is None or animated.frames_per_second > 0
-    if envs and settings.evaluation.gif and may_render and not envs.settings.copies_are_processes:
-        seed, gif = derived_seed(settings.seed, "gif"), run.folder / "agents.gif"
-        if record_gif(replace(envs, borrow=None), evaluator.players(seed), seed, gif):
-            run.artifact(gif)
 
 
 def explain_long_episodes(run: Run, scores: Mapping[str, Scores]) -> None:
@@ -79,54 +113,29 @@ def explain_long_episodes(run: Run, scores: Mapping[str, Scores]) -> None:
             run.summarise(findings=findings)
 
 
-def publish_models(run: Run, final: bool = True, best: bool = True) -> None:
-    """Export from the checkpoints on disk, which are sound whatever has gone wrong since."""
-    best_path = checkpoints.best_path(run.folder)
-    latest = checkpoints.read_latest(run.folder) if final else None
-    if latest is not None:
-        weights = run.folder / "model.safetensors"
-        checkpoints.write(weights, {key: latest[key] for key in ("steps", "policies")})
-        _publish(run, "model", weights, run.folder)
-    if best and best_path.exists():
-        _publish(run, "best", best_path, run.folder / "best")
-        run.artifact(best_path)
+def publish_best(run: Run) -> None:
+    """And those of earlier tasks, each in a folder of its own name."""
+    for weights in sorted((run.folder / CHECKPOINTS).glob(f"{SET_ASIDE}*.safetensors")):
+        if not (folder := run.folder / weights.stem).exists():
+            for path in export_all(checkpoints.read(weights), run.folder, folder).values():
+                run.artifact(path)
+    best, weights = checkpoints.read_best(run.folder), checkpoints.best_path(run.folder)
+    run.summarise(best_return=best.get("score"))
+    if best:
+        _log_models(run, BEST, export_all(best, run.folder, run.folder / BEST), weights, best)
+        run.artifact(weights)
+    if scores := Score.all_in(best):
+        log.info("  It is from step %s, and scored %s.", f"{best['steps']:,}", scores[0])
 
 
-def _publish(run: Run, kind: str, weights: Path, folder: Path) -> None:
-    checkpoint = checkpoints.read(weights)
-    files = export_all(checkpoint, folder)
+def _log_models(
+    run: Run, kind: str, files: dict[str, Path], weights: Path, saved: Checkpoint
+) -> None:
     for name, path in files.items():
         run.artifact(path)
         title = kind if len(files) == 1 else f"{kind}-{name}"
-        run.model(title, path, weights, checkpoint["steps"], checkpoint.get("score"))
-        log.info("%s: %s", "Model" if kind == "model" else "Best model", path)
-    if kind == "model":
-        say_how_to_use(checkpoint)
-
-
-def export_all(
-    checkpoint: checkpoints.Checkpoint, folder: Path, suffix: str = ""
-) -> dict[str, Path]:
-    files = {name: folder / f"{safe_name(name)}{suffix}.onnx" for name in checkpoint["policies"]}
-    for name, path in files.items():
-        saved = checkpoint["policies"][name]
-        export(Policy.from_checkpoint(saved), path, saved.get("examples"))
-    return files
-
-
-def say_how_to_use(checkpoint: checkpoints.Checkpoint) -> None:
-    """What a game must know of these models, where that is not plain."""
-    for name, saved in checkpoint["policies"].items():
-        spec = BehaviorSpec.from_plain(saved["spec"])
-        if any(column.startswith("action.") for column in spec.actions.names):
-            for output, columns in columns_of(spec.actions).items():
-                log.info("%s: the columns of %s are %s.", name, output, ", ".join(columns))
-        if spec.wrappers:
-            log.warning(
-                "%s was trained behind wrappers that are not in its model. Wherever it plays, add "
-                "them in this order: %s.",
-                *(name, ", ".join(spec.wrappers)),
-            )
+        run.model(title, path, weights, saved["steps"], saved.get("score"))
+        log.info("%s: %s", "Best model" if kind == BEST else "Model", path)
 
 
 def record_gif(envs: EvalEnvFactory, players: PlayerFactory, seed: int, path: Path) -> bool:

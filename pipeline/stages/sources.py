@@ -14,6 +14,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
 from pipeline.fast.acting import make_actor
 from pipeline.mlagents import pt_files
+from pipeline.nets.export import stamp_of
 from pipeline.nets.players import OnnxPlayer, Player, RandomPlayer, ScriptedPlayer
 from pipeline.runs import checkpoints, trust
 from pipeline.runs.checkpoints import Checkpoint
@@ -21,7 +22,8 @@ from pipeline.runs.folder import is_run
 from pipeline.runs.sources import checkpoint_files, policy_in, read_run, split_source
 from pipeline.settings.names import locate_maker
 from pipeline.system import shell
-from pipeline.tracking.lookup import find_run
+from pipeline.tracking.lookup import find_nearby, find_run
+from pipeline.tracking.registry import fetch_model, is_address
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -48,10 +50,34 @@ class Sources:
             )
         if whole_run:
             return find_run(source, self.output_dir)
+        if is_address(source):
+            return find_run(str(fetch_model(source, self.output_dir).run_id), self.output_dir)
+        if source.endswith(".onnx") and not self._is_in_a_run(source):
+            if not (run := stamp_of(Path(source).expanduser()).get("run")):
+                raise PipelineError(f"{source} does not say which run it is from.")
+            return find_run(_an_id(run), self.output_dir)
         if (file := Path(source).expanduser()).is_file():
             inside = (str(each) for each in file.absolute().parents if is_run(each))
             return find_run(next(inside, source), self.output_dir)
         return find_run(split_source(source)[0], self.output_dir)
+
+    def stands_alone(self, source: str) -> bool:
+        """Whether it is a model that was taken out of its run, which may be far away."""
+        is_a_model = Path(source).expanduser().is_file() and not pt_files.is_from_mlagents(source)
+        return is_address(source) or (is_a_model and not self._is_in_a_run(source))
+
+    def nearby(self, source: str) -> Path | None:
+        """The run of a model that stands alone, if that needs no fetching."""
+        if is_address(source):
+            run = fetch_model(source, self.output_dir).run_id
+        else:
+            run = (
+                stamp_of(Path(source).expanduser()).get("run") if source.endswith(".onnx") else None
+            )
+        return find_nearby(run, self.output_dir) if run else None
+
+    def _is_in_a_run(self, file: str) -> bool:
+        return any(map(is_run, Path(file).expanduser().absolute().parents))
 
     def read(
         self, source: str, behavior: str | None = None, spec: BehaviorSpec | None = None
@@ -61,6 +87,12 @@ class Sources:
             if spec and self.image_order:
                 pt_files.check_images(spec.for_policy, self.image_order)
             return pt_files.read(source, behavior, spec)
+        if is_address(source):
+            source = str(fetch_model(source, self.output_dir).weights)
+        if source.endswith(".onnx"):
+            raise PipelineError(
+                f"{source} can be played, but has no weights to read. Name its run."
+            )
         if (file := Path(source).expanduser()).is_file():
             for folder in file.absolute().parents[:2]:
                 trust.require(folder, "networks")
@@ -72,7 +104,10 @@ class Sources:
     def trust(self, source: str) -> None:
         """From now on, this source may use the code that it names, even if it was fetched."""
         with contextlib.suppress(PipelineError):  # Whatever reads it will explain.
-            trust.grant(self.folder(source))
+            if is_address(source):
+                trust.grant(fetch_model(source, self.output_dir).weights.parent)
+            else:
+                trust.grant(self.folder(source))
 
     def player(
         self, source: str, behavior: str, spec: BehaviorSpec, seed: int, deterministic: bool = False
@@ -93,6 +128,8 @@ class Sources:
         """Refuse weights that are missing or unreadable now, and not once the game has started."""
         if pt_files.is_from_mlagents(source):
             pt_files.check(source)
+        elif is_address(source):
+            fetch_model(source, self.output_dir)
         elif not Path(source).expanduser().is_file():
             checkpoint_files(self.folder(source), split_source(source)[1])
 
@@ -121,3 +158,10 @@ class Sources:
     def earlier_policies(self, settings: RunSettings) -> list[Checkpoint]:
         """Those of the run that this one continues."""
         return pt_files.history_of(settings.continue_from) if settings.continue_from else []
+
+
+def _an_id(text: str) -> str:
+    """A file's own words must not be taken for a path."""
+    if not re.fullmatch(r"[0-9a-f]{32}", text):
+        raise PipelineError(f"The model names its run as {text!r:.80}, which is no run's id.")
+    return text

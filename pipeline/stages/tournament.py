@@ -75,9 +75,8 @@ def play_round_robin(
     results: Results = {}
     for pair in itertools.combinations(range(len(names)), 2):
         seed = derived_seed(settings.seed, *pair)
-        scores = eval_envs.play_against(
-            player_factory(pair[0]), player_factory(pair[1]), seed, games
-        )
+        ours, theirs = map(player_factory, pair)
+        scores = eval_envs.play_against(ours, theirs, seed, games).scores
         results[pair] = np.array([result for part in scores.values() for result in part.result])
     if len(greedy) > 1:
         log.warning(

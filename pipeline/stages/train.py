@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,16 @@ from pipeline.envs.offline import NoEnvironment
 from pipeline.envs.protocol import EnvContext, Environment, Reseedable
 from pipeline.envs.workers import make_environment
 from pipeline.envs.wrappers import find
-from pipeline.errors import PipelineError
-from pipeline.evaluation.evaluator import Evaluator, reaches_target
+from pipeline.errors import ClosedError, PipelineError, StoppedError
+from pipeline.evaluation import final
+from pipeline.evaluation.best import reaches
+from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.scoring import conditions_of
 from pipeline.runs import checkpoints, forks, replays
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.folder import GAME_LOGS, new_folder, read_summary, unchanged_on_failure
 from pipeline.runs.run import Identity, held_log
-from pipeline.stages.results import publish, publish_models
+from pipeline.stages.results import FinalModel, publish_curve, publish_score, publish_the_rest
 from pipeline.stages.sources import Sources
 from pipeline.system import shell
 from pipeline.system.interrupts import Interrupts
@@ -78,6 +81,7 @@ def train(
             else:
                 rollout = _fresh(settings, folder, lessons or {}, game)
         settings = rollout.trainer.settings
+        identity = replace(identity, step=rollout.trainer.steps, lessons=dict(lessons or {}))
         tracking = settings.tracking.model_copy(update={"mode": "offline"} if offline else {})
 
         with (
@@ -90,27 +94,70 @@ def train(
             if checkpoint:
                 runner.restore(checkpoint)
             if checkpoint and parent:
-                same_task = settings.has_task_of(checkpoint["settings"])
+                task = rollout.trainer.task
+                same_task = task.under(settings.plain()) == task.under(checkpoint["settings"])
+                same_task &= checkpoint.get("build", task.build) == task.build
                 forks.inherit(run, parent, checkpoint["steps"], same_task)
-            published = False
             try:
-                with interrupts.at_once():
-                    runner.train(save_first=parent is not None)
-                if not evaluator.borrows:
-                    game.close()
-                publish_models(run, best=False)  # First, so that evaluation cannot cost the model.
-                published = True
-                with interrupts.at_once():
-                    publish(runner, evaluator, game.close)
+                _train_and_publish(runner, evaluator, game.close, is_a_fork=parent is not None)
             except BaseException:
-                game.close()
                 if checkpoints.listed(folder):
-                    with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
-                        publish_models(run, final=not published)
                     how = how_to_resume or shell.command(resume=folder)
                     log.info("To go on from the last checkpoint: %s", how)
                 raise
     return read_summary(folder) | {"folder": str(folder)}
+
+
+def _train_and_publish(
+    runner: Runner, evaluator: Evaluator, close_game: Callable[[], None], is_a_fork: bool
+) -> None:
+    run, interrupts, model = runner.run, runner.interrupts, None
+    try:
+        with interrupts.at_once():
+            runner.train(save_first=is_a_fork)
+        runner.game_is_ready = False  # From here on, a stop asks for no more play.
+        if not evaluator.borrows:
+            close_game()
+        model = FinalModel(run)
+        if runner.settings.evaluation.final_episodes:
+            with interrupts.at_once():
+                result = final.play_final(runner, evaluator, stopped=False)
+            publish_score(runner, model, result)
+    except BaseException as error:
+        try:
+            if checkpoints.listed(run.folder):
+                with contextlib.suppress(PipelineError, OSError):  # The first fault matters.
+                    model = model or FinalModel(run)
+                    try:
+                        _score_after(error, runner, evaluator, model)
+                    finally:
+                        model.publish()
+        finally:
+            close_game()
+        raise
+    close_game()
+    model.publish()
+    with interrupts.at_once():
+        publish_the_rest(runner, evaluator)
+
+
+def _score_after(
+    error: BaseException, runner: Runner, evaluator: Evaluator, model: FinalModel
+) -> None:
+    """A run that was stopped is scored as any other. One that failed has no score."""
+    has_its_weights = model.saved["steps"] == runner.trainer.steps and runner.has_started
+    if not (isinstance(error, StoppedError) and has_its_weights):
+        how = shell.command(stage="evaluate", run=runner.folder)
+        log.info("The model is from step %s. For its score: %s", f"{model.saved['steps']:,}", how)
+        return
+    if runner.settings.evaluation.final_episodes:
+        result = None
+        if runner.game_is_ready and not isinstance(error, ClosedError):
+            with contextlib.suppress(Exception), runner.interrupts.at_once():
+                result = final.play_final(runner, evaluator, stopped=True)
+        publish_score(runner, model, result or final.known_score(runner, evaluator))
+    if not isinstance(error, ClosedError):
+        publish_curve(runner.run, runner.settings.name)
 
 
 def try_resuming(settings: RunSettings, folder: Path) -> None:
@@ -164,8 +211,9 @@ def _restored(
     _go_to(lessons, rollout)
 
     # Some games show their behaviours only as they play. A tick that is a reset adds no step.
-    best = checkpoints.read_best(folder).get("score")
-    finished = rollout.trainer.finished or reaches_target(best, settings)
+    wanted = conditions_of(settings, rollout.trainer.task.under(settings.plain()))
+    has_reached = reaches(checkpoints.read_best(folder), settings.evaluation.target, wanted)
+    finished = rollout.trainer.finished or has_reached
     if rollout.starts_afresh and not settings.demos and not (finished and same_game):
         rollout.tick()
         while not rollout.trainer.seen:

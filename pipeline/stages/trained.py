@@ -1,22 +1,21 @@
-"""Stages that use a trained run: evaluate, export and record."""
+"""Stages that use a trained run: export and record, and what the others share."""
 
 import contextlib
 import logging
 from pathlib import Path
 
 from pipeline.data.arrays import Array
-from pipeline.data.seeds import derived_seed
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
 from pipeline.envs.teams import Teams
-from pipeline.evaluation import evaluator
 from pipeline.evaluation.environments import EvalEnvFactory
-from pipeline.evaluation.evaluation import Evaluation, evaluate, player_factory, random_players
 from pipeline.evaluation.matches import Match, PlayerFactory
-from pipeline.nets.policy import Policy
+from pipeline.evaluation.scoring import Scorer
 from pipeline.runs.checkpoints import Checkpoint
-from pipeline.stages.results import export_all, say_how_to_use
-from pipeline.system.files import safe_name, write_json
+from pipeline.runs.exports import export_all, say_how_to_use
+from pipeline.runs.scores import Score
+from pipeline.runs.tasks import Task
+from pipeline.system.files import safe_name
 from pipeline.training import machine
 from pipeline.training.settings import RunSettings
 
@@ -26,43 +25,24 @@ log = logging.getLogger(__name__)
 def eval_envs_of(settings: RunSettings, folder: Path | None = None) -> EvalEnvFactory:
     """For a stage that plays and does not train, so that nothing else has set up the machine."""
     machine.configure(settings)
-    return evaluator.eval_envs_of(settings, folder)
+    return EvalEnvFactory.of(settings, folder)
 
 
-def players_in(checkpoint: Checkpoint, seed: int, deterministic: bool) -> PlayerFactory:
-    policies = {name: Policy.from_checkpoint(p) for name, p in checkpoint["policies"].items()}
-    return player_factory(policies, seed, deterministic)
-
-
-def evaluation_of(
-    settings: RunSettings,
-    checkpoint: Checkpoint,
-    folder: Path,
-    episodes: int,
-    at_random: bool = False,
-) -> Evaluation:
-    seed = derived_seed(settings.seed, "final evaluation")
-    ours = players_in(checkpoint, seed, settings.evaluation.deterministic)
-    ours = random_players(seed + 1) if at_random else ours
-    competitive = any(settings.algo_for(b).self_play_settings for b in checkpoint["policies"])
+def scorer_of(settings: RunSettings, task: Task, model: Checkpoint, folder: Path) -> Scorer:
+    """One that scores a `model` as its run did at its end."""
+    algos = map(settings.algo_for, model.get("policies", ()))
+    competitive = any(algo.self_play_settings for algo in algos)
+    competitive |= any(score.conditions.opponent for score in Score.all_in(model))
     envs = eval_envs_of(settings, folder)
-    if checkpoint.get("endless_groups"):
+    if model.get("endless_groups"):
         envs = envs.with_endless_groups()
-    return evaluate(envs, ours, seed, episodes, competitive)
-
-
-def evaluate_run(
-    settings: RunSettings, checkpoint: Checkpoint, folder: Path, episodes: int
-) -> float | None:
-    evaluation = evaluation_of(settings, checkpoint, folder, episodes)
-    log.info("Score at step %s: %s", f"{checkpoint['steps']:,}", evaluation)
-    result = {"steps": checkpoint["steps"], "eval_return": evaluation.score}
-    write_json(folder / "evaluation.json", result | {"evaluation": evaluation.metrics()})
-    return evaluation.score
+    return Scorer.of(settings, envs, task, competitive)
 
 
 def export_run(checkpoint: Checkpoint, folder: Path) -> None:
-    for path in export_all(checkpoint, folder / "exports", f"-{checkpoint['steps']}").values():
+    for path in export_all(
+        checkpoint, folder, folder / "exports", f"-{checkpoint['steps']}"
+    ).values():
         log.info("Model: %s", path)
     say_how_to_use(checkpoint)
 
@@ -83,9 +63,9 @@ def record(
             writers[name].add(step, age, actions, scored)
 
         match = Match(Teams(env), episodes, players, None, envs.settings.endless_groups, watch)
-        scores = match.play(envs.max_ticks)
+        scores = match.play(envs.max_ticks).scores
     for name, writer in writers.items():
-        returns = scores[name].score
+        returns = scores[name].score if name in scores else []
         mean = sum(returns) / max(len(returns), 1)
         log.info("%s: %d episodes, mean return %.4g", writer.path, len(returns), mean)
     return [writer.path for writer in writers.values()]

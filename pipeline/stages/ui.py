@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from pipeline.errors import PipelineError, choices
+from pipeline.runs import journal
 from pipeline.runs.folder import (
     mark_if_dead,
     read_cursor,
@@ -20,7 +21,7 @@ from pipeline.tracking.views import View
 log = logging.getLogger(__name__)
 
 
-def serve(output_dir: Path, experiment: str, port: int, run: Path | None = None) -> None:
+def serve(output_dir: Path, experiment: str, port: int | None, run: Path | None = None) -> None:
     """Show all of an experiment's runs, or those that compare with the folder `run`."""
     uri = store_uri(output_dir)
     file, folders = store_file(uri), run_folders(output_dir)
@@ -71,9 +72,14 @@ def how_to_open(folder: Path, output_dir: Path) -> str:
 
 def _view_of(folder: Path) -> tuple[View, str] | None:
     """A run's view and its experiment's id, once the run is in a store."""
-    if cursor := read_cursor(folder):
-        return View.of(saved_config(folder)), cursor["experiment_id"]
-    return None
+    if not (cursor := read_cursor(folder)):
+        return None
+    view, tasks = View(), [event for event, _ in journal.read(folder) if event["event"] == "task"]
+    if sweep := saved_config(folder).get("sweep"):
+        view = View.of_sweep(sweep)
+    elif tasks and "stage" not in journal.first_start(folder).get("tags", {}):
+        view = View.of_task(tasks[-1]["key"], tasks[-1]["name"])
+    return view, cursor["experiment_id"]
 
 
 def _address(uri: str, page: str) -> str:

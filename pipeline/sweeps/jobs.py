@@ -1,5 +1,6 @@
 """A sweep's job: the settings that were planned for it, and the training that it still needs."""
 
+import contextlib
 import logging
 import statistics
 import traceback
@@ -14,6 +15,7 @@ from pipeline.errors import PipelineError, StoppedError
 from pipeline.runs import checkpoints, journal
 from pipeline.runs.folder import SUMMARY, read_summary, saved_config, update_summary
 from pipeline.runs.run import Identity
+from pipeline.runs.tasks import Task
 from pipeline.settings.amend import amend
 from pipeline.settings.changes import Change, differences
 from pipeline.settings.groups import Groups
@@ -25,6 +27,7 @@ from pipeline.stages.train import train, try_resuming
 from pipeline.sweeps.pruning import Pruner, TrialPrunedError
 from pipeline.system.files import read_json, remove, write_json
 from pipeline.system.secrets import hidden
+from pipeline.tracking.live import tracked_run
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -103,7 +106,9 @@ class Job:
         """Its seeds' mean, or its best so far if it was stopped early."""
         if self.pruned_at(sweep):
             return float(read_summary(sweep / self.key)["best_return"])
-        scores = [read_summary(sweep / run.folder).get("eval_return") for run in self.runs]
+        summaries = [read_summary(sweep / run.folder) for run in self.runs]
+        # Formats 1 and 2 scored nothing but the return.
+        scores = [summary.get("score", summary.get("eval_return")) for summary in summaries]
         known = [score for score in scores if score is not None]
         return statistics.fmean(known) if self.is_done(sweep) and known == scores else None
 
@@ -184,10 +189,32 @@ def _train(job: Job, sweep: Path) -> None:
         identity = Identity(run.name, settings.experiment, run.command, job.parent, job.tags)
         callbacks = [Pruner(dict(job.thresholds))] if job.thresholds and run is job.runs[0] else []
         lessons = {} if checkpoints.listed(folder) else job.lessons
-        train(settings, identity, folder, callbacks, lessons=lessons, offline=job.offline)
+        starts = _starts(folder)
+        try:
+            train(settings, identity, folder, callbacks, lessons=lessons, offline=job.offline)
+        except Exception as error:
+            if not (isinstance(error, StoppedError) or checkpoints.listed(folder)):
+                _record_failed_start(job, run, sweep, identity, error, starts)
+            raise
     if len(job.runs) > 1 and not job.pruned_at(sweep):
         summary = {"status": "FINISHED", "eval_return": job.score(sweep)}
         write_json(sweep / job.key / SUMMARY, summary)
+
+
+def _record_failed_start(
+    job: Job, run: PlannedRun, sweep: Path, identity: Identity, error: Exception, starts: int
+) -> None:
+    """A single run that cannot start leaves nothing. A job leaves a run, which shows the cause."""
+    folder, settings = sweep / run.folder, RunSettings.parse(run.present_settings(sweep))
+    if _starts(folder) > starts:
+        return
+    tracking = settings.tracking.model_copy(update={"mode": "offline"} if job.offline else {})
+    with (
+        contextlib.suppress(Exception),
+        tracked_run(folder, identity, settings.plain(), settings.output_dir, tracking) as failed,
+    ):
+        failed.task(Task.of(settings.plain()))
+        raise error
 
 
 def _moves_the_end(change: Change, stored: Block) -> bool:

@@ -84,8 +84,10 @@ class Plan:
         """By default it has `repeats` seeds, and is named after its values."""
         command = self.command(values)
         settings, stage = command.settings, command.stage
-        if stage.stage != "train" or stage.resume:
-            raise PipelineError("A sweep runs only stage=train. To resume one, give its folder.")
+        if stage.stage != "train" or stage.resume or stage.repeat:
+            raise PipelineError(
+                "A sweep trains new runs, or evaluates. To resume one, give its folder."
+            )
         job = Job(key, dict(values), [], stage.lesson)
         labels = [each.label for each in command.overrides if each.key in values]
         name = name or short_name(labels) or settings.name

@@ -12,11 +12,12 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from pipeline.data.metrics import SCORE
 from pipeline.errors import StoppedError
-from pipeline.runs.journal import curves
+from pipeline.runs.folder import saved_config
+from pipeline.runs.journal import curves, safe_key
 from pipeline.settings.base import Count, Settings, Share
 from pipeline.training.callbacks import Callback, Training
+from pipeline.training.settings import EvaluationSettings
 
 Curve = Sequence[tuple[int, float]]
 
@@ -59,10 +60,13 @@ class Pruner(Callback):
     def __init__(self, thresholds: dict[int, float]) -> None:
         self._thresholds = thresholds
 
+    def on_end(self, training: Training, error: BaseException | None) -> None:
+        self._thresholds = {}
+
     def on_metrics(
         self, training: Training, behavior: str | None, values: dict[str, float], step: int
     ) -> None:
-        if SCORE not in values or step not in self._thresholds:
+        if training.settings.evaluation.curve not in values or step not in self._thresholds:
             return
         # The journal has the mean over behaviours, and the evaluations from before a resume.
         scores = dict(evaluations(training.folder))
@@ -71,4 +75,6 @@ class Pruner(Callback):
 
 
 def evaluations(folder: Path) -> Curve:
-    return curves(folder).get(SCORE, [])
+    """The run's scores, which are of `evaluation.metric` if it has one."""
+    evaluation = EvaluationSettings.parse(saved_config(folder)["evaluation"])
+    return curves(folder).get(safe_key(evaluation.curve), [])

@@ -126,10 +126,10 @@ class Search:
         score, confirmed = best.score(sweep), self.jobs[winner.KEY].score(sweep)
         if score is None or confirmed is None:
             raise PipelineError("The search's winner got no score on its fresh seeds.")
-        winner.announce(run, self.plan, best.values, score, confirmed, self._file)
+        command = winner.announce(run, self.plan, best.values, score, confirmed, self._file)
         scores = {"Search/Best Score": score, "Search/Confirmed Score": confirmed}
         run.metrics(scores, len(self._trials))
-        self._write_record(sweep, winner=int(best.key), confirmed=confirmed)
+        self._write_record(sweep, winner=int(best.key), confirmed=confirmed, command=command)
 
     def check_outcome(self, sweep: Path) -> None:
         """A trial that fails does not fail the search."""
@@ -202,7 +202,7 @@ class Search:
         curves = [evaluations(sweep / run.folder) for job in finished for run in job.runs]
         return list(pruner.thresholds(curves).items())
 
-    def _write_record(self, sweep: Path, **result: float) -> None:
+    def _write_record(self, sweep: Path, **result: float | str) -> None:
         """The trials so far, for the report."""
         trials = [
             {

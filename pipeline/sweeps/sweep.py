@@ -18,6 +18,7 @@ from pipeline.runs import trust
 from pipeline.runs.folder import LOG, is_run, new_folder, read_summary, saved_config
 from pipeline.runs.journal import first_start
 from pipeline.runs.run import Identity, Run
+from pipeline.runs.tasks import Task
 from pipeline.settings.groups import Groups
 from pipeline.settings.interpolation import escaped
 from pipeline.settings.load import load
@@ -244,6 +245,7 @@ def _run(proposer: Proposer, folder: Path | None, typed: str, uid: str | None = 
         "varied": varied,
         "uid": identity.uid,
         "jobs": proposer.labels,
+        "tasks": _tasks_of(checked),
         "search": proposer.kind == "search",
         "format": plan.began_in,
     }
@@ -272,6 +274,17 @@ def _run(proposer: Proposer, folder: Path | None, typed: str, uid: str | None = 
         run.summarise(steps=sum(read_summary(place).get("steps", 0) for place in places))
         proposer.check_outcome(folder)
     log.info(how_to_open(folder, settings.output_dir))
+
+
+def _tasks_of(jobs: Sequence[Job]) -> list[str]:
+    """By name. A game's files are read once, however many jobs play it."""
+    by_game: dict[str, Task] = {}
+    names = []
+    for settings in (job.runs[0].settings for job in jobs):
+        if (game := repr(settings["env"])) not in by_game:
+            by_game[game] = Task.of(settings)
+        names.append(by_game[game].under(settings).name)
+    return list(dict.fromkeys(names))
 
 
 def _config(plan: Plan) -> DictConfig:

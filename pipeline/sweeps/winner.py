@@ -29,8 +29,11 @@ def job(plan: Plan, values: Values) -> Job:
 
 def announce(
     run: Run, plan: Plan, values: Values, score: float, confirmed: float, file: TrainerFile | None
-) -> None:
-    """The `values` scored `score` in the search, and `confirmed` on fresh seeds."""
+) -> str:
+    """The `values` scored `score` in the search, and `confirmed` on fresh seeds.
+
+    Returns the command that trains them.
+    """
     command = plan.command(values)
     repeat = command_line(without_sweep_keys(command.overrides), plan.groups.config_dir)
     run.tags({f"best.{key}": value for key, value in values.items()} | {"best.command": repeat})
@@ -44,6 +47,7 @@ def announce(
         run.artifact(path := file.write(run.folder / "winner", _for_the_file(plan, values)))
         again = shell.command(path, f"--run-id={run.folder.name}", program="pipeline-learn")
         log.info("The winner as an ML-Agents file. Add your other flags to train it: %s", again)
+    return repeat
 
 
 def _for_the_file(plan: Plan, values: Values) -> Block:

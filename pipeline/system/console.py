@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from pipeline.errors import CancelledError, PipelineError, StoppedError
+from pipeline.errors import BelowMarkError, CancelledError, PipelineError, StoppedError
 from pipeline.system.secrets import hidden
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def exit_code(command: Callable[[], None], if_cancelled: int = 130) -> int:
         return if_cancelled if isinstance(stop, KeyboardInterrupt | CancelledError) else 130
     except PipelineError as error:
         log.error("%s", error, exc_info=log.isEnabledFor(logging.DEBUG))
-        return 1
+        return 3 if isinstance(error, BelowMarkError) else 1
     except OSError as error:
         if error.errno not in _DISK_ERRORS:
             raise

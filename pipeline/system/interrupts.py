@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import psutil
 
-from pipeline.errors import CancelledError, PipelineError, PreemptedError, StoppedError
+from pipeline.errors import CancelledError, ClosedError, PipelineError, PreemptedError, StoppedError
 from pipeline.system import windows
 
 #: How long a signal waits for the tick to end, before it breaks into a game that may have hung.
@@ -44,6 +44,7 @@ class Interrupts:
         self._earlier: dict[int, Any] = {}
         self._pending: list[int] = []
         self._presses = 0
+        self._received_at = 0.0
         self._launcher_acted = False
         self._timer: threading.Timer | None = None
         self._overdue = False  # the next signal is the timer's
@@ -86,6 +87,11 @@ class Interrupts:
         finally:
             self._can_stop = before
 
+    @property
+    def pressing(self) -> bool:
+        """Whether a signal has waited so long that work in hand should be dropped."""
+        return bool(self._pending) and time.monotonic() - self._received_at > GRACE_SECONDS / 3
+
     def handle(self, save: Callable[[], None] = lambda: None) -> None:
         """Act on waiting signals. `save` comes before a launcher's handler, which may exit."""
         while self._pending:
@@ -98,6 +104,7 @@ class Interrupts:
         overdue, self._overdue = self._overdue, False
         if not overdue:
             self._pending.append(number)
+            self._received_at = time.monotonic()
             self._presses += number == signal.SIGINT
         if self._can_stop is None or self._presses > 2:
             self.handle()
@@ -129,7 +136,8 @@ class Interrupts:
 
     def _stop(self, number: int) -> None:
         if not self._is_a_launchers(number):
-            kind = CancelledError if number == signal.SIGINT else StoppedError
+            kinds = {signal.SIGINT: CancelledError, signal.SIGTERM: StoppedError}
+            kind = kinds.get(signal.Signals(number), ClosedError)
             raise kind(f"Stopped by {signal.Signals(number).name}.")
         self._launcher_acted = True
         try:

@@ -114,6 +114,10 @@ class Delivery:
                         from pipeline.tracking.models import log_model  # It imports ONNX.
 
                         log_model(self._client, cursor["run_id"], self._folder, event)
+                    elif event["event"] == "tested":
+                        from pipeline.tracking.models import link_evaluation
+
+                        link_evaluation(self._client, cursor["run_id"], event)
                     else:
                         self._writer.log_artifact(cursor["run_id"], self._folder, event)
                 except Exception as error:  # MLflow passes on the errors of many libraries.
@@ -190,7 +194,9 @@ class Delivery:
                 self._start(event)
             case "tags":
                 self._writer.log_tags(self._cursor["run_id"], event["tags"])
-            case "artifact" | "model" as kind:
+            case "task":
+                self._writer.log_task(self._cursor["run_id"], event)
+            case "artifact" | "model" | "tested" as kind:
                 self._cursor.setdefault("queue", {})[f"{kind} {event['name']}"] = event
             case "end":
                 self._client.set_terminated(self._cursor["run_id"], event["status"], event["time"])

@@ -1,6 +1,9 @@
 """Reading runs back from MLflow."""
 
+import contextlib
+import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +14,13 @@ import numpy as np
 from pipeline.data.arrays import Array
 from pipeline.data.metrics import SCORE
 from pipeline.errors import PipelineError, choices
-from pipeline.settings.migrate import RENAMED
+from pipeline.runs.code import CODE
+from pipeline.runs.description import gist
+from pipeline.runs.run import SENT_TO
+from pipeline.settings.migrate import migrate
+from pipeline.settings.nested import Block, flattened, put
 from pipeline.tracking.store import connect, store_file, store_uri, without_password
-from pipeline.tracking.views import TRAINING_MODE
+from pipeline.tracking.views import COLOR, TRAINING_MODE
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -29,6 +36,8 @@ AXES: dict[Axis, str] = {
 _CLOCKS: dict[Axis, str] = {"ticks": "Environment/Ticks", "seconds": "Time/Train Seconds"}
 #: The file in a search's folder that lists its trials, and the outcome there of a pruned one.
 SEARCH, PRUNED = "search.json", "stopped early"
+#: MLflow's statuses. Ctrl-C gives the second.
+FAILED, STOPPED = "FAILED", "KILLED"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +53,13 @@ class RunHistory:
     metrics: frozenset[str] = frozenset()  # the names of all that it logged
     changed: tuple[str, ...] = ()  # the params that a resume changed
     confirmation: bool = False  # whether it repeats a search's winner on a fresh seed
+    name: str = ""
+    color: str | None = None  # in the UI
+    error: str = ""
+    build: str | None = None
+    code: dict[str, str] | None = None  # checksums by module; None if it did not record them
+    commit: str | None = None
+    from_training: bool = False  # whether its last score is that of training episodes
 
     @property
     def seed(self) -> str:
@@ -55,11 +71,12 @@ def run_page(experiment_id: str, run_id: str, tab: str = "") -> str:
 
 
 def read_runs(
-    output_dir: Path, experiment: str, only: Sequence[str] | None, metric: str, port: int
+    output_dir: Path, experiment: str, only: Sequence[str] | None, metric: str, port: int | None
 ) -> list[RunHistory]:
     """An experiment's training runs, oldest first, or `only` those that have these ids.
 
-    Their links lead to the tracking server, or else to `stage=ui` on `port`.
+    Their links lead to the tracking server. A local store has an address only if the user has
+    named the `port` of `stage=ui`.
     """
     uri = store_uri(output_dir)
     if (file := store_file(uri)) and not file.exists():
@@ -67,10 +84,11 @@ def read_runs(
     client = connect(uri, output_dir)
     from mlflow.exceptions import MlflowException
 
-    server = without_password(uri) if uri.startswith("http") else f"http://127.0.0.1:{port}"
+    local = f"http://127.0.0.1:{port}" if port else ""
+    server = without_password(uri) if uri.startswith("http") else local
     try:
         runs = sorted(_find(client, experiment, only), key=lambda run: run.info.start_time)
-        # A sweep's parent and a tournament have the tag `stage`.
+        # A sweep's parent, an evaluation and a tournament have the tag `stage`.
         return [_read(client, r, metric, server) for r in runs if "stage" not in r.data.tags]
     except MlflowException as error:
         raise PipelineError(
@@ -116,14 +134,50 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
 
     # MLflow cannot change a param, so a resume logs its changes as tags: resume.NUMBER.KEY.
     changes = [(re.fullmatch(r"resume\.(\d+)\.(.+)", tag), v) for tag, v in data.tags.items()]
-    first = {key: RENAMED.get(value, value) for key, value in data.params.items()}
+    first = _migrated(data.params)
     params = dict(first)
     for _, key, value in sorted((int(match[1]), match[2], v) for match, v in changes if match):
         if key in params and params[key].rpartition(" then ")[2] != value:
             params[key] += f" then {value}"
     changed = tuple(key for key in params if params[key] != first[key])
-    url = f"{server}/{run_page(info.experiment_id, info.run_id)}"
-    fresh = data.tags.get("search") == "confirmation"
+    if lessons := data.tags.get(SENT_TO):
+        params["lesson"] = lessons
     return RunHistory(
-        info.run_id, url, info.status, params, x, values, frozenset(data.metrics), changed, fresh
+        info.run_id,
+        server and f"{server}/{run_page(info.experiment_id, info.run_id)}",
+        info.status,
+        params,
+        x,
+        values,
+        metrics=frozenset(data.metrics),
+        changed=changed,
+        confirmation=data.tags.get("search") == "confirmation",
+        name=info.run_name,
+        color=data.tags.get(COLOR),
+        error=gist(data.tags.get("error", "")),
+        build=data.tags.get("build"),
+        code=_code(data.tags),
+        commit=data.tags.get("mlflow.source.git.commit"),
+        from_training=data.tags.get("score.source") == "training",
     )
+
+
+def _migrated(params: dict[str, str]) -> dict[str, str]:
+    """With the keys that later formats added, so that their absence tells no runs apart."""
+    nested: Block = {}
+    for key, value in params.items():
+        if value != "None":  # A block that was null may have keys since a resume.
+            put(nested, tuple(key.split(".")), value)
+    added = {key: str(value) for key, value in flattened(migrate(nested)).items()}
+    return params | added
+
+
+def _code(tags: dict[str, str]) -> dict[str, str] | None:
+    """A module that a resume found changed has both checksums."""
+    versions = defaultdict(set)
+    recorded = [text for tag, text in tags.items() if tag.endswith(CODE)]
+    for text in recorded:
+        with contextlib.suppress(ValueError):  # MLflow cuts a long tag short.
+            for module, checksum in json.loads(text).items():
+                versions[module].add(checksum)
+    return {module: " ".join(sorted(own)) for module, own in versions.items()} if recorded else None

@@ -20,7 +20,7 @@ from pipeline.runs.folder import (
     run_folders,
     saved_config,
 )
-from pipeline.runs.journal import JOURNAL, Journal, checksum
+from pipeline.runs.journal import JOURNAL, Journal, checksum, first_start
 from pipeline.system.files import write_json
 from pipeline.tracking.store import DELIVERED, STORE, UID, connect, store_file, store_uri
 
@@ -37,10 +37,15 @@ def find_run(run: str, output_dir: Path) -> Path:
         raise PipelineError(
             f"'{run}' is neither a run's folder (one with {CONFIG} in it) nor an MLflow run id."
         )
-    for folder in run_folders(output_dir):
-        if read_cursor(folder).get("run_id") == run:
-            return folder
-    return _download(run, output_dir)
+    return find_nearby(run, output_dir) or _download(run, output_dir)
+
+
+def find_nearby(run_id: str, output_dir: Path) -> Path | None:
+    """By its MLflow id, or by the id of its own that its exported models carry."""
+    folders = run_folders(output_dir)
+    by_mlflows = (folder for folder in folders if read_cursor(folder).get("run_id") == run_id)
+    by_its_own = (folder for folder in folders if first_start(folder).get("uid") == run_id)
+    return next(by_mlflows, None) or next(by_its_own, None)
 
 
 def home_of(folder: Path, otherwise: Path) -> Path:
@@ -63,8 +68,13 @@ def _download(run_id: str, output_dir: Path) -> Path:
     client = connect(uri, output_dir)
     from mlflow.exceptions import MlflowException
 
+    from pipeline.tracking.writer import Writer
+
     try:
-        run = client.get_run(run_id)
+        run = Writer(client).find_run(run_id) or Writer(client).find_run_by_uid(run_id)
+        if run is None:
+            raise PipelineError(missing % "the store has no such run")
+        run_id = run.info.run_id
         history = {key: client.get_metric_history(run_id, key) for key in run.data.metrics}
         # A folder with only some of the files could be resumed, and lose the best model.
         with tempfile.TemporaryDirectory() as scratch:

@@ -11,14 +11,15 @@ import mlflow.onnx
 import numpy as np
 import onnx
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Metric
+from mlflow.entities import LoggedModelInput, LoggedModelOutput, Metric
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
 from pipeline.runs.journal import Event, read, safe_key
+from pipeline.tracking.registry import WEIGHTS
 from pipeline.tracking.relocation import bypass_proxy
-from pipeline.tracking.store import LONGEST_VALUE, store_file
+from pipeline.tracking.store import LONGEST_VALUE, UID, store_file
 
 _LOGGED_AT, _CONTENTS = "pipeline.logged_at", "pipeline.contents"
 
@@ -62,6 +63,27 @@ def log_model(client: MlflowClient, run_id: str, folder: Path, event: Event) -> 
                 client.delete_logged_model(older)
 
 
+def link_evaluation(client: MlflowClient, run_id: str, event: Event) -> None:
+    """Show an evaluation's score on the pages of the logged models that have its weights."""
+    experiment = client.get_run(run_id).info.experiment_id
+    ids = [event["model_id"]] if event["model_id"] else []
+    try:
+        for source in client.search_runs([experiment], f"tags.`{UID}` = '{event['uid']}'"):
+            found = client.search_logged_models(
+                [experiment], f"source_run_id = '{source.info.run_id}'"
+            )
+            prefix = f"{event['step']}-"
+            ids += [m.model_id for m in found if m.tags.get(_CONTENTS, "").startswith(prefix)]
+    except MlflowException as error:
+        if error.get_http_status_code() not in (404, 501):
+            raise
+    task, when = event["task"], (event["time"], event["step"])
+    for model_id in dict.fromkeys(ids):
+        client.log_inputs(run_id, models=[LoggedModelInput(model_id)])
+        score = Metric(event["name"], event["score"], *when, model_id, task["name"], task["key"])
+        client.log_batch(run_id, [score])
+
+
 def _upload(client: MlflowClient, run_id: str, model_id: str, path: Path, weights: Path) -> None:
     model = onnx.load(path)
     with tempfile.TemporaryDirectory() as scratch:
@@ -75,7 +97,7 @@ def _upload(client: MlflowClient, run_id: str, model_id: str, path: Path, weight
             onnx_execution_providers=["CPUExecutionProvider"],
             save_as_external_data=False,
         )
-        shutil.copyfile(weights, saved / "weights.safetensors")
+        shutil.copyfile(weights, saved / WEIGHTS)
         client.log_model_artifacts(model_id, str(saved))
     client.finalize_logged_model(model_id, "READY")
 

@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 _AIRPLAY_PORT = 5000
 
 
-def serve_ui(uri: str, output_dir: Path, port: int, page: str) -> None:
+def serve_ui(uri: str, output_dir: Path, port: int | None, page: str) -> None:
     """Serve on loopback until a signal comes. The address of `page` is printed once it is up."""
+    port = port or _AIRPLAY_PORT
     if port == _AIRPLAY_PORT and _is_listening(port):
         port = next(free for free in itertools.count(port) if not _is_listening(free))
         log.info("Port %d is in use, so the UI takes %d.", _AIRPLAY_PORT, port)

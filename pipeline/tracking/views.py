@@ -10,80 +10,113 @@ import time
 import zlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urlencode
 
 from pipeline.data.metrics import SCORE
+from pipeline.runs.journal import safe_key
+from pipeline.runs.tasks import plain_name
 from pipeline.settings.nested import within
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-#: A copy of the score's curve. Where no view applies, the UI sorts by name, and this comes first.
-SCORE_COPY = "At a Glance/Score"
+#: The key of the task that a training run plays now.
+TASK = "pipeline.task"
 #: A sweep's parent and its jobs have this tag, so that one filter finds them all.
 SWEEP = "pipeline.sweep"
 #: Without this in its address, a page opens in MLflow's mode for generative models.
 TRAINING_MODE = "workflowType=machine_learning"
-_SETTINGS, _COLORS_USED, _COLOR = "pipeline.settings", "pipeline.colors", "mlflow.runColor"
+_SETTINGS, _COLORS_USED, COLOR = "pipeline.settings", "pipeline.colors", "mlflow.runColor"
 #: Okabe and Ito's colours, which people with colour blindness can tell apart.
 _PALETTE = ("0072b2", "d55e00", "009e73", "cc79a7", "e69f00", "56b4e9")
 #: Runs that differ only in these keys share a colour.
 _SAME_SETTINGS = ("seed", "run_name", "output_dir", "tracking")
 
 
+def glance_at(task: str) -> str:
+    """The name of a copy of the score's curve, one for each task, so that no two share an axis.
+
+    Where no view applies, the UI sorts its charts by name, and these come first.
+    """
+    return safe_key(f"At a Glance/{plain_name(task)}")
+
+
 @dataclass(frozen=True)
 class View:
-    """The score curves of some of an experiment's runs, best run first."""
+    """The score curves of some of an experiment's runs. Those of one task are ranked."""
 
-    key: str = "scores"
-    name: str = "Scores of all runs"
+    key: str = ""  # All runs together need no saved view.
+    name: str = ""
     search_filter: str = ""
-    searched: tuple[str, ...] = ()  # a search's keys, which are plotted against the score
+    tasks: tuple[str, ...] = ()
+    varied: tuple[str, ...] = ()  # a sweep's keys
+    is_search: bool = False  # Then they are plotted against the score.
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> Self:
-        """A sweep's runs, or for a single run all runs in the same environment."""
-        if sweep := config.get("sweep"):
-            uid, varied, is_search = sweep["uid"], tuple(sweep["varied"]), sweep.get("search")
-            name = f"{'Search' if is_search else 'Sweep'} {uid[:6]} over {', '.join(varied)}"[:60]
-            return cls(uid[:8], name, f"tags.`{SWEEP}` = '{uid}'", varied if is_search else ())
-        env = config.get("env") or {}
-        key = "id" if env.get("id") else "name"
-        if "algo" not in config or not env.get(key) or set(env[key]) & set("'\\"):
-            return cls()  # MLflow's filters cannot escape a quote.
-        same = f"params.env.{key} = '{env[key]}'"
-        return cls(_digest(same), f"Scores in {env[key]}", same)
+    def of_task(cls, key: str, name: str) -> Self:
+        return cls(key, f"Scores in {name}"[:60], f"tags.`{TASK}` = '{key}'", (name,))
+
+    @classmethod
+    def of_sweep(cls, sweep: dict[str, Any]) -> Self:
+        uid, varied, is_search = sweep["uid"], tuple(sweep["varied"]), bool(sweep.get("search"))
+        name = f"{'Search' if is_search else 'Sweep'} {uid[:6]} over {', '.join(varied)}"[:60]
+        tasks = tuple(sweep.get("tasks", ()))
+        return cls(uid[:8], name, f"tags.`{SWEEP}` = '{uid}'", tasks, varied, is_search)
+
+    @property
+    def _score(self) -> str | None:
+        """The one curve that all its runs compete on, if there is one."""
+        if len(self.tasks) == 1 and not self.is_search:
+            return glance_at(self.tasks[0])
+        return SCORE if self.is_search or (self.key and not self.tasks) else None
+
+    @property
+    def _columns(self) -> list[str]:
+        scores = [self._score] if self._score else list(map(glance_at, self.tasks))
+        keys = ["algo.name" if key == "algo" else key for key in self.varied]
+        return [
+            "attributes.`Dataset`",  # the task
+            *(f"metrics.`{score}`" for score in scores),
+            *(f"params.`{key}`" for key in dict.fromkeys([*keys, "algo.name", "seed"])),
+        ]
 
     def page(self, experiment_id: str) -> str:
-        query = f"{TRAINING_MODE}&compareRunsMode=CHART&viewStateShareKey={self.key}"
-        return f"/#/experiments/{experiment_id}/runs?{query}"
+        """The filter, order and columns are in the address, which Back and a reload keep."""
+        query = {"compareRunsMode": "CHART", "selectedColumns": ",".join(self._columns)}
+        if self.key:
+            query |= {"searchFilter": self.search_filter, "viewStateShareKey": self.key}
+        if self._score:
+            query |= {"orderByKey": f"metrics.`{self._score}`", "orderByAsc": "false"}
+        return f"/#/experiments/{experiment_id}/runs?{TRAINING_MODE}&{urlencode(query)}"
 
     def save(self, client: "MlflowClient", experiment_id: str) -> None:
         """A view that is there already is left alone, since the user may have changed it."""
         tag = f"mlflow.sharedViewState.{self.key}"
-        if tag not in client.get_experiment(experiment_id).tags:
+        if self.key and tag not in client.get_experiment(experiment_id).tags:
             state, now = json.dumps(self._state()), int(1000 * time.time())
             view = {"name": self.name, "createdAt": now, "state": state}
             client.set_experiment_tag(experiment_id, tag, json.dumps(view))
 
     def _state(self) -> dict[str, Any]:
         line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0}
+        curves = [self._score] if self._score else list(map(glance_at, self.tasks))
         sections: dict[str, list[dict[str, Any]]] = {
-            "Score": [line | {"metricKey": SCORE}],
-            "Score in training": [line | {"metricKey": "Environment/Return"}],
+            "Score": [line | {"metricKey": curve} for curve in curves]
         }
-        if keys := self.searched:
+        if self._score:
+            sections["Score in training"] = [line | {"metricKey": "Environment/Return"}]
+        if self.is_search:
+            keys = self.varied
             parallel = {"type": "PARALLEL", "selectedParams": keys, "selectedMetrics": [SCORE]}
             scatter = {"type": "SCATTER", "yaxis": {"type": "METRIC", "key": SCORE}}
             scatters = [scatter | {"xaxis": {"type": "PARAM", "key": key}} for key in keys[:20]]
             sections = {"Settings": [parallel], **sections, "Each setting": scatters}
-        columns = [f"metrics.`{SCORE}`"]
-        columns += [f"params.`{key}`" for key in self.searched or ("algo.name", "seed")]
         return {
             "searchFilter": self.search_filter,
-            "orderByKey": f"metrics.`{SCORE}`",
+            "orderByKey": f"metrics.`{self._score}`" if self._score else "attributes.start_time",
             "orderByAsc": False,
-            "selectedColumns": columns,
-            "runsHiddenMode": "SHOW_ALL" if self.searched else "FIRST_20_RUNS",
+            "selectedColumns": self._columns,
+            "runsHiddenMode": "SHOW_ALL" if self.is_search else "FIRST_20_RUNS",
             "isAccordionReordered": True,  # Or the sections are sorted by name.
             "compareRunSections": [
                 {"uuid": name, "name": name, "display": True, "columns": min(len(charts), 2)}
@@ -102,17 +135,17 @@ def name_and_color(
     client: "MlflowClient", experiment_id: str, name: str, params: dict[str, Any]
 ) -> tuple[str, dict[str, str]]:
     """For a new run. Seeds of one setting share a colour, and a repeated run is numbered."""
-    if "seed" not in params:  # A sweep's parent or a tournament, which has no curve.
-        return name, {_COLOR: "#999999"}
+    if "max_steps" not in params:  # A sweep's parent, an evaluation or a tournament has no curve.
+        return name, {COLOR: "#999999"}
     settings = _digest(str(sorted(p for p in params.items() if not within(p[0], _SAME_SETTINGS))))
     alike = client.search_runs([experiment_id], f"tags.`{_SETTINGS}` = '{settings}'")
-    if not (color := alike[0].data.tags.get(_COLOR) if alike else None):
+    if not (color := alike[0].data.tags.get(COLOR) if alike else None):
         used = int(client.get_experiment(experiment_id).tags.get(_COLORS_USED, 0))
         client.set_experiment_tag(experiment_id, _COLORS_USED, used + 1)
         color = _color(used)
     taken = {run.info.run_name for run in alike}
     names = [name, *(f"{name} ({number + 2})" for number in range(len(alike)))]
-    return next(each for each in names if each not in taken), {_SETTINGS: settings, _COLOR: color}
+    return next(each for each in names if each not in taken), {_SETTINGS: settings, COLOR: color}
 
 
 def _color(number: int) -> str:

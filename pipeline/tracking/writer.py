@@ -1,5 +1,6 @@
 """Writing a journal's events to MLflow. Writing one twice does no harm."""
 
+import contextlib
 import shutil
 import tempfile
 import zlib
@@ -7,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from pipeline.data.metrics import SCORE
 from pipeline.runs import description
 from pipeline.runs.journal import Event, safe_key
 from pipeline.settings.migrate import RENAMED
 from pipeline.tracking.store import LONGEST_VALUE, UID
-from pipeline.tracking.views import SCORE_COPY, SWEEP, View, name_and_color
+from pipeline.tracking.views import SWEEP, TASK, View, name_and_color
 
 #: A checksum of the description that was last sent, which tells whether the user has edited it.
 _DESCRIBED = "pipeline.described"
@@ -34,6 +34,10 @@ class Writer:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
+
+    def find_run_by_uid(self, uid: str) -> Run | None:
+        experiments = [each.experiment_id for each in self._client.search_experiments()]
+        return next(iter(self._client.search_runs(experiments, f"tags.`{UID}` = '{uid}'")), None)
 
     def find_or_create_experiment(self, name: str, artifacts: str | None) -> str:
         found = self._client.get_experiment_by_name(name)
@@ -71,12 +75,13 @@ class Writer:
         )
         if "error" in run.data.tags:
             self._client.delete_tag(run_id, "error")
-        if sweep := event["parent"] or config.get("sweep"):
+        is_a_job = event["parent"] and "stage" not in tags | run.data.tags
+        if sweep := event["parent"] if is_a_job else config.get("sweep"):
             tags[SWEEP] = sweep["uid"]
         if parent_id:
             tags["mlflow.parentRunId"] = parent_id
-        else:
-            View.of(config).save(self._client, run.info.experiment_id)
+        elif "sweep" in config:
+            View.of_sweep(config["sweep"]).save(self._client, run.info.experiment_id)
         if origin := event.get("origin"):
             tags |= self._link_fork(run, origin)
         params = []
@@ -102,13 +107,25 @@ class Writer:
                 self.log_tags(parent.info.run_id, {f"fork.{run.info.run_id}": origin["step"]})
         return tags
 
+    def log_task(self, run_id: str, task: Event) -> None:
+        """As a dataset too, since the UI has a column for that in every list of runs."""
+        run, tags = self._client.get_run(run_id), {"task": task["name"]}
+        if task["build"]:
+            tags["build"] = task["build"]
+        if "stage" not in run.data.tags:
+            tags[TASK] = task["key"]
+            View.of_task(task["key"], task["name"]).save(self._client, run.info.experiment_id)
+        self.log_tags(run_id, tags)
+        dataset = Dataset(task["name"], task["key"], "code", '{"tags": {}}')
+        with contextlib.suppress(MlflowException):  # Some services have no datasets.
+            self._client.log_inputs(run_id, [DatasetInput(dataset, [])])
+
     def log_metrics(self, run_id: str, events: list[Event]) -> None:
         """The store drops a point that it has with the same key, step, time and value."""
         points = [
-            Metric(name, value, event["time"], event["step"])
+            Metric(key, value, event["time"], event["step"])
             for event in events
             for key, value in event["values"].items()
-            for name in ((key, SCORE_COPY) if key == SCORE else (key,))
         ]
         self._client.log_batch(run_id, points)
 

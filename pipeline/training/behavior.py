@@ -51,9 +51,10 @@ class Behavior(Stateful):
         self.opponents: OpponentPool | None = None  # with self-play
         self.metrics = MetricAccumulator()
         self.reported = 0  # the step of the latest report
-        kept = max(settings.evaluation.final_episodes, settings.evaluation.episodes)
+        kept = settings.evaluation.most_episodes
         self.recent: deque[float] = deque(maxlen=kept)  # the latest episodes' scores
         self.recent_phases: deque[int] = deque(maxlen=kept)  # and their curriculum tags
+        self._first_phase = UNCOUNTED + 1  # of the episodes that count there
         self.grouped, self.endless = False, bool(settings.env and settings.env.endless_groups)
         self.evidence = Evidence(spec, learner, settings.algo_for(next(iter(self.members))))
         self.ended = 0  # episodes, since it started or resumed
@@ -88,8 +89,7 @@ class Behavior(Stateful):
     def receive(self, observed: Observed) -> Episodes | None:
         """Store the learner's new rows. Returns the episodes of its agents that ended."""
         if observed.endless and not self.endless:
-            self.recent.clear()
-            self.recent_phases.clear()
+            self.forget_scores(before=self._first_phase)
             log.warning(
                 "The groups of '%s' do not end: their members end one at a time. From now on, an "
                 "episode is one life for each member.%s If the groups do end later, set "
@@ -105,6 +105,12 @@ class Behavior(Stateful):
             self.learner.receive(rows)
         self.evidence.see(observed.step, observed.info, rows)
         return self._score(observed) if observed.step.ended else None
+
+    def forget_scores(self, before: int) -> None:
+        """Those so far, and those to come of episodes that began `before` a phase."""
+        self.recent.clear()
+        self.recent_phases.clear()
+        self._first_phase = before
 
     def learn(self) -> None:
         if metrics := self.learner.learn():
@@ -134,7 +140,7 @@ class Behavior(Stateful):
         if not episodes:
             return None
         self._check_for_opponents(episodes, earned)
-        counted = episodes.tag != UNCOUNTED  # Not those that revisit an easier lesson.
+        counted = episodes.tag >= self._first_phase  # Not those that revisit an easier lesson.
         self.recent.extend(episodes.score[counted].tolist())
         self.recent_phases.extend(episodes.tag[counted].tolist())
         self.grouped = self.grouped or bool(

@@ -9,6 +9,7 @@ from pipeline.data.state import Stateful
 from pipeline.errors import PipelineError
 from pipeline.runs.run import Run
 from pipeline.settings.names import locate
+from pipeline.system.interrupts import Interrupts
 from pipeline.training.rollout import Rollout
 from pipeline.training.settings import RunSettings
 from pipeline.training.trainer import Trainer
@@ -19,10 +20,11 @@ class Training(Protocol):
 
     steps: int  # of all behaviours together
     train_seconds: float
-    # These three are for the built-in callbacks, and may change in any release.
+    # These four are for the built-in callbacks, and may change in any release.
     trainer: Trainer
     rollout: Rollout
     run: Run
+    interrupts: Interrupts
 
     @property
     def settings(self) -> RunSettings: ...

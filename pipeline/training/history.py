@@ -1,13 +1,16 @@
 """Earlier policies, from which `stage=bots` picks weaker ones."""
 
 import copy
+import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pipeline.runs import checkpoints
 from pipeline.runs.checkpoints import Checkpoint
-from pipeline.runs.folder import HISTORY
+from pipeline.runs.folder import CHECKPOINTS, HISTORY
 from pipeline.training.callbacks import Callback, Training
 
+log = logging.getLogger(__name__)
 #: Skill grows fastest at first, so each gap is this much of the run so far: 16 in a tenfold.
 _GAP = 0.15
 
@@ -35,5 +38,19 @@ class History(Callback):
 
 
 def read_history(folder: Path) -> list[Checkpoint]:
-    files = checkpoints.listed(folder, HISTORY).values()
-    return [each for path in files for each in checkpoints.read(path)["history"]]
+    files = _whole(checkpoints.listed(folder, HISTORY).values())
+    return [each for saved in files for each in saved["history"]]
+
+
+def kept_policies(folder: Path) -> list[Checkpoint]:
+    """The history, the checkpoints and the best models."""
+    best = sorted((folder / CHECKPOINTS).glob("best*.safetensors"))
+    return [*read_history(folder), *_whole([*best, *checkpoints.listed(folder).values()])]
+
+
+def _whole(paths: Iterable[Path]) -> Iterator[Checkpoint]:
+    for path in paths:
+        try:
+            yield checkpoints.read(path)
+        except checkpoints.DamagedError as error:
+            log.warning("%s It is left out.", error)

@@ -36,11 +36,13 @@ class Runner(Stateful):
         self, rollout: Rollout, run: Run, interrupts: Interrupts, callbacks: Sequence[Callback]
     ) -> None:
         self.rollout, self.trainer, self.run = rollout, rollout.trainer, run
-        self._interrupts, self._callbacks = interrupts, callbacks
+        self.interrupts, self._callbacks = interrupts, callbacks
         self.steps = self._steps_before = self.trainer.steps
         self.train_seconds, self._clock = 0.0, 0.0
         self.first_behavior: str | None = None  # one that reported while it was the only one
         self._stopped = False
+        self.has_started = False  # whether every callback has
+        self.game_is_ready = False  # False once anything has broken into a tick
 
     @property
     def settings(self) -> RunSettings:
@@ -66,12 +68,13 @@ class Runner(Stateful):
             log.info("It has finished training. A larger %s makes it go on.", key)
 
     def train(self, save_first: bool = False) -> None:
-        interrupts, first = self._interrupts, self.steps
+        interrupts, first = self.interrupts, self.steps
         running: list[Callback] = []  # those that have started, and have not yet ended
         try:
             for callback in self._callbacks:
                 callback.on_start(self)
                 running.append(callback)
+            self.has_started = True
             for callback in self._stateful_callbacks().values():
                 _state_of(callback)  # Better to fail now than at the first checkpoint.
             if save_first:
@@ -81,7 +84,9 @@ class Runner(Stateful):
                 self._tick()  # With nothing to lose yet, a signal does not wait.
             with interrupts.deferred(lambda: self.rollout.consistent):
                 while not self.finished:
+                    self.game_is_ready = False
                     self._tick()
+                    self.game_is_ready = True
                     interrupts.handle(self.save)
                 while running:
                     running.pop(0).on_end(self, None)
@@ -92,6 +97,8 @@ class Runner(Stateful):
                     running.pop(0).on_end(self, error)
             finally:
                 self._save_after(error, first)
+                with contextlib.suppress(OSError):
+                    self.run.summarise(ended_at=self.trainer.steps)
             raise
 
     def due(self, period: int) -> bool:
@@ -115,7 +122,7 @@ class Runner(Stateful):
         self.log(self.trainer.curriculum.metrics())
 
     def save(self) -> None:
-        with self._interrupts.deferred():
+        with self.interrupts.deferred():
             self._save()
 
     def stop(self) -> None:

@@ -10,11 +10,23 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from pipeline.algos.settings import AlgoSettings, AnyAlgoSettings
+from pipeline.curriculum.curriculum import Curriculum
 from pipeline.curriculum.settings import CurriculumSettings
-from pipeline.envs.protocol import AnyEnvSettings
+from pipeline.envs.parameters import Parameters, sampler_of
+from pipeline.envs.protocol import AnyEnvSettings, EnvSettings
 from pipeline.errors import PipelineError
-from pipeline.settings.base import Conflict, Count, Initial, Natural, Positive, Settings, invalid
-from pipeline.settings.nested import Block, flattened, merged, within
+from pipeline.runs.scores import RETURN
+from pipeline.settings.base import (
+    Conflict,
+    Count,
+    Initial,
+    Natural,
+    NonNegative,
+    Positive,
+    Settings,
+    invalid,
+)
+from pipeline.settings.nested import Block, merged, within
 from pipeline.tracking.live import TrackingSettings
 
 log = logging.getLogger(__name__)
@@ -25,9 +37,22 @@ class EvaluationSettings(Settings):
     episodes: Count
     final_episodes: Natural
     deterministic: bool
+    metric: Annotated[str, Field(min_length=1)] | None
+    kwargs: dict[str, Any]
     target: float | None
+    pass_mark: float | None
+    stop_seconds: NonNegative
     max_ticks: Count
     gif: bool
+
+    @property
+    def most_episodes(self) -> int:
+        return max(self.final_episodes, self.episodes)
+
+    @property
+    def curve(self) -> str:
+        """The name that the score is logged under."""
+        return f"Evaluation/{self.metric or RETURN}"
 
     @model_validator(mode="after")
     def _a_target_is_watched(self) -> Self:
@@ -47,13 +72,7 @@ class RunSettings(Settings):
     incidental: ClassVar = (
         *("run_name", "experiment", "output_dir", "tracking", "device", "threads", "summary_freq"),
         *("checkpoint_interval", "checkpoint_minutes", "keep_checkpoints", "evaluation.gif"),
-        *("ray.address", "ray.cpus"),
-    )
-    #: Keys that say which task is scored. A report does not compare raw scores across tasks.
-    task_keys: ClassVar = (
-        *("env.id", "env.path", "env.name", "env.kwargs", "env.args", "curriculum.parameters"),
-        "env.options",
-        *("env.groups", "env.shared_reward"),  # A score adds up a group's rewards.
+        *("ray.address", "ray.cpus", "evaluation.pass_mark", "evaluation.stop_seconds"),
     )
 
     seed: Annotated[int, Field(ge=0, lt=2**31)]
@@ -134,7 +153,27 @@ class RunSettings(Settings):
             raise invalid("rollout", f"each of Ray's collectors starts its own game, {obstacle}.")
         if self.env is None and not self.demos:
             raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
+        if self.evaluation.kwargs:
+            self._check_evaluations_kwargs()
         return self
+
+    def _check_evaluations_kwargs(self) -> None:
+        try:
+            self.evaluations_game()
+        except PipelineError as error:
+            raise invalid("evaluation.kwargs", str(error)) from None
+
+    def evaluations_game(self) -> tuple[EnvSettings, Parameters]:
+        """The game at the curriculum's hardest setting, with `evaluation.kwargs` on top."""
+        if self.env is None:
+            raise PipelineError(
+                "The run had no environment. Give one, such as env=gym env.id=NAME."
+            )
+        given, names, env = self.evaluation.kwargs, self.curriculum.names, self.env
+        if arguments := {name: value for name, value in given.items() if name not in names}:
+            env = type(env).parse(merged(env.plain(), {"kwargs": arguments}), "env")
+        parameters = {name: sampler_of(value) for name, value in given.items() if name in names}
+        return env, {**Curriculum(self.curriculum, 0).target(), **parameters}
 
     @classmethod
     def is_incidental(cls, key: str) -> bool:
@@ -202,15 +241,6 @@ class RunSettings(Settings):
                 "env.groups has changed, which would break up the run's team. Start a new run "
                 "with init_from=RUN."
             )
-
-    def has_task_of(self, other: Block) -> bool:
-        """Whether scores under the `other` settings compare with those under these."""
-        keys = (*self.task_keys, "curriculum", "evaluation.deterministic")
-        ours, theirs = (
-            {key: value for key, value in flattened(each).items() if within(key, keys)}
-            for each in (self.plain(), other)
-        )
-        return ours == theirs
 
     def obstacle_to_team(self, behaviors: Sequence[str]) -> str | None:
         """Why these cannot have one learner. Their budgets and networks' sizes may differ."""

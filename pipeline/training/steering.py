@@ -57,16 +57,14 @@ def steer(rollout: Rollout, run: Run, request: SteeringRequest) -> str:
     _check(rollout, settings)
     levels = curriculum.levels_of(request.lessons)
 
-    trainer.settings, curriculum.settings = settings, settings.curriculum
-    for behavior in trainer.behaviors.values():
-        behavior.learner.reconfigure(settings.algo_for(next(iter(behavior.members))))
+    trainer.reconfigure(settings)
     rollout.go_to(levels)
 
     after, places = settings.plain(), _changed_places(before, settings)
     if places:
         _record(run.folder, places, before, after)
     if places or request.lessons:
-        run.reconfigure(after, request.command)
+        run.reconfigure(after, request.command, trainer.steps, request.lessons)
     said = [f"{'.'.join(place)} is {shown(value_at(after, place))}" for place in places]
     for *block, key in places:
         if block == ["algo"]:

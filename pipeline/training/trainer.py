@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from statistics import fmean
 
@@ -23,7 +24,9 @@ from pipeline.nets.policy import Policy
 from pipeline.nets.teams import policies_of
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.sources import SourceReader
+from pipeline.runs.tasks import Task
 from pipeline.self_play.league import League
+from pipeline.settings.nested import Block
 from pipeline.training import machine
 from pipeline.training.behavior import Behavior
 from pipeline.training.build import Builder
@@ -55,6 +58,27 @@ class Trainer(Stateful):
         self._restored: dict[str, str] = {}  # the part of `team_of` that a checkpoint gave
         self._helper_has_work = True
         self.same_game = True  # whether the settings of `env` are those of the checkpoint
+        self.task = Task.of(_without_evaluation(settings))  # that which training leads to
+        #: The latest values of `evaluation.metric`, each with the curriculum's phase.
+        self.recent_metric: deque[tuple[float, int]] = deque(
+            maxlen=settings.evaluation.most_episodes
+        )
+
+    def reconfigure(self, settings: RunSettings) -> None:
+        """Take settings that differ only in what can be steered."""
+        self.settings, self.curriculum.settings = settings, settings.curriculum
+        for behavior in self.behaviors.values():
+            behavior.learner.reconfigure(settings.algo_for(next(iter(behavior.members))))
+        before, self.task = self.task, self.task.under(_without_evaluation(settings))
+        if self.task != before:
+            self.forget_scores()
+
+    def forget_scores(self) -> None:
+        """The task has changed, so no episode that has begun says anything about the new one."""
+        self.curriculum.begin_phase()
+        self.recent_metric.clear()
+        for behavior in self.behaviors.values():
+            behavior.forget_scores(before=self.curriculum.phase)
 
     @property
     def steps(self) -> int:
@@ -106,7 +130,10 @@ class Trainer(Stateful):
             "policies": policies,
             "endless_groups": self.endless_groups,
             "training_score": fmean(map(fmean, recent)) if recent else None,
+            "training_episodes": min(map(len, recent), default=0),
             "phase": self.curriculum.phase,
+            "task": self.task.key,
+            "build": self.task.build,
         }
 
     def take(self, experience: Experience, in_play: Callable[[str], set[int]]) -> tuple[bool, bool]:
@@ -123,6 +150,8 @@ class Trainer(Stateful):
         for statistic in experience.statistics:
             self.metrics.add(statistic.name, statistic.values, statistic.aggregation)
             curriculum.record_statistic(statistic)
+            if statistic.name == self.settings.evaluation.metric and not curriculum.revisited:
+                self.recent_metric.extend((value, phase) for value in statistic.values.tolist())
         for game in self.league.take(experience.league, in_play):
             if curriculum.counts(game.arena):
                 curriculum.record("elo", game.behavior, np.array([game.elo]))
@@ -254,6 +283,10 @@ class Trainer(Stateful):
             self.league.forget(name)
             for member in earlier.members:
                 self._restored.pop(member, None)
+
+
+def _without_evaluation(settings: RunSettings) -> Block:
+    return settings.plain() | {"evaluation": {}}
 
 
 def _opening_lines(name: str, spec: BehaviorSpec, algo: AlgoSettings) -> str:

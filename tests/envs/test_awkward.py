@@ -25,7 +25,7 @@ from helpers import (
 from pipeline.data.step import TERMINATED, Actions
 from pipeline.envs.parameters import Constant, Uniform
 from pipeline.errors import PipelineError
-from pipeline.evaluation.evaluation import evaluate, random_players
+from pipeline.evaluation.players import random_players
 from pipeline.runs import checkpoints
 from pipeline.runs.folder import read_summary
 from pipeline.settings.migrate import migrate
@@ -43,7 +43,9 @@ def seen():
 
 
 def random_play(line, episodes=8, competitive=False):
-    result = evaluate(eval_envs_of(settings(line)), random_players(0), 0, episodes, competitive)
+    envs, ours = eval_envs_of(settings(line)), random_players(0)
+    theirs = [random_players(0)] if competitive else []
+    result = (envs.play_against if competitive else envs.play)(ours, *theirs, 0, episodes)
     (scores,) = result.scores.values()
     return scores
 

@@ -12,7 +12,7 @@ from helpers import SMALL, advance, environment, learner_of, recent_score, setti
 from pipeline.envs.gym.masks import flat_mask
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
-from pipeline.evaluation.evaluation import random_players
+from pipeline.evaluation.players import random_players
 from pipeline.settings.migrate import migrate
 from pipeline.stages.trained import eval_envs_of
 from pipeline.training.settings import RunSettings
@@ -216,7 +216,9 @@ def test_wrappers_change_what_is_learnt_from_and_not_the_score(workers):
         table = learner_of(advance(made, 400)).table
     assert set(table["reward"]) == {0, 1} and table.obs[0].shape[1] == 6
     assert 200 < np.mean(made.behaviors["Match"].recent) < 500
-    (scores,) = eval_envs_of(settings(MATCH + CLIPPED)).play(random_players(0), 0, 32).values()
+    (scores,) = (
+        eval_envs_of(settings(MATCH + CLIPPED)).play(random_players(0), 0, 32).scores.values()
+    )
     assert 200 < np.mean(scores.score) < 500
 
 
@@ -266,5 +268,5 @@ def test_atari_is_scored_and_filmed_as_the_whole_game_with_its_own_points():
     result = train(line)
     assert result.eval_return >= 25 and result.eval_return % 5 == 0  # An alien pays 5 to 30.
     assert Image.open(result.folder / "agents.gif").convert("RGB").getcolors(2**16)
-    (scores,) = eval_envs_of(settings(line)).play(random_players(0), 0, 1).values()
+    (scores,) = eval_envs_of(settings(line)).play(random_players(0), 0, 1).scores.values()
     assert scores.length[0] > lives.max()

@@ -18,7 +18,8 @@ CUES = np.eye(3, dtype=np.float32)
 
 
 def described(path):
-    return {each.key: json.loads(each.value) for each in onnx.load(path).metadata_props}
+    props = {each.key: each.value for each in onnx.load(path).metadata_props}
+    return {key: json.loads(props[key]) for key in ("inputs", "columns", "wrappers")}
 
 
 def test_a_model_names_its_columns_and_gives_the_games_own_actions(said):

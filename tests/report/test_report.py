@@ -12,16 +12,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from scipy import stats
 
-from helpers import QUIET, SMALL, stage, train
-from pipeline.errors import PipelineError
-from pipeline.report import figures, statistics, tables
+import pipeline
+from helpers import QUIET, ROOT, SMALL, StopAt, stage, train
+from pipeline.errors import PipelineError, StoppedError
+from pipeline.report import figures, pictures, statistics, tables
+from pipeline.report.comparison import Comparison, Group
 from pipeline.report.grouping import label_runs
 from pipeline.report.writing import ReportPages, ReportSettings
+from pipeline.settings.migrate import migrate
+from pipeline.settings.nested import flattened
 from pipeline.system.files import read_json
-from pipeline.tracking.history import RunHistory
-from pipeline.training.settings import RunSettings
+from pipeline.tracking.history import RunHistory, _migrated
 
 #: [seeds, tasks], as rliable takes them.
 OURS = np.array([[1, 5, 9], [3, 4, 7], [2, 8, 7], [6, 5, 10], [0, 3, 4]]) / 10
@@ -40,8 +44,10 @@ def runs(algo, finals, task="Game", **params):
 
 
 def report(found, target=None, x="steps"):
-    settings = ReportSettings(metric="Evaluation/Return", target=target, x=x)
-    return ReportPages(label_runs(found, {}, RunSettings.task_keys), settings, [], {})
+    settings = ReportSettings(
+        metric="Evaluation/Return", target=target, x=x, runs=[], exclude=[], labels={}
+    )
+    return ReportPages(label_runs(found, {}), settings, [], {})
 
 
 def rows(path):
@@ -52,7 +58,7 @@ def rows(path):
 def test_a_label_names_no_budget_that_the_run_did_not_have():
     found = runs("ppo", [1], max_steps="500", max_ticks="10")
     found += runs("ppo", [1], max_steps="90", max_ticks="None")
-    labels = [each.label for each in label_runs(found, {}, RunSettings.task_keys)]
+    labels = [each.label for each in label_runs(found, {})]
     assert len(set(labels)) == 2 and not any("500" in label for label in labels)
 
 
@@ -113,13 +119,15 @@ def test_the_headline_says_who_won_or_how_many_more_seeds_would_tell(a, b, headl
 
 
 def test_every_cell_is_about_its_own_row_and_none_contradicts_the_headline():
-    made = report(runs("a", [9, 9, 9, 9]) + runs("b", [8, 8]) + runs("c", [1, 1, 1, 6]), 5, "ticks")
+    made = report(
+        runs("a", [9, 9, 9, 9]) + runs("b", [8, 8]) + runs("c", [1] * 7 + [6]), 5, "ticks"
+    )
     assert made.headline.startswith("No winner yet") and made.headline.endswith("worse: algo=c.")
     assert [row[3:] for row in made.sections[0].table] == [
         ["Ticks to score 5", "Verdict", "Chance of beating the top row"],
         ["50 (4 of 4 got there)", "leads so far", ""],
         ["50 (2 of 2 got there)", "trails so far", "too few seeds"],
-        ["1 of 4 got there", "worse", "0.00"],
+        ["1 of 8 got there", "worse", "0.00"],
     ]
     assert made.sections[0].table[1][2] == "9.000"  # Equal scores are no proof of certainty.
     tied = report(runs("a", [5, 5]) + runs("b", [5, 5])).sections[0].table
@@ -157,11 +165,11 @@ def test_no_run_is_dropped_or_counted_twice_without_a_note():
     assert [row[:3] for row in made.sections[0].table[1:]] == [
         ["algo=a", "1", "2.000"],
         ["algo=w", "1", "1.000"],
+        ["algo=b", "1 (1 failed)", "0.000"],
     ]
     assert [text for text, _ in made.notes] == [
         "algo=a on Game, seed 0: a later run repeated it, and that one counts",
-        "algo=b on Game, seed 0: FAILED",
-        "algo=w on Game, seed 0: it won the search, so only the fresh seeds count",
+        "algo=b on Game, seed 0: FAILED, so it counts as the worst score.",
     ]
 
 
@@ -171,13 +179,11 @@ def written(tmp_path_factory):
     found = [
         run for task in "XY" for algo in (ODD, "b") for run in runs(algo, [1, len(algo)], task)
     ]
-    found += [replace(run, status="FAILED") for run in runs("b", [1], "X", lr="1")]
+    found += [replace(run, status="RUNNING") for run in runs("b", [1], "X", lr="1")]
     folder = tmp_path_factory.mktemp("report")
     (folder / "ticks.png").touch()
     with warnings.catch_warnings(action="error", category=UserWarning):
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing from font"
-        )  # That depends on the machine.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # That depends on the machine.
         warnings.filterwarnings("ignore", category=DeprecationWarning)  # Within an old matplotlib.
         return {path.name: path for path in report(found).write(folder, ODD)}, found
 
@@ -185,7 +191,14 @@ def written(tmp_path_factory):
 def test_names_stay_text_and_every_number_can_be_traced(written):
     files, found = written
     assert sorted(files) == [
-        *("aggregate.csv", "aggregate.pdf", "aggregate.png", "report.html", "runs.csv"),
+        *(
+            "aggregate.csv",
+            "aggregate.pdf",
+            "aggregate.png",
+            "curves.csv",
+            "report.html",
+            "runs.csv",
+        ),
         *("seconds.pdf", "seconds.png", "steps.pdf", "steps.png", "table.csv", "table.tex"),
     ]
     page, latex = (files[name].read_text("utf-8") for name in ("report.html", "table.tex"))
@@ -243,3 +256,161 @@ def test_a_run_that_was_extended_is_kept_apart_and_ticks_are_the_environments(mo
     assert summary["ticks"] < summary["steps"] == float(row["steps"])
     with pytest.raises(PipelineError, match="Did you mean 'Evaluation/Return'"):
         stage("stage=report report.metric=Evaluation/Retrun")
+
+
+def test_a_setting_that_mostly_diverges_does_not_win():
+    risky = runs("risky", [9, 9.1, 9.2, 9.3] + [8] * 6)
+    risky[4:] = [replace(run, status="FAILED", error="It holds a NaN.") for run in risky[4:]]
+    made = report(risky + runs("safe", np.linspace(5, 6, 10)))
+    assert [row[:2] for row in made.sections[0].table[1:]] == [
+        ["algo=safe", "10"],
+        ["algo=risky", "10 (6 failed)"],
+    ]
+    assert made.text().count("counts as the worst score. It holds a NaN.") == 6
+
+
+def names_a_loser(scores):
+    groups = [Group(str(n), [runs("a", finals)]) for n, finals in enumerate(scores)]
+    return any(challenge.lost for challenge in Comparison("", groups).challenges.values())
+
+
+@pytest.mark.parametrize("kind", ["normal", "solved or not"])
+def test_like_settings_are_seldom_told_apart(kind):
+    """A loser needs the corrected p-value below the level, so this bounds the report's verdicts."""
+    rng = np.random.default_rng(0)
+    sweeps = rng.normal(size=(200, 12, 5))
+    if kind == "solved or not":
+        sweeps = (sweeps > 0) + rng.normal(0, 0.01, sweeps.shape)
+    least = [statistics.all_pairs_test([[seeds] for seeds in sweep]).min() for sweep in sweeps]
+    assert 0.01 < np.mean(np.less(least, statistics.SIGNIFICANCE)) < 0.085
+
+
+def test_a_gap_that_is_luck_names_no_loser_and_a_real_one_does():
+    scores = np.random.default_rng(1).normal(size=(12, 5))
+    scores[0], scores[1] = [0.1, 0.3, 0.6, 0.9, 1.4], [-0.1, -0.3, -0.5, -0.9, -1.3]
+    assert not names_a_loser(scores)
+    scores[0] += 8
+    assert names_a_loser(scores)
+
+
+def test_stopped_runs_are_compared_at_the_steps_that_they_share():
+    def stopped(run, steps, score):
+        x = {axis: np.array([steps]) for axis in run.x}
+        return replace(run, status="KILLED", x=x, values=np.array([score]))
+
+    early, tried = stopped(runs("a", [0])[0], 150.0, 7), stopped(runs("c", [0])[0], 10.0, 0)
+    made = report([early, tried, *runs("b", [10])])
+    assert [row[:3] for row in made.sections[0].table[1:]] == [
+        ["algo=a", "1", "7.000"],
+        ["algo=b", "1", "5.000"],
+    ]
+    assert "compared at step 150" in made.text() and "stopped too early to compare" in made.text()
+
+
+def labels_of(found, **options):
+    return sorted({(each.task, each.label) for each in label_runs(found, {}, **options)})
+
+
+def test_runs_are_told_apart_by_the_code_that_differs_and_by_no_other():
+    def coded(seed, **code):
+        return replace(runs("a", [1, 1, 1])[seed], code=code)
+
+    assert len(labels_of([coded(0, loss="1"), coded(1, loss="1", other="7")])) == 1
+    found = labels_of([coded(0, loss="1"), coded(1, loss="2"), coded(2, loss="1")])
+    assert [label[:5] for _, label in found] == ["code=", "code="]
+    older = [replace(run, commit=c) for run, c in zip(runs("a", [1, 1]), "ab", strict=True)]
+    assert labels_of(older) == [("Game", "commit=a"), ("Game", "commit=b")]
+    builds = [replace(run, build=c) for run, c in zip(runs("a", [1, 1]), "ab", strict=True)]
+    assert [task for task, _ in labels_of(builds)] == ["Game build=a", "Game build=b"]
+
+
+def test_lessons_that_end_elsewhere_are_another_task():
+    def ending_at(size):
+        key = "curriculum.lessons.l.{}.parameters.size.value"
+        return runs("a", [1], **{key.format(0): "1.0", key.format(1): size})
+
+    assert len({task for task, _ in labels_of(ending_at("9.0") + runs("a", [1]))}) == 1
+    found = labels_of(ending_at("9.0") + ending_at("5.0"))
+    assert [task for task, _ in found] == ["Game env.kwargs.size=5", "Game env.kwargs.size=9"]
+
+
+def test_labels_have_all_that_differs_and_no_more_and_can_be_chosen():
+    found = runs("a", [1], lr="1", batch="8") + runs("a", [1], lr="2", batch="9")
+    found += runs("b", [1], lr="1", batch="8")
+    assert [label for _, label in labels_of(found)] == [
+        *("algo=a lr=1 batch=8", "algo=a lr=2 batch=9", "algo=b")
+    ]
+    assert ("Game", "Ours") in labels_of(found, names={"Ours": "algo=a lr=2.0"})
+    with pytest.raises(PipelineError, match="fits both"):
+        labels_of(found, names={"Ours": "algo=a"})
+    named = runs("a", [1], lr="1", run_name="first") + runs("a", [1], lr="2", run_name="second")
+    assert [label for _, label in labels_of(named)] == ["first (lr=1)", "second (lr=2)"]
+
+
+def test_the_files_have_the_curves_the_colours_of_the_ui_and_no_verdicts(monkeypatch):
+    lines = []
+
+    def draw(panels, *files):
+        with pictures.new_figure(4, 3) as figure:
+            panels[0](axes := figure.add_subplot())
+            lines.append({line.get_label().strip(): line.get_color() for line in axes.lines})
+
+    monkeypatch.setattr(figures, "draw", draw)
+    found = [replace(run, color="#d55e00") for run in runs("a", [1, 2])]
+    found += [replace(run, color="#0072b2") for run in runs("b", [3, 4])]
+    report(found).write(Path("report"), "")
+    assert lines[0] == {"algo=a": "#d55e00", "algo=b": "#0072b2"}
+    points = [(row["run_id"], row["steps"], row["score"]) for row in rows("report/curves.csv")]
+    assert len(points) == 8 and (found[3].run_id, "200.0", "4.0") in points
+    assert "so far" not in Path("report/table.tex").read_text("utf-8")
+    page = Path("report/report.html").read_text("utf-8")
+    assert found[0].run_id in page and "<a " not in page
+
+
+def test_a_searchs_winner_is_announced_with_its_command():
+    trials = [{"number": 0, "values": {"lr": 1}, "outcome": "finished", "score": 2.0}]
+    search = {"trials": trials, "winner": 0, "confirmed": 1.0, "command": "pipeline lr=1"}
+    found = [*runs("a", [2]), replace(runs("a", [0, 1])[1], confirmation=True)]
+    settings = ReportSettings(metric="m", target=None, x="steps", runs=[], exclude=[], labels={})
+    made = ReportPages(label_runs(found, {}), settings, [], search | {"logarithmic": []})
+    assert made.text().endswith("To train it: pipeline lr=1") and not made.notes
+    assert "` pipeline lr=1 `" in made.markdown("") and "2&emsp;" in made.markdown("")
+
+
+def test_names_of_lessons_do_not_overlap():
+    with pictures.new_figure(6.4, 3.6) as figure:
+        (axes := figure.add_subplot()).set_xlim(0, 1000)
+        pictures._mark_lessons(axes, [(step, f"lesson {step}") for step in (1, 2, 3, 500)])
+        assert [text.get_text() for text in axes.texts] == ["lesson 500", "lesson 3"]
+
+
+@pytest.mark.slow
+def test_runs_that_were_stopped_failed_or_skipped_lessons_are_reported_as_that(monkeypatch):
+    monkeypatch.setattr(figures, "draw", lambda *_: None)  # For speed.
+    line = f"{SMALL} env.num_envs=4 evaluation.final_episodes=2 max_steps=100"
+    train(line)
+    train(f"{line} seed=1 lesson.dungeon=1")
+    with pytest.raises(StoppedError):
+        pipeline.train(*(QUIET + line).split(), "seed=2", callbacks=[StopAt(60)])
+    for model in Path().rglob("*.onnx"):
+        model.unlink()
+    stage("stage=sync")
+    stage("stage=report")
+    found = rows("outputs/reports/pipeline/runs.csv")
+    assert [(row["settings"], row["status"], row["left_out"]) for row in found] == [
+        ("lesson=dungeon:1", "FINISHED", ""),
+        ("the rest", "FINISHED", ""),
+        ("the rest", "KILLED", ""),
+    ]
+    stage(["stage=report", "report.exclude=['seed=1']", "report.labels.Ours='seed=0'"])
+    assert [row["settings"] for row in rows("outputs/reports/pipeline/runs.csv")] == ["Ours"] * 2
+    with pytest.raises(PipelineError, match="no run is 'seed=7'"):
+        stage(["stage=report", "report.runs=['seed=7']"])
+
+
+def test_the_settings_that_a_later_format_added_tell_no_runs_apart():
+    stored = yaml.safe_load((ROOT / "tests/format_1/ppo/config.yaml").read_bytes())
+    old, new = (
+        {k: str(v) for k, v in flattened(each).items()} for each in (stored, migrate(stored))
+    )
+    assert "max_lag" not in old and _migrated(old) == new

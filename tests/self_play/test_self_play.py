@@ -166,7 +166,7 @@ def test_a_result_comes_from_the_whole_side(scorer, grouped):
     def anyone(_, spec):
         return RandomPlayer(spec, 0)
 
-    scores = EvalEnvFactory(made.settings.env, {}, 100).play_against(anyone, anyone, 0, 16)
+    scores = EvalEnvFactory(made.settings.env, {}, 100).play_against(anyone, anyone, 0, 16).scores
     assert scores["Toy"].result == [1.0] * 8 + [0.0] * 8
 
 

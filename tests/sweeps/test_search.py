@@ -17,7 +17,7 @@ from pipeline.cli import learn
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.runs import journal
-from pipeline.stages import train as training
+from pipeline.stages import results as training
 from pipeline.sweeps import jobs
 from pipeline.sweeps.pruning import PrunerSettings
 from pipeline.sweeps.spaces import ready_space
@@ -60,7 +60,7 @@ def scored_by_rate(monkeypatch):
 
 @pytest.mark.slow
 def test_a_search_survives_divergence_stops_hopeless_trials_and_confirms_its_winner(monkeypatch):
-    monkeypatch.setattr(training, "publish_models", lambda *_, **__: None)  # For speed.
+    monkeypatch.setattr(training, "export_all", lambda *_, **__: {})  # For speed.
     line = f"{ECHO} max_steps=1600 search=optuna hydra.sweeper.n_trials=4 confirmations=2"
     line += " hydra.sweeper.pruner.n_startup_trials=1 algo.learning_rate=choice(1e-6,1e-2,1e30)"
     run([*line.split(), "hydra.sweeper.sampler.seed=2"])

@@ -15,6 +15,7 @@ from pipeline.runs import checkpoints
 from pipeline.runs.description import short_name
 from pipeline.runs.journal import curves
 from pipeline.stages import ui
+from pipeline.system import shell
 from pipeline.system.files import read_json
 from pipeline.tracking import server
 from stores import client_of, free_port, is_up, runs_in
@@ -181,7 +182,7 @@ def test_single_runs_can_be_told_apart_and_seeds_share_a_colour(store):
     ]
     colors = [run.data.tags["mlflow.runColor"] for run in runs]
     assert colors[0] == colors[1] == colors[2] != colors[3]
-    assert min(runs[0].data.metrics) == "At a Glance/Score" and "_ppo-dungeon" in folder.name
+    assert min(runs[0].data.metrics) == "At a Glance/dungeon" and "_ppo-dungeon" in folder.name
 
 
 def test_the_description_gives_the_result_the_lessons_and_the_command(store):
@@ -195,11 +196,11 @@ def test_the_description_gives_the_result_the_lessons_and_the_command(store):
     (run,) = runs_in(store)
     began = next(s for s, n in curves(result.folder)["Environment/Lesson Number/l"] if n == 1)
     assert run.data.tags[NOTE].split("\n\n")[1:] == [
+        f"To repeat it: ` {shell.command(repeat=result.folder)} `",  # Its own is too long to show.
         f"Lessons of l: easy (step 0), &#60;b&#62;&#42; (step {began}), last (not reached).",
-        "To repeat it:",
-        f"    {run.data.tags['command']}",
     ]
-    assert run.data.tags[NOTE].startswith(f"**Score: {result.eval_return:.4g}** after 2")
+    assert run.data.tags[NOTE].startswith(f"**Score: {result.eval_return:.4g}** ")
+    assert "over 16 episodes of Graded, level 2" in run.data.tags[NOTE]
 
     store.set_tag(run.info.run_id, NOTE, "My own notes.")
     stage(f"resume={result.folder} max_steps=300")

@@ -2,6 +2,7 @@
 
 import re
 
+import onnx
 import pytest
 
 from helpers import command_of, settings, stage, train
@@ -60,7 +61,7 @@ def test_the_printed_settings_repeat_the_run(said):
     (line,) = re.findall("a decision: (.*)", said.text)
     second = train(f"{MATCH.replace('algo=auto', line)} max_steps=3000")
     assert saved_config(first.folder)["algo"] == saved_config(second.folder)["algo"]
-    models = [next(run.folder.rglob("*.onnx")).read_bytes() for run in (first, second)]
+    models = [onnx.load(next(run.folder.rglob("*.onnx"))).graph for run in (first, second)]
     assert models[0] == models[1]
 
 

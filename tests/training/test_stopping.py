@@ -13,7 +13,7 @@ import toys
 from helpers import QUIET, SMALL, stage, start, toy, train, values, wait_until
 from pipeline.algos.ppo import PPO
 from pipeline.errors import StoppedError
-from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.scoring import Scorer
 from pipeline.runs import checkpoints
 from pipeline.system import interrupts
 from pipeline.system.files import read_json
@@ -111,7 +111,7 @@ def test_a_signal_breaks_into_a_game_that_hangs(monkeypatch):
 
 @posix
 def test_a_signal_in_the_final_evaluation_keeps_the_model_and_says_how_to_go_on(monkeypatch, said):
-    monkeypatch.setattr(Evaluator, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Scorer, "play", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(StoppedError, match="SIGTERM"):
         train(LEARNT + "max_steps=64")
     assert stopped_run() == 64 and "To go on" in said.text

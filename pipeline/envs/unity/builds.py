@@ -33,6 +33,20 @@ def find_build(given: str, platform: str = sys.platform) -> Path:
     )
 
 
+def files_of_build(given: str) -> list[Path]:
+    """Those that make the game what it is: its program, its scripts and its scenes."""
+    program = find_build(given)
+    if program.parent.name == "MacOS":
+        folders = [program.parent.with_name("Resources"), program.parent.with_name("Frameworks")]
+    else:
+        folders = [program.with_name(f"{program.stem}_Data")]
+    inside = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    # The game itself writes its timers and recordings there as it plays.
+    written = {"ML-Agents", "Demonstrations"}
+    kept = [p for p in inside if written.isdisjoint(p.relative_to(program.parent.parent).parts[1:])]
+    return [program, *sorted([*program.parent.glob("GameAssembly.*"), *kept], key=Path.as_posix)]
+
+
 class Build:
     """One running copy."""
 

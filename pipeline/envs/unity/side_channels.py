@@ -17,7 +17,11 @@ ENGINE = UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
 PARAMETERS = UUID("534c891e-810f-11ea-a9d0-822485860400")
 STATISTICS = UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 _HEADER = struct.Struct("<16si")
-_AGGREGATIONS: dict[int, Literal["latest", "sum"]] = {1: "latest", 2: "sum"}
+_AGGREGATIONS: dict[int, Literal["latest", "sum", "distribution"]] = {
+    1: "latest",
+    2: "sum",
+    3: "distribution",
+}
 
 
 class SideChannel(Protocol):

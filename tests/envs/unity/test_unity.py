@@ -62,7 +62,7 @@ def test_a_build_trains_and_is_described(said):
     result = train(unity("recall") + line + "curriculum.parameters.delay=2 max_steps=6000")
     assert result.eval_return > 0.85 and values(result, "Player/Score")
     assert "Recall (ppo): sensors: vector (vector [5]); actions: discrete [4]" in said.text
-    assert "(the latest from training)" in said.text
+    assert "over 16 episodes of Odd, args --scene recall, delay 2, build" in said.text
 
 
 @pytest.mark.parametrize("scene", ["rescue", "sensors", "noughts"])

@@ -1,0 +1,132 @@
+"""The score of the weights that a run ends with, however it ends."""
+
+import logging
+import math
+from dataclasses import replace
+
+from pipeline.errors import PipelineError, StoppedError
+from pipeline.evaluation.environments import after
+from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.outcomes import Evaluation
+from pipeline.evaluation.scoring import FINAL, Scorer, score_of, why_no_score
+from pipeline.runs.checkpoints import Checkpoint
+from pipeline.runs.scores import RETURN, Score
+from pipeline.training.callbacks import Training
+
+log = logging.getLogger(__name__)
+#: A game that training does not pause for may be slow. This share of the run's time is spent on it.
+_SHARE_OF_THE_RUN = 0.05
+#: Of the time that there is: for the final weights, and then for each of the two other scores.
+_FIRST, _EACH_OTHER = 0.6, 0.2
+#: Sampled and greedy play differ by much once they are this share of the larger score apart.
+_LARGE_GAP = 0.25
+
+Result = tuple[Evaluation, list[Score]]
+
+
+def play_final(training: Training, evaluator: Evaluator, stopped: bool) -> Result:
+    """Play the frozen weights. If there is not the time, training's episodes stand in."""
+    settings = training.settings
+    seconds = settings.evaluation.stop_seconds
+    if not stopped and evaluator.plays:
+        seconds = math.inf
+    elif not stopped and seconds:
+        seconds = max(seconds, _SHARE_OF_THE_RUN * training.train_seconds)
+    has_a_game = settings.env is not None and (evaluator.plays or not settings.demos)
+    if not (seconds and has_a_game):
+        return known_score(training, evaluator)
+    if seconds < math.inf:
+        log.info("The model is saved. Scoring it takes at most %.0f s; Ctrl-C skips that.", seconds)
+    training.rollout.wait()
+    scorer = evaluator.scorer(FINAL)
+    try:
+        with scorer.envs.kept_open(scorer.seed, settings.evaluation.final_episodes) as envs:
+            result = _play(training, evaluator, replace(scorer, envs=envs), seconds)
+    except PipelineError as error:
+        if seconds == math.inf or isinstance(error, StoppedError):
+            raise
+        log.warning("The model could not be played. %s", error)
+        return known_score(training, evaluator)
+    if result is None:
+        log.info("No episode ended in that time (evaluation.stop_seconds).")
+    return result or known_score(training, evaluator)
+
+
+def known_score(training: Training, evaluator: Evaluator) -> Result:
+    """With no more play: an evaluation of these very weights, or else training's episodes."""
+    if evaluator.latest and evaluator.latest[1].steps == training.trainer.steps:
+        evaluation, score = evaluator.latest
+        if score.conditions.source == "evaluation":
+            return evaluation, [score]
+    evaluation, recent = evaluator.from_training(training.settings.evaluation.final_episodes)
+    scores = [recent] if recent else []
+    if not evaluator.plays:  # Or its curve would mix two kinds of score.
+        is_alike = all(each.conditions.source == "training" for each in evaluator.best.scores)
+        evaluator.record(evaluation, scores, training.trainer.steps, may_be_best=is_alike)
+    return evaluation, scores
+
+
+def _play(
+    training: Training, evaluator: Evaluator, scorer: Scorer, seconds: float
+) -> Result | None:
+    settings, steps = training.settings.evaluation, training.trainer.steps
+    evaluation = scorer.play(evaluator.model, settings.final_episodes, after(_FIRST * seconds))
+    if not evaluation.scores and seconds < math.inf:
+        return None
+    score = scorer.score(evaluation, steps)
+    if score is None:
+        evaluator.record(evaluation, [], steps)
+        return evaluation, []
+
+    scores, few = [score], min(settings.episodes, score.episodes)
+    if not all(policy.greedy for policy in training.trainer.live_policies.values()):
+        # Greedy play can get stuck for good, so it is not waited for as long.
+        patience = min(scorer.envs.max_ticks, max(10 * evaluation.ticks, 1000))
+        other = replace(scorer, envs=replace(scorer.envs, max_ticks=patience)).acting_otherwise()
+        played = other.play(evaluator.model, few, after(_EACH_OTHER * seconds))
+        scores += filter(None, [other.score(played, steps)])
+    if not evaluator.plays:  # After a resume, this is what the best model is compared by.
+        scores += filter(None, [evaluator.from_training(settings.episodes)[1]])
+
+    def score_again(saved: Checkpoint) -> Score | None:
+        episodes = score.episodes if seconds == math.inf else few
+        return score_of(scorer, episodes, after(_EACH_OTHER * seconds), saved)
+
+    evaluator.record(evaluation, scores, steps, score_again)
+    return evaluation, scores
+
+
+def say(result: Result, metric: str | None) -> None:
+    evaluation, scores = result
+    if not scores:
+        log.info("Score: none, since %s", why_no_score(evaluation, metric or RETURN))
+        return
+    lines = [f"Score: {scores[0]}.", *evaluation.details()]
+    if other := acted_otherwise(scores):
+        acting = other.conditions.acting
+        lines.insert(1, f"  With {acting} actions: {other.interval} over {other.episodes} episodes")
+    log.info("%s", "\n".join(lines))
+
+
+def acted_otherwise(scores: list[Score]) -> Score | None:
+    others = (each for each in scores if each.conditions.acting != scores[0].conditions.acting)
+    return next(others, None)
+
+
+def gap_between_ways_of_acting(scores: list[Score]) -> str | None:
+    """The message of a finding, if the intervals are apart and the gap is large."""
+    if not (other := acted_otherwise(scores)) or other.margin is None or scores[0].margin is None:
+        return None
+    gap, size = abs(other.value - scores[0].value), max(abs(other.value), abs(scores[0].value))
+    if gap <= max(other.margin + scores[0].margin, _LARGE_GAP * size):
+        return None
+    worse, better = sorted([scores[0], other], key=lambda score: score.value)
+    remedy = (
+        "Turn on Deterministic Inference in Unity, or use the model's deterministic outputs."
+        if better.conditions.acting == "greedy"
+        else "Leave Deterministic Inference off in Unity, and give load_policy deterministic=False."
+    )
+    return (
+        f"The model scores {better.value:.4g} with {better.conditions.acting} actions, and "
+        f"{worse.value:.4g} with {worse.conditions.acting} ones. {remedy}"
+    )

@@ -1,0 +1,122 @@
+"""What a score is a score of: the game, its arguments, and its hardest lesson's parameters."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
+from typing import Self
+
+from pipeline.runs.code import digest, game_build
+from pipeline.settings.defaults import conf_file
+from pipeline.settings.nested import Block, flattened, within
+
+#: Settings by their dotted keys, as text, which is how MLflow keeps them.
+Params = dict[str, str]
+
+#: A wrapper can change the rewards, and a score adds up those of a group.
+_KEYS = (
+    *("env.id", "env.name", "env.kwargs", "env.args", "env.options", "env.wrappers"),
+    *("env.groups", "env.shared_reward"),
+)
+#: What the keys that are not always there mean when they are absent.
+_PLAIN = {"env.groups": "auto", "env.shared_reward": "none", "env.args": "[]"}
+_OF_A_LESSON = re.compile(r"curriculum\.lessons\..+?\.(\d+)\.parameters\.(.+)\.(\w+)")
+_CONSTANT = re.compile(r"curriculum\.(parameters)\.(.+)\.(\w+)")
+_AUTOMATIC = re.compile(r"curriculum\.auto\.parameters\.(.+)\.target")
+_BUILT_IN_GAMES, _LONGEST_NAME = ("dungeon", "baton", "soccer"), 60
+
+
+@dataclass(frozen=True)
+class Task:
+    """Scores compete only within one of these."""
+
+    key: str
+    name: str  # for people, and as distinct as the key
+    build: str | None  # the fingerprint of the game itself
+
+    @classmethod
+    def of(cls, config: Block) -> Self:
+        return cls("", "", game_build(config)).under(config)
+
+    def under(self, config: Block) -> Self:
+        """The same build with other settings. A running game does not change with its files."""
+        params = {key: str(value) for key, value in flattened(config).items()}
+        settings, build = task_settings(params), self.build
+        key, usual = digest([sorted(settings.items()), build]), _usual_settings(params)
+        words = [
+            f"{name.rpartition('.')[2]} {_unquoted(value)}"
+            for name, value in settings.items()
+            if name not in ("env.id", "env.name") and usual.get(name) != value
+        ]
+        name = ", ".join([game_name(params), *words])
+        if build or len(name) > _LONGEST_NAME:
+            name = f"{name[:_LONGEST_NAME]}, {'build' if build else 'variant'} {key[:4]}"
+        return replace(self, key=key, name=name)
+
+
+def plain_name(name: str) -> str:
+    """A task's name in the characters that MLflow allows in a metric's."""
+    return " ".join(re.sub(r"[^\w\-. ]+", " ", name.replace(", ", " - ")).split())
+
+
+def game_name(params: Params) -> str:
+    given = {key: value for key, value in params.items() if value != "None"}
+    build = PureWindowsPath(given.get("env.path", "")).stem  # It reads both kinds of slash.
+    return given.get("env.id") or build or given.get("env.name", "demonstrations")
+
+
+def task_settings(params: Params) -> Params:
+    """A parameter counts as the game's argument of that name, whichever way it is set."""
+    settings = {
+        key: _canonical(value)
+        for key, value in params.items()
+        if within(key, _KEYS) and value not in ("None", _PLAIN.get(key))
+    }
+    settings |= _parameters(params, _CONSTANT) | last_lessons(params)
+    for key, value in params.items():
+        if key.startswith("evaluation.kwargs."):
+            settings[key.replace("evaluation", "env", 1)] = _canonical(value)
+    return settings
+
+
+def last_lessons(params: Params) -> Params:
+    """The parameters that the curriculum ends at, which are those of an evaluation."""
+    targets = ((_AUTOMATIC.fullmatch(key), value) for key, value in params.items())
+    automatic = {f"env.kwargs.{found[1]}": _canonical(value) for found, value in targets if found}
+    return _parameters(params, _OF_A_LESSON) | automatic
+
+
+def _parameters(params: Params, pattern: re.Pattern[str]) -> Params:
+    """`pattern` matches a lesson, a parameter and a key of its sampler. The last lesson wins."""
+    samplers: dict[str, dict[str, Params]] = defaultdict(lambda: defaultdict(dict))
+    for key, value in params.items():
+        if (found := pattern.fullmatch(key)) and found[3] != "seed":
+            samplers[found[2]][found[1].zfill(9)][found[3]] = _canonical(value)
+    return {f"env.kwargs.{name}": _as_text(each[max(each)]) for name, each in samplers.items()}
+
+
+def _as_text(sampler: Params) -> str:
+    if "value" in sampler:
+        return sampler["value"]
+    if sampler.keys() >= {"min_value", "max_value"}:
+        return f"[{sampler['min_value']}, {sampler['max_value']}]"
+    return " ".join(f"{key} {value}" for key, value in sorted(sampler.items()))
+
+
+def _canonical(text: str) -> str:
+    """So that 9 and 9.0 are one value."""
+    is_numbers = re.fullmatch(r"[-\d., \[\]]+", text)
+    return re.sub(r"(?<=\d)\.0\b", "", text) if is_numbers else text
+
+
+def _unquoted(value: str) -> str:
+    """A list of words, such as a build's arguments, as they would be typed."""
+    return " ".join(re.findall(r"'([^']*)'", value)) if value.startswith("['") else value
+
+
+def _usual_settings(params: Params) -> Params:
+    """A built-in game's own arguments, which its name need not repeat."""
+    if (name := params.get("env._target_")) not in _BUILT_IN_GAMES:
+        return {}
+    usual = flattened({"env": {"kwargs": conf_file(f"env/{name}")["kwargs"]}})
+    return {key: _canonical(str(value)) for key, value in usual.items()}
