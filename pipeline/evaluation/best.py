@@ -1,5 +1,6 @@
 """The best model on a run's present task. That of an earlier task is set aside, and kept."""
 
+import copy
 import itertools
 import logging
 import shutil
@@ -74,7 +75,7 @@ class BestModel:
             self._keep(policies, scores)
 
     def _keep(self, policies: Checkpoint, scores: Sequence[Score]) -> None:
-        self.saved = policies | stored(scores)
+        self.saved = copy.deepcopy(policies) | stored(scores)  # Live weights go on changing.
         checkpoints.write(self._path, self.saved)
         self._run.artifact(self._path)  # Now, in case the run is resumed from MLflow.
 

@@ -54,7 +54,8 @@ def game_build(config: Block) -> str | None:
         with contextlib.suppress(PipelineError, OSError):  # Starting it will tell.
             return _digest_of_files(files_of_build(env["path"])) if env["path"] else None
         return None
-    code = users_code({"env": env})
+    # Not its wrappers, since a score is of the game's own rewards.
+    code = users_code({"env": {key: env[key] for key in ("_target_", "id") if key in env}})
     return digest(code) if code else None
 
 

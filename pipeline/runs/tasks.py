@@ -13,10 +13,9 @@ from pipeline.settings.nested import Block, flattened, within
 #: Settings by their dotted keys, as text, which is how MLflow keeps them.
 Params = dict[str, str]
 
-#: A wrapper can change the rewards, and a score adds up those of a group.
 _KEYS = (
-    *("env.id", "env.name", "env.kwargs", "env.args", "env.options", "env.wrappers"),
-    *("env.groups", "env.shared_reward"),
+    *("env.id", "env.name", "env.kwargs", "env.args", "env.options"),
+    *("env.groups", "env.shared_reward"),  # A score adds up a group's rewards.
 )
 #: What the keys that are not always there mean when they are absent.
 _PLAIN = {"env.groups": "auto", "env.shared_reward": "none", "env.args": "[]"}

@@ -168,7 +168,7 @@ def test_both_ways_of_acting_are_scored_and_a_large_gap_is_a_finding():
 @pytest.mark.parametrize("source", ["", FROM_TRAINING])
 def test_the_games_own_statistic_can_choose_the_best_model(source):
     line = f"{BRIBED} {source} env.kwargs.bribe=3 max_steps=2000 evaluation.interval=100"
-    folder = run(f"{line} evaluation.metric=Game/Right algo.learning_rate=0.002 max_steps=5000")
+    folder = run(f"{line} evaluation.metric=Game/Right")
     summary = summary_of(folder)
     assert summary["score"] < 0.15 < right_answers(folder / "best" / "Toy.onnx")
     assert (
