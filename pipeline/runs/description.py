@@ -9,7 +9,7 @@ from pipeline.runs.journal import Event, curves, safe_key
 from pipeline.runs.scores import Score
 from pipeline.system import shell
 
-TAG = "mlflow.note.content"
+TAG, BRIEF = "mlflow.note.content", "mlflow.source.name"
 _MOST_LESSONS, _MOST_COMMANDS, _LONGEST_COMMAND = 10, 5, 400
 
 
@@ -49,6 +49,16 @@ def result(summary: dict[str, Any]) -> str:
     elif task := summary.get("task"):
         parts.append(f"It plays {markdown_text(task)}.")
     return " ".join(parts)
+
+
+def in_brief(summary: dict[str, Any]) -> str:
+    """For the column Source. It is the only one with free text that the UI always shows."""
+    if summary.get("status") == "FAILED":
+        return "failed"
+    if scores := Score.all_in(summary):
+        in_training = scores[0].conditions.source == "training"
+        return f"score {scores[0].value:.4g}{' in training' if in_training else ''}"
+    return "pipeline"
 
 
 def gist(error: str) -> str:

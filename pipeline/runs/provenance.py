@@ -19,7 +19,7 @@ _PACKAGES = (
 
 
 def provenance(command: str) -> dict[str, str]:
-    tags = {"command": command, "mlflow.source.name": "pipeline", "platform": platform.platform()}
+    tags = {"command": command, "platform": platform.platform()}
     tags["version.python"] = platform.python_version()
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

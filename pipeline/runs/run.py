@@ -94,7 +94,8 @@ class Run:
         parts += [self._report]
         parts += description.commands(self.journal.starts, self.folder)
         parts += description.lessons(self.folder, self._config)
-        self.tags({description.TAG: "\n\n".join(filter(None, parts))})
+        text, brief = "\n\n".join(filter(None, parts)), description.in_brief(self._summary)
+        self.tags({description.TAG: text, description.BRIEF: brief})
 
     def artifact(self, path: Path, name: str | None = None) -> None:
         """A file in the run's folder. In MLflow it has the same path, unless `name` gives one."""

@@ -48,8 +48,10 @@ class Task:
             if name not in ("env.id", "env.name") and usual.get(name) != value
         ]
         name = ", ".join([game_name(params), *words])
-        if build or len(name) > _LONGEST_NAME:
-            name = f"{name[:_LONGEST_NAME]}, {'build' if build else 'variant'} {key[:4]}"
+        if len(name) > _LONGEST_NAME:
+            name = f"{name[:_LONGEST_NAME]}, variant {key[:4]}"
+        if build:
+            name += f", build {build[:4]}"
         return replace(self, key=key, name=name)
 
 

@@ -64,8 +64,7 @@ def publish_score(runner: Runner, model: FinalModel, result: final.Result) -> No
         its = other.conditions
         run.metrics({f"Evaluation/{its.acting.title()} {its.metric}": other.value}, steps)
     findings = [each for each in run.findings if each["kind"] != "greedy_differs"]
-    is_untrained = any(each["kind"] == "too_few_updates" for each in findings)
-    if not is_untrained and (message := final.gap_between_ways_of_acting(model.scores)):
+    if message := final.gap_between_ways_of_acting(model.scores):
         log.warning("Step %s, greedy_differs. %s", f"{steps:,}", message)
         findings.append({"kind": "greedy_differs", "message": message})
     run.summarise(findings=findings)

@@ -14,6 +14,7 @@ from pipeline.runs.folder import (
 from pipeline.stages.sync import sync
 from pipeline.system import shell
 from pipeline.tracking.delivery import Delivery
+from pipeline.tracking.history import run_page
 from pipeline.tracking.server import serve_ui
 from pipeline.tracking.store import connect, is_server, store_file, store_uri, without_password
 from pipeline.tracking.views import View
@@ -43,16 +44,16 @@ def serve(output_dir: Path, experiment: str, port: int | None, run: Path | None 
         sync(behind, output_dir, quietly=True)
 
     client = connect(uri, output_dir)
-    if run and (found := _view_of(run)):
-        view, experiment_id = found
-    else:
+    view, experiment_id = (_view_of(run) if run else None) or (None, None)
+    if experiment_id is None:
         ids = {each.name: each.experiment_id for each in client.search_experiments()}
         if ids and experiment == "pipeline" and experiment not in ids:
             experiment = next(iter(ids))  # The newest stands in for the default.
         if experiment not in ids:
             hint = choices(experiment, ids)
             raise PipelineError(f"experiment: there is no '{experiment}'. {hint}")
-        view, experiment_id = View(), ids[experiment]
+        experiment_id = ids[experiment]
+    view = view or View.of_experiment(client, experiment_id)
     view.save(client, experiment_id)
     if is_server(uri):
         log.info("The store has a UI of its own: %s", _address(uri, view.page(experiment_id)))
@@ -66,15 +67,17 @@ def how_to_open(folder: Path, output_dir: Path) -> str:
     if (found := _view_of(folder)) is None:
         return f"To send it to MLflow: {shell.command(stage='sync', run=folder)}"
     if is_server(uri):
-        return f"MLflow: {_address(uri, found[0].page(found[1]))}"
+        view, experiment_id = found
+        own_page = f"/{run_page(experiment_id, read_cursor(folder)['run_id'])}"
+        return f"MLflow: {_address(uri, view.page(experiment_id) if view else own_page)}"
     return f"To see it in MLflow: {shell.command(stage='ui', run=folder)}"
 
 
-def _view_of(folder: Path) -> tuple[View, str] | None:
-    """A run's view and its experiment's id, once the run is in a store."""
+def _view_of(folder: Path) -> tuple[View | None, str] | None:
+    """A run's view, if it has one, and its experiment's id, once the run is in a store."""
     if not (cursor := read_cursor(folder)):
         return None
-    view, tasks = View(), [event for event, _ in journal.read(folder) if event["event"] == "task"]
+    view, tasks = None, [event for event, _ in journal.read(folder) if event["event"] == "task"]
     if sweep := saved_config(folder).get("sweep"):
         view = View.of_sweep(sweep)
     elif tasks and "stage" not in journal.first_start(folder).get("tags", {}):

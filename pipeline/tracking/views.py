@@ -1,7 +1,7 @@
 """What MLflow's UI shows first: saved views of the score curves, and the runs' colours.
 
 A saved view is an experiment tag that holds the UI's own state as JSON. The keys are those of
-MLflow 3.18, and a browser test checks them. A UI that does not know one uses its default.
+MLflow 3.18 and 3.19, and a browser test checks them. A UI that does not know one uses its default.
 """
 
 import colorsys
@@ -10,7 +10,6 @@ import time
 import zlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import urlencode
 
 from pipeline.data.metrics import SCORE
 from pipeline.runs.journal import safe_key
@@ -27,6 +26,9 @@ SWEEP = "pipeline.sweep"
 #: Without this in its address, a page opens in MLflow's mode for generative models.
 TRAINING_MODE = "workflowType=machine_learning"
 _SETTINGS, _COLORS_USED, COLOR = "pipeline.settings", "pipeline.colors", "mlflow.runColor"
+#: A sweep's parent, an evaluation and a tournament have no budget.
+_TRAINING_RUNS = "params.max_steps != ''"
+_ALL, _MOST_COLUMNS = "all", 8
 #: Okabe and Ito's colours, which people with colour blindness can tell apart.
 _PALETTE = ("0072b2", "d55e00", "009e73", "cc79a7", "e69f00", "56b4e9")
 #: Runs that differ only in these keys share a colour.
@@ -45,16 +47,27 @@ def glance_at(task: str) -> str:
 class View:
     """The score curves of some of an experiment's runs. Those of one task are ranked."""
 
-    key: str = ""  # All runs together need no saved view.
-    name: str = ""
-    search_filter: str = ""
-    tasks: tuple[str, ...] = ()
+    key: str
+    name: str
+    search_filter: str
+    tasks: tuple[str, ...]
     varied: tuple[str, ...] = ()  # a sweep's keys
     is_search: bool = False  # Then they are plotted against the score.
 
     @classmethod
     def of_task(cls, key: str, name: str) -> Self:
         return cls(key, f"Scores in {name}"[:60], f"tags.`{TASK}` = '{key}'", (name,))
+
+    @classmethod
+    def of_experiment(cls, client: "MlflowClient", experiment_id: str) -> Self:
+        """Its one task's view, or else a list of its training runs by task."""
+        runs = client.search_runs([experiment_id], _TRAINING_RUNS)
+        tasks = {run.data.tags.get(TASK, ""): run.data.tags.get("task", "") for run in runs}
+        if len(tasks) == 1 and "" not in tasks:
+            return cls.of_task(*tasks.popitem())
+        scored = {key for run in runs for key in run.data.metrics}
+        names = [name for name in tasks.values() if glance_at(name) in scored]
+        return cls(_ALL, "All runs, by task", _TRAINING_RUNS, tuple(sorted(names[:_MOST_COLUMNS])))
 
     @classmethod
     def of_sweep(cls, sweep: dict[str, Any]) -> Self:
@@ -66,33 +79,41 @@ class View:
     @property
     def _score(self) -> str | None:
         """The one curve that all its runs compete on, if there is one."""
-        if len(self.tasks) == 1 and not self.is_search:
+        if self.key == _ALL:
+            return None
+        if len(self.tasks) == 1:
             return glance_at(self.tasks[0])
-        return SCORE if self.is_search or (self.key and not self.tasks) else None
+        return SCORE if self.is_search or not self.tasks else None  # An earlier format's sweep.
+
+    @property
+    def _order(self) -> str:
+        """Any order but by date also unfolds a sweep's jobs."""
+        return f"metrics.`{self._score}`" if self._score else "tags.`task`"
 
     @property
     def _columns(self) -> list[str]:
         scores = [self._score] if self._score else list(map(glance_at, self.tasks))
         keys = ["algo.name" if key == "algo" else key for key in self.varied]
         return [
-            "attributes.`Dataset`",  # the task
-            *(f"metrics.`{score}`" for score in scores),
+            "attributes.`Dataset`",
+            *(f"metrics.`{score}`" for score in scores or [SCORE]),
             *(f"params.`{key}`" for key in dict.fromkeys([*keys, "algo.name", "seed"])),
         ]
 
     def page(self, experiment_id: str) -> str:
-        """The filter, order and columns are in the address, which Back and a reload keep."""
-        query = {"compareRunsMode": "CHART", "selectedColumns": ",".join(self._columns)}
-        if self.key:
-            query |= {"searchFilter": self.search_filter, "viewStateShareKey": self.key}
-        if self._score:
-            query |= {"orderByKey": f"metrics.`{self._score}`", "orderByAsc": "false"}
-        return f"/#/experiments/{experiment_id}/runs?{TRAINING_MODE}&{urlencode(query)}"
+        """The UI copies the filter and the order into the address, so Back and a reload keep those.
+
+        It ignores the view if the address has them already.
+        """
+        mode = "TABLE" if self.key == _ALL else "CHART"
+        query = f"{TRAINING_MODE}&compareRunsMode={mode}&viewStateShareKey={self.key}"
+        return f"/#/experiments/{experiment_id}/runs?{query}"
 
     def save(self, client: "MlflowClient", experiment_id: str) -> None:
-        """A view that is there already is left alone, since the user may have changed it."""
+        """One that is there is left alone, since the user may have changed it. The list of all
+        runs gains a column with each new task."""
         tag = f"mlflow.sharedViewState.{self.key}"
-        if self.key and tag not in client.get_experiment(experiment_id).tags:
+        if self.key == _ALL or tag not in client.get_experiment(experiment_id).tags:
             state, now = json.dumps(self._state()), int(1000 * time.time())
             view = {"name": self.name, "createdAt": now, "state": state}
             client.set_experiment_tag(experiment_id, tag, json.dumps(view))
@@ -107,14 +128,18 @@ class View:
             sections["Score in training"] = [line | {"metricKey": "Environment/Return"}]
         if self.is_search:
             keys = self.varied
-            parallel = {"type": "PARALLEL", "selectedParams": keys, "selectedMetrics": [SCORE]}
-            scatter = {"type": "SCATTER", "yaxis": {"type": "METRIC", "key": SCORE}}
+            parallel = {
+                "type": "PARALLEL",
+                "selectedParams": keys,
+                "selectedMetrics": [self._score],
+            }
+            scatter = {"type": "SCATTER", "yaxis": {"type": "METRIC", "key": self._score}}
             scatters = [scatter | {"xaxis": {"type": "PARAM", "key": key}} for key in keys[:20]]
             sections = {"Settings": [parallel], **sections, "Each setting": scatters}
         return {
             "searchFilter": self.search_filter,
-            "orderByKey": f"metrics.`{self._score}`" if self._score else "attributes.start_time",
-            "orderByAsc": False,
+            "orderByKey": self._order,
+            "orderByAsc": not self._score,
             "selectedColumns": self._columns,
             "runsHiddenMode": "SHOW_ALL" if self.is_search else "FIRST_20_RUNS",
             "isAccordionReordered": True,  # Or the sections are sorted by name.

@@ -18,6 +18,7 @@ from pipeline.stages import ui
 from pipeline.system import shell
 from pipeline.system.files import read_json
 from pipeline.tracking import server
+from pipeline.tracking.views import View
 from stores import client_of, free_port, is_up, runs_in
 
 TINY = f"{toy('Echo')} {SMALL} max_steps=2000 evaluation.interval=500 "
@@ -98,9 +99,10 @@ def test_the_printed_address_shows_who_won_with_no_click(browser, served):
     wait_until(lambda: len(on_screen(browser, *lines)) == 4, 60)
     colors = on_screen(browser, *lines)  # The highest curve's comes first.
     assert colors[0] == colors[1] != colors[2] == colors[3]
-    assert on_screen(
+    (title,) = on_screen(
         browser, "[data-testid=experiment-view-compare-runs-card] h4", "e.innerText"
-    ) == ["Evaluation/Return"]
+    )
+    assert title.startswith("At a Glance/Echo")
     names = on_screen(browser, ".ag-row a", "e.innerText")
     assert [name.split()[0] for name in names] == ["lr=0.01"] * 2 + ["lr=1e-09"] * 2 + ["sweep"]
     assert "Model registry" in on_screen(browser, "aside a", "e.innerText")  # Not GenAI's menu.
@@ -116,7 +118,41 @@ def test_a_search_opens_on_its_settings_against_their_scores(browser, served, sw
     axes = wait_until(
         lambda: on_screen(browser, ".parcoords .dimension .label", "e.textContent"), 60
     )
-    assert sorted(axes) == ["Evaluation/Return", "algo.beta"]
+    assert [axis[:16] for axis in sorted(axes)] == ["At a Glance/Echo", "algo.beta"]
+
+
+@pytest.mark.slow
+def test_unlike_tasks_are_listed_apart_and_a_failure_explains_itself(browser, served, swept):
+    shared = [*QUIET.split(), f"output_dir={swept}", "experiment=mixed", "algo=ppo", "max_steps=16"]
+    main.run(shared)
+    with pytest.raises(PipelineError):
+        main.run([*shared, "-m", "env=gym", "env.id=CartPole-v1,Absent-v0"])
+    stage(f"stage=sync output_dir={swept}")
+    client = client_of(swept)
+    experiment = client.get_experiment_by_name("mixed").experiment_id
+    (view := View.of_experiment(client, experiment)).save(client, experiment)
+    assert view.tasks == ("CartPole-v1", "dungeon")
+
+    def cells(column):
+        return wait_until(
+            lambda: on_screen(browser, f".ag-cell[col-id*='{column}']", "e.innerText"), 60
+        )
+
+    browser.get("about:blank")
+    browser.get(f"http://127.0.0.1:{served[1]}{view.page(experiment)}")
+    assert [bool(text.strip("-")) for text in cells("Glance/CartPole")] == [False, True, False]
+    browser.find_element("link text", "Absent-v0").click()
+    wait_until(
+        lambda: "Failed at step 0. env.id" in browser.find_element("tag name", "body").text, 60
+    )
+    for go in (browser.back, browser.refresh):
+        go()
+        assert [text.split()[0] for text in cells("Dataset")] == [
+            "Absent-v0",
+            "CartPole-v1",
+            "dungeon",
+        ]
+        assert [text.split()[0] for text in cells("Source")] == ["failed", "score", "score"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGHUP")

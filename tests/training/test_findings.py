@@ -122,7 +122,8 @@ def test_a_lesson_is_watched_afresh_when_another_list_empties_its_window():
 
 def test_only_a_larger_budget_answers_a_finding_about_the_budget():
     def kinds():
-        return [each["kind"] for each in read_json(result.folder / "summary.json")["findings"]]
+        found = read_json(result.folder / "summary.json")["findings"]
+        return [each["kind"] for each in found if each["kind"] != "greedy_differs"]
 
     result = train(f"{MATCH} {SMALL} algo.buffer_size=256 algo.batch_size=256 max_steps=4200")
     stage(f"resume={result.folder} max_steps=4200")
