@@ -1,5 +1,6 @@
 """`pipeline-learn stage=evaluate`, with the game given as ML-Agents' users know it."""
 
+from pipeline.errors import PipelineError
 from pipeline.mlagents.invocation import Invocation
 from pipeline.mlagents.launch import Launch
 from pipeline.settings.amend import amend
@@ -34,6 +35,8 @@ def evaluate_with_flags(invocation: Invocation, overrides: dict[str, Override]) 
     stored, source = launch.settings.plain(), str(stage.run)
     changes = for_evaluation(typed_changes(Groups(), of_the_game), stored)
     settings = amend(RunSettings, stored, changes)
+    if invocation.options.dry_run or invocation.options.to_hydra:
+        raise PipelineError("--dry-run and --to-hydra are for training. Leave out stage=evaluate.")
     sources = Sources.of(settings)
     origin = sources.nearby(source) if sources.stands_alone(source) else sources.folder(source)
     result = evaluate(settings, source, origin, stage.episodes, stage.teammates, str(invocation))

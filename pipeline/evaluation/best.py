@@ -11,22 +11,27 @@ from pipeline.runs import checkpoints
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.folder import BEST, SET_ASIDE
 from pipeline.runs.run import Run
-from pipeline.runs.scores import Conditions, Score, stored
+from pipeline.runs.scores import RETURN, Conditions, Score, stored
 from pipeline.system.files import patiently, remove
 
 log = logging.getLogger(__name__)
+_FEWEST_EPISODES = 8
 
 
-def reaches(best: Checkpoint, target: float | None, wanted: Conditions) -> bool:
-    """Whether a model has scored `target` in the last lesson, with whichever source or opponent."""
+def reaches(best: Checkpoint, target: float | None, wanted: Conditions, same_task: bool) -> bool:
+    """Whether a model has scored `target` in the last lesson, in evaluation or in training.
+
+    Formats 1 and 2 kept only the number, which stands if the run is on the `same_task` as then.
+    """
     if target is None or best.get("score") is None:
         return False
-    if "scores" not in best:  # Formats 1 and 2 kept only the number.
-        return bool(best["score"] >= target)
+    if "scores" not in best:
+        return bool(same_task and wanted.metric == RETURN and best["score"] >= target)
+    alike = (wanted, replace(wanted, source="training", acting="sampled"))
     return any(
         score.level == 1
         and score.value >= target
-        and replace(score.conditions, source=wanted.source, opponent=wanted.opponent) == wanted
+        and replace(score.conditions, opponent=None) in alike
         for score in Score.all_in(best)
     )
 
@@ -59,20 +64,21 @@ class BestModel:
 
         `score_again` gives other weights' score under the same conditions, if it can be had.
         """
-        score = scores[0]
+        score, known = scores[0], self.scores
         holder, self._earlier = self.saved or self._earlier, {}
-        alike = (each for each in Score.all_in(holder) if each.conditions == score.conditions)
-        rival = next(alike, None)
-        if holder and rival is None:
-            same_weights = holder["steps"] == score.steps
-            rival = score if same_weights else score_again(holder)
-            known = self.scores
-            if self.saved and not same_weights and not (rival and known):
-                self._set_aside(score.steps)
-            if rival and not score.beats(rival):
-                self._keep(holder, [rival, *known])
-        if rival is None or score.beats(rival):
+        if not holder or holder["steps"] == score.steps:  # Their latest score stands for them.
+            self._keep(policies, [*scores, *(each for each in known if each not in scores)])
+            return
+        again = None if _alike(score, known) else score_again(holder)
+        # If it could not be played, the two may share another score, as that of training.
+        pairs = [(score, again), *((each, _alike(each, known)) for each in scores)]
+        wins = next((_wins(ours, theirs) for ours, theirs in pairs if theirs), None)
+        if self.saved and (wins is None or not known):
+            self._set_aside(score.steps)
+        if wins in (None, True):
             self._keep(policies, scores)
+        elif again:
+            self._keep(holder, [again, *known])
 
     def _keep(self, policies: Checkpoint, scores: Sequence[Score]) -> None:
         self.saved = copy.deepcopy(policies) | stored(scores)  # Live weights go on changing.
@@ -90,3 +96,12 @@ class BestModel:
             patiently(lambda: shutil.move(exported, exported.with_name(path.stem)))
         self.saved = {}
         log.info("The best model's score no longer compares. That model is kept as %s.", path)
+
+
+def _alike(score: Score, others: Sequence[Score]) -> Score | None:
+    return next((each for each in others if each.conditions == score.conditions), None)
+
+
+def _wins(ours: Score, theirs: Score) -> bool:
+    """A quick stop may have had time for only a few episodes, which may have been lucky."""
+    return ours.beats(theirs) and ours.episodes >= min(theirs.episodes, _FEWEST_EPISODES)

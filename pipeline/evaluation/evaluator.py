@@ -35,7 +35,7 @@ class Evaluator(Callback):
         self._training, self._trainer = training, training.trainer
         self.best = BestModel(training.run)
         self._counted: dict[str, int] = {}  # by behaviour, the episodes that `ended` has had
-        self._has_warned = False
+        self._has_warned, self._is_training = False, True
         self._follow_the_task()
         if self._has_reached_the_target():
             training.stop()
@@ -64,6 +64,7 @@ class Evaluator(Callback):
         trainer.seconds["Evaluation"] = trainer.seconds.get("Evaluation", 0.0) + spent
 
     def on_end(self, training: Training, error: BaseException | None) -> None:
+        self._is_training = False
         if self._trainer.task is not self._followed:  # It was steered in its last tick.
             self._follow_the_task()
 
@@ -77,7 +78,7 @@ class Evaluator(Callback):
     def _has_reached_the_target(self) -> bool:
         settings = self._training.settings
         wanted = conditions_of(settings, self.task)
-        return reaches(self.best.saved, settings.evaluation.target, wanted)
+        return reaches(self.best.saved, settings.evaluation.target, wanted, self._trainer.same_task)
 
     def _is_between_episodes(self) -> bool:
         """Borrowing drops the running episodes, so it waits for a moment when that costs little.
@@ -139,10 +140,11 @@ class Evaluator(Callback):
         for name, behavior in trainer.behaviors.items():
             if own := latest(list(zip(behavior.recent, behavior.recent_phases, strict=True))):
                 scores[name] = Scores(own, team=tuple(behavior.members))
-        conditions = replace(conditions_of(trainer.settings, self.task), source="training")
+        conditions = conditions_of(trainer.settings, trainer.task)
+        conditions = replace(conditions, source="training", acting="sampled")
         values = latest(trainer.recent_metric)
         evaluation = Evaluation(scores, {conditions.metric: values} if values else {})
-        score = evaluation.score(conditions, self.task.name, trainer.steps, curriculum.level)
+        score = evaluation.score(conditions, trainer.task.name, trainer.steps, curriculum.level)
         return evaluation, score
 
     def _evaluate(self, episodes: int, step: int) -> None:
@@ -182,7 +184,9 @@ class Evaluator(Callback):
             self.latest = (evaluation, scores[0])
             if may_be_best:
                 self.best.challenge(self._trainer.policies(), scores, score_again)
-            training.run.metrics({glance_at(self.task.name): scores[0].value}, step)
+            training.run.metrics(
+                {glance_at(self.task.name): scores[0].value}, step, anew=not self._is_training
+            )
         elif metric and evaluation.scores and not self._has_warned:
             self._has_warned = True
             log.warning("There is no score yet, since %s", why_no_score(evaluation, metric))

@@ -2,10 +2,11 @@
 
 import logging
 import math
+import time
 from dataclasses import replace
 
 from pipeline.errors import PipelineError, StoppedError
-from pipeline.evaluation.environments import after
+from pipeline.evaluation.environments import Stop, after
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.outcomes import Evaluation
 from pipeline.evaluation.scoring import FINAL, Scorer, score_of, why_no_score
@@ -16,9 +17,9 @@ from pipeline.training.callbacks import Training
 log = logging.getLogger(__name__)
 #: A game that training does not pause for may be slow. This share of the run's time is spent on it.
 _SHARE_OF_THE_RUN = 0.05
-#: Of the time that there is: for the final weights, and then for each of the two other scores.
-_FIRST, _EACH_OTHER = 0.6, 0.2
-#: Sampled and greedy play differ by much once they are this share of the larger score apart.
+#: Of the time that there is, the share for the final weights. Two other scores share the rest.
+_FIRST = 0.6
+#: Sampled and greedy play differ by much once they are this share of the scores' range apart.
 _LARGE_GAP = 0.25
 
 Result = tuple[Evaluation, list[Score]]
@@ -69,7 +70,7 @@ def known_score(training: Training, evaluator: Evaluator) -> Result:
 def _play(
     training: Training, evaluator: Evaluator, scorer: Scorer, seconds: float
 ) -> Result | None:
-    settings, steps = training.settings.evaluation, training.trainer.steps
+    settings, steps, began = training.settings.evaluation, training.trainer.steps, time.monotonic()
     evaluation = scorer.play(evaluator.model, settings.final_episodes, after(_FIRST * seconds))
     if not evaluation.scores and seconds < math.inf:
         return None
@@ -78,19 +79,22 @@ def _play(
         evaluator.record(evaluation, [], steps)
         return evaluation, []
 
+    def share_of_the_rest(share: float) -> Stop:
+        return after(share * (seconds - (time.monotonic() - began)))
+
     scores, few = [score], min(settings.episodes, score.episodes)
     if not all(policy.greedy for policy in training.trainer.live_policies.values()):
         # Greedy play can get stuck for good, so it is not waited for as long.
         patience = min(scorer.envs.max_ticks, max(10 * evaluation.ticks, 1000))
         other = replace(scorer, envs=replace(scorer.envs, max_ticks=patience)).acting_otherwise()
-        played = other.play(evaluator.model, few, after(_EACH_OTHER * seconds))
+        played = other.play(evaluator.model, few, share_of_the_rest(0.5))
         scores += filter(None, [other.score(played, steps)])
-    if not evaluator.plays:  # After a resume, this is what the best model is compared by.
+    if not evaluator.plays:  # The best model is compared by this where it cannot be played.
         scores += filter(None, [evaluator.from_training(settings.episodes)[1]])
 
     def score_again(saved: Checkpoint) -> Score | None:
         episodes = score.episodes if seconds == math.inf else few
-        return score_of(scorer, episodes, after(_EACH_OTHER * seconds), saved)
+        return score_of(scorer, episodes, share_of_the_rest(1), saved)
 
     evaluator.record(evaluation, scores, steps, score_again)
     return evaluation, scores
@@ -109,18 +113,22 @@ def say(result: Result, metric: str | None) -> None:
 
 
 def acted_otherwise(scores: list[Score]) -> Score | None:
-    others = (each for each in scores if each.conditions.acting != scores[0].conditions.acting)
-    return next(others, None)
+    played = [each for each in scores if each.conditions.source == "evaluation"]
+    return next((s for s in played if s.conditions.acting != played[0].conditions.acting), None)
 
 
-def gap_between_ways_of_acting(scores: list[Score]) -> str | None:
-    """The message of a finding, if the intervals are apart and the gap is large."""
+def gap_between_ways_of_acting(scores: list[Score], worst_return: float) -> str | None:
+    """The message of a finding, if the intervals are apart and the gap is large.
+
+    `worst_return` is that of any episode of training. It gives a scale where scores are near 0.
+    """
     if not (other := acted_otherwise(scores)) or other.margin is None or scores[0].margin is None:
         return None
-    gap, size = abs(other.value - scores[0].value), max(abs(other.value), abs(scores[0].value))
-    if gap <= max(other.margin + scores[0].margin, _LARGE_GAP * size):
-        return None
     worse, better = sorted([scores[0], other], key=lambda score: score.value)
+    lowest = worst_return if other.conditions.metric == RETURN else 0
+    size = max(abs(worse.value), abs(better.value), better.value - lowest)
+    if better.value - worse.value <= max(other.margin + scores[0].margin, _LARGE_GAP * size):
+        return None
     remedy = (
         "Turn on Deterministic Inference in Unity, or use the model's deterministic outputs."
         if better.conditions.acting == "greedy"

@@ -46,14 +46,18 @@ def players_in(checkpoint: Checkpoint, seed: int, deterministic: bool) -> Player
     return player_factory(policies, seed, deterministic)
 
 
-def onnx_players(path: Path, own: str | None, seed: int, deterministic: bool) -> PlayerFactory:
-    """The file was exported for the behaviour `own`. Others' files lie beside it."""
+def onnx_players(
+    path: Path, own: str | None, behaviors: list[str], seed: int, deterministic: bool
+) -> PlayerFactory:
+    """The file is `own`'s, of its run's `behaviors`. The others' files lie beside it."""
 
     def make(name: str, spec: BehaviorSpec) -> Player:
         file = path
-        if own is not None and name != own:
-            beside = path.with_name(path.name.replace(safe_name(own), safe_name(name), 1))
-            file = beside if beside.is_file() else path
+        if own is not None and name != own and name in behaviors:
+            suffix = path.name.removeprefix(safe_name(own))
+            file = path.with_name(safe_name(name) + (".onnx" if suffix == path.name else suffix))
+            if not file.is_file():
+                raise PipelineError(f"{path} plays only '{own}'. '{name}' needs {file} beside it.")
         return OnnxPlayer(
             file, spec, noise_seed=None if deterministic else derived_seed(seed, name)
         )

@@ -61,12 +61,12 @@ class ResultsFolder(Callback):
         trainer = training.trainer
         logs, keep = self._folder / GAME_LOGS, trainer.settings.keep_checkpoints
         status, edited = read_status(self._folder), edited_lessons(self._folder)
+        about = trainer.policies()
         for name, policy in trainer.live_policies.items():
             behavior = trainer.behaviors[trainer.team_of[name]]
             steps, safe = behavior.learner.steps, safe_name(name)
             path = self._folder / safe / f"{safe}-{steps}.onnx"
             export(policy, path, behavior.examples().get(name))
-            about = {"steps": trainer.steps, "build": trainer.task.build}
             stamp_all({name: path}, about, self._folder)
             entry: dict[str, Any] = {
                 "steps": steps,

@@ -12,11 +12,15 @@ _MOST_KEYS, _MOST_NAMES = 4, 3
 
 
 def task_titles(runs: Sequence[RunHistory]) -> list[str]:
-    """The game, and whatever else differs among its runs."""
+    """The game, and whatever else that its runs' scores are of, where that differs."""
     games = [game_name(run.params) for run in runs]
     tasks = [task_settings(run.params) for run in runs]
     for run, task in zip(runs, tasks, strict=True):
         task |= {"build": run.build} if run.build else {}
+        if run.params.get("evaluation.deterministic") == "True":
+            task["actions"] = "greedy"
+        if any(key.endswith(".self_play.window") for key in run.params):
+            task["opponent"] = "random"
     # What a run does not say, it is taken to share with those that do, if they all agree. So a run
     # with no lessons compares with those whose lessons end at the game's own values.
     for key in {"build", *(key for run in runs for key in last_lessons(run.params))}:

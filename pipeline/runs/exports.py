@@ -34,6 +34,14 @@ def stamp_all(files: dict[str, Path], checkpoint: Checkpoint, run: Path) -> None
         "mlflow_run_id": read_cursor(run).get("run_id"),
         "step": checkpoint["steps"],
         "build": checkpoint.get("build"),
+        "play": json.dumps(
+            {"behaviors": list(checkpoint["policies"])}
+            | {
+                key: checkpoint[key]
+                for key in ("competitive", "endless_groups")
+                if key in checkpoint
+            }
+        ),
     }
     if scores := checkpoint.get("scores"):
         nameless = [each | {"task_name": each["conditions"]["task"]} for each in scores]

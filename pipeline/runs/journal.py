@@ -76,12 +76,14 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.starts: list[Event] = []
         self._reached: dict[str, int] = {}  # each metric's latest step
+        self._latest: dict[str, float] = {}  # and its value there
         whole = 0
         for event, whole in read(folder):  # noqa: B007
             if event["event"] == "start":
                 self.starts.append(event)
             elif event["event"] == "metrics":
                 self._reached |= dict.fromkeys(event["values"], event["step"])
+                self._latest |= event["values"]
         self.path = folder / JOURNAL
         self._file = self.path.open("a+b", buffering=0)
         if self._file.tell() > whole:
@@ -93,15 +95,22 @@ class Journal:
         if event == "start":
             self.starts.append(record)
 
-    def metrics(self, values: Mapping[str, float], step: int) -> None:
-        """A resumed run goes over some steps again. Those keep the values that they had."""
+    def metrics(self, values: Mapping[str, float], step: int, anew: bool = False) -> None:
+        """A resumed run goes over some steps again. Those keep the values that they had.
+
+        With `anew`, another value at the latest step is added too, as a final score must be.
+        """
+
+        def is_new(key: str, value: float) -> bool:
+            reached = self._reached.get(key, -1)
+            return step > reached or (anew and step == reached and value != self._latest[key])
+
         named = {safe_key(key): float(value) for key, value in values.items()}
-        new = {
-            k: v for k, v in named.items() if step > self._reached.get(k, -1) and math.isfinite(v)
-        }
+        new = {k: v for k, v in named.items() if is_new(k, v) and math.isfinite(v)}
         if new:
             self.write("metrics", step=int(step), values=new)
             self._reached |= dict.fromkeys(new, step)
+            self._latest |= new
 
     def recreate(self) -> None:
         """Write a deleted journal again. The system keeps its contents while it is open."""

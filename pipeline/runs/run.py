@@ -81,8 +81,8 @@ class Run:
         for record in records:
             self._log.handle(record)
 
-    def metrics(self, values: Mapping[str, float], step: int) -> None:
-        self.journal.metrics(values, step)
+    def metrics(self, values: Mapping[str, float], step: int, anew: bool = False) -> None:
+        self.journal.metrics(values, step, anew)
 
     def tags(self, tags: Mapping[str, Any]) -> None:
         self.journal.write("tags", tags=dict(tags))
@@ -118,12 +118,16 @@ class Run:
         """Its result. `fields` go into the summary with it."""
         self.summarise(**stored(scores), **fields)
         if scores:
-            its = scores[0].conditions
-            self.tags({f"score.{key}": getattr(its, key) for key in ("metric", "acting", "source")})
+            facts = vars(scores[0]) | vars(scores[0].conditions)
+            shown = ("value", "steps", "episodes", "metric", "acting", "source")
+            self.tags({f"score.{key}": facts[key] for key in shown})
 
     def tested(self, score: Score, task: Task, uid: str | None, model_id: str | None) -> None:
         """An evaluation's score, for the logged models of the run `uid` and for `model_id`."""
-        name = safe_key(f"Tested/{plain_name(task.name)}/{score.conditions.metric}")
+        its, words = score.conditions, [plain_name(task.name)]
+        words += ["greedy"] if its.acting == "greedy" else []
+        words += [f"beside {safe_name(Path(its.teammates).name, 50)}"] if its.teammates else []
+        name = safe_key(f"Tested/{' - '.join(words)}/{its.metric}")
         whose = {"uid": uid, "model_id": model_id, "step": score.steps}
         self.journal.write("tested", name=name, score=score.value, task=vars(task), **whose)
 

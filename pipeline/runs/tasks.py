@@ -22,6 +22,10 @@ _PLAIN = {"env.groups": "auto", "env.shared_reward": "none", "env.args": "[]"}
 _OF_A_LESSON = re.compile(r"curriculum\.lessons\..+?\.(\d+)\.parameters\.(.+)\.(\w+)")
 _CONSTANT = re.compile(r"curriculum\.(parameters)\.(.+)\.(\w+)")
 _AUTOMATIC = re.compile(r"curriculum\.auto\.parameters\.(.+)\.target")
+#: Wrappers with such names change only what the learner gets. A score keeps the game's own rewards.
+_OF_THE_LEARNER = re.compile(
+    "observation|_obs|reward|stack|resize|color|dtype|flatten|reshape|indicator", re.IGNORECASE
+)
 _BUILT_IN_GAMES, _LONGEST_NAME = ("dungeon", "baton", "soccer"), 60
 
 
@@ -73,7 +77,7 @@ def task_settings(params: Params) -> Params:
         for key, value in params.items()
         if within(key, _KEYS) and value not in ("None", _PLAIN.get(key))
     }
-    settings |= _parameters(params, _CONSTANT) | last_lessons(params)
+    settings |= _wrappers(params) | _parameters(params, _CONSTANT) | last_lessons(params)
     for key, value in params.items():
         if key.startswith("evaluation.kwargs."):
             settings[key.replace("evaluation", "env", 1)] = _canonical(value)
@@ -85,6 +89,18 @@ def last_lessons(params: Params) -> Params:
     targets = ((_AUTOMATIC.fullmatch(key), value) for key, value in params.items())
     automatic = {f"env.kwargs.{found[1]}": _canonical(value) for found, value in targets if found}
     return _parameters(params, _OF_A_LESSON) | automatic
+
+
+def _wrappers(params: Params) -> Params:
+    """Those that may change an episode, as a time limit does, each with its arguments."""
+    listed = {str(n): [name] for n, name in enumerate(_words(params.get("env.wrappers", "")))}
+    for key, value in sorted(params.items()):
+        if found := re.fullmatch(r"env\.wrappers\.(\d+)(\..+)?", key):
+            parts = listed.setdefault(found[1], [])
+            parts.insert(0 if found[2] in (None, "._target_") else len(parts), value)
+    names = [" ".join([name.rpartition(".")[2], *rest]) for name, *rest in listed.values()]
+    kept = [name for name in names if not _OF_THE_LEARNER.search(name.partition(" ")[0])]
+    return {"env.wrappers": " ".join(kept)} if kept else {}
 
 
 def _parameters(params: Params, pattern: re.Pattern[str]) -> Params:
@@ -112,7 +128,11 @@ def _canonical(text: str) -> str:
 
 def _unquoted(value: str) -> str:
     """A list of words, such as a build's arguments, as they would be typed."""
-    return " ".join(re.findall(r"'([^']*)'", value)) if value.startswith("['") else value
+    return " ".join(_words(value)) or value
+
+
+def _words(value: str) -> list[str]:
+    return re.findall(r"'([^']*)'", value) if value.startswith("['") else []
 
 
 def _usual_settings(params: Params) -> Params:

@@ -65,7 +65,7 @@ class _Weights:
     model: Model
     steps: int
     behaviors: list[str]
-    facts: Block  # its `scores` and `endless_groups`, where those are known
+    facts: Block  # `competitive` and `endless_groups`, where those are known
 
     @classmethod
     def of(cls, source: str, sources: Sources) -> Self:
@@ -73,13 +73,13 @@ class _Weights:
             saved = sources.read(source)
             return cls(partial(players_in, saved), saved["steps"], list(saved["policies"]), saved)
         about = stamp_of(path := Path(source).expanduser())
-        model = partial(onnx_players, path, about.get("behavior"))
         try:
-            scores, steps = json.loads(about.get("scores", "[]")), int(about.get("step", 0))
-            Score.all_in({"scores": scores})
-        except (ValueError, TypeError, KeyError):  # Another exporter uses those names.
-            scores, steps = [], 0
-        return cls(model, steps, [], {"scores": scores})
+            facts, steps = dict(json.loads(about.get("play", "{}"))), int(about.get("step", 0))
+        except (ValueError, TypeError):  # Another exporter uses those names.
+            facts, steps = {}, 0
+        behaviors = facts.get("behaviors", [])
+        model = partial(onnx_players, path, about.get("behavior"), behaviors)
+        return cls(model, steps, behaviors, facts)
 
 
 def for_evaluation(changes: Sequence[Change], stored: Block) -> list[Change]:
@@ -134,7 +134,7 @@ def evaluate(
         if (score := scorer.score(evaluation, weights.steps)) is None:
             reason = why_no_score(evaluation, scorer.conditions.metric)
             raise PipelineError(f"There is no score, since {reason}")
-    log.info("%s, at step %s:", source, f"{weights.steps:,}")
+    log.info("%s%s:", source, f", at step {weights.steps:,}" if weights.steps else "")
     say((evaluation, [score]), settings.evaluation.metric)
 
     mark, margin = settings.evaluation.pass_mark, score.margin

@@ -34,7 +34,11 @@ def inspect_model(source: str, sources: Sources) -> None:
             f"{source} does not say which run it is from. Another trainer or an earlier release "
             "exported it."
         )
-    folder = sources.nearby(source)
+    # `pipeline-learn` keeps its runs in `results`, and a file may still be in its run's folder.
+    homes = (sources.output_dir, Path("results").absolute())
+    folder = next(filter(None, (Sources(home).nearby(source) for home in homes)), None)
+    if folder is None and not sources.stands_alone(source):
+        folder = sources.folder(source)
     lines = [f"Run: {about['run']} ({folder or f'not under {sources.output_dir}'})"]
     named = {
         "mlflow_run_id": "MLflow run",

@@ -20,13 +20,14 @@ from pipeline.runs import checkpoints
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.exports import export_all, say_how_to_use, stamp_all
 from pipeline.runs.folder import BEST, CHECKPOINTS, SET_ASIDE
+from pipeline.runs.journal import curves
 from pipeline.runs.run import Run
 from pipeline.runs.scores import Score, stored
 from pipeline.training.runner import Runner
 
 log = logging.getLogger(__name__)
 _GIF_EPISODES, _GIF_FRAMES = 6, 200
-_KEPT_WITH_A_MODEL = ("steps", "policies", "endless_groups", "task", "build")
+_KEPT_WITH_A_MODEL = ("steps", "policies", "endless_groups", "competitive", "task", "build")
 
 
 class FinalModel:
@@ -59,12 +60,14 @@ def publish_score(runner: Runner, model: FinalModel, result: final.Result) -> No
     if runner.settings.env is not None:
         final.say(result, runner.settings.evaluation.metric)
     if evaluation.mean_return is not None:
-        run.metrics({"eval_return": evaluation.mean_return}, steps)
+        run.metrics({"eval_return": evaluation.mean_return}, steps, anew=True)
     if other := final.acted_otherwise(model.scores):
         its = other.conditions
         run.metrics({f"Evaluation/{its.acting.title()} {its.metric}": other.value}, steps)
     findings = [each for each in run.findings if each["kind"] != "greedy_differs"]
-    if message := final.gap_between_ways_of_acting(model.scores):
+    least = (points for key, points in curves(run.folder).items() if key.endswith("Reward Min"))
+    worst = min((value for points in least for _, value in points), default=0.0)
+    if message := final.gap_between_ways_of_acting(model.scores, worst):
         log.warning("Step %s, greedy_differs. %s", f"{steps:,}", message)
         findings.append({"kind": "greedy_differs", "message": message})
     run.summarise(findings=findings)

@@ -212,7 +212,8 @@ def _restored(
 
     # Some games show their behaviours only as they play. A tick that is a reset adds no step.
     wanted = conditions_of(settings, rollout.trainer.task.under(settings.plain()))
-    has_reached = reaches(checkpoints.read_best(folder), settings.evaluation.target, wanted)
+    best, target = checkpoints.read_best(folder), settings.evaluation.target
+    has_reached = reaches(best, target, wanted, rollout.trainer.same_task)
     finished = rollout.trainer.finished or has_reached
     if rollout.starts_afresh and not settings.demos and not (finished and same_game):
         rollout.tick()

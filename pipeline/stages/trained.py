@@ -13,7 +13,6 @@ from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.evaluation.scoring import Scorer
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.exports import export_all, say_how_to_use
-from pipeline.runs.scores import Score
 from pipeline.runs.tasks import Task
 from pipeline.system.files import safe_name
 from pipeline.training import machine
@@ -30,9 +29,8 @@ def eval_envs_of(settings: RunSettings, folder: Path | None = None) -> EvalEnvFa
 
 def scorer_of(settings: RunSettings, task: Task, model: Checkpoint, folder: Path) -> Scorer:
     """One that scores a `model` as its run did at its end."""
-    algos = map(settings.algo_for, model.get("policies", ()))
-    competitive = any(algo.self_play_settings for algo in algos)
-    competitive |= any(score.conditions.opponent for score in Score.all_in(model))
+    # A file of an earlier format, or another trainer's, does not say.
+    competitive = model.get("competitive", any(algo.self_play_settings for algo in settings.algos))
     envs = eval_envs_of(settings, folder)
     if model.get("endless_groups"):
         envs = envs.with_endless_groups()

@@ -16,6 +16,7 @@ from pipeline.errors import StoppedError
 from pipeline.runs.folder import saved_config
 from pipeline.runs.journal import curves, safe_key
 from pipeline.settings.base import Count, Settings, Share
+from pipeline.tracking.history import PRUNING
 from pipeline.training.callbacks import Callback, Training
 from pipeline.training.settings import EvaluationSettings
 
@@ -48,7 +49,7 @@ class TrialPrunedError(StoppedError):
 
     def __init__(self, step: int, score: float, threshold: float) -> None:
         super().__init__(
-            f"The search stopped this trial at step {step:,}: its best score was {score:.4g}, "
+            f"{PRUNING} at step {step:,}: its best score was {score:.4g}, "
             f"where {threshold:.4g} was needed to go on."
         )
         self.step, self.score = step, score

@@ -16,8 +16,9 @@ from pipeline.data.metrics import SCORE
 from pipeline.errors import PipelineError, choices
 from pipeline.runs.code import CODE
 from pipeline.runs.description import gist
+from pipeline.runs.journal import safe_key
 from pipeline.runs.run import SENT_TO
-from pipeline.settings.migrate import migrate
+from pipeline.settings.migrate import RENAMED, migrate
 from pipeline.settings.nested import Block, flattened, put
 from pipeline.tracking.store import connect, store_file, store_uri, without_password
 from pipeline.tracking.views import COLOR, TRAINING_MODE
@@ -36,6 +37,8 @@ AXES: dict[Axis, str] = {
 _CLOCKS: dict[Axis, str] = {"ticks": "Environment/Ticks", "seconds": "Time/Train Seconds"}
 #: The file in a search's folder that lists its trials, and the outcome there of a pruned one.
 SEARCH, PRUNED = "search.json", "stopped early"
+#: How a pruned trial's error begins.
+PRUNING = "The search stopped this trial"
 #: MLflow's statuses. Ctrl-C gives the second.
 FAILED, STOPPED = "FAILED", "KILLED"
 
@@ -125,8 +128,13 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
 
     steps, values = curve(metric)
     final = data.metrics.get("eval_return") if metric == SCORE else None
+    is_the_score = metric == safe_key(f"Evaluation/{data.tags.get('score.metric')}")
+    if is_the_score and len(steps) and float(data.tags["score.steps"]) == steps[-1]:
+        final = float(data.tags["score.value"])
+    elif info.status != "FINISHED":  # It may have gone on since it was last scored.
+        final = None
     if final is not None and len(values) and final != values[-1]:
-        # A run that stops at its target has two evaluations at one step.
+        # A run that stops at its target, or is scored again, has two evaluations at one step.
         steps, values = np.append(steps, steps[-1]), np.append(values, final)
     x: dict[Axis, Array] = {"steps": steps}
     for axis, key in _CLOCKS.items():
@@ -136,7 +144,8 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
     changes = [(re.fullmatch(r"resume\.(\d+)\.(.+)", tag), v) for tag, v in data.tags.items()]
     first = _migrated(data.params)
     params = dict(first)
-    for _, key, value in sorted((int(match[1]), match[2], v) for match, v in changes if match):
+    for _, key, given in sorted((int(match[1]), match[2], v) for match, v in changes if match):
+        value = RENAMED.get(given, given)
         if key in params and params[key].rpartition(" then ")[2] != value:
             params[key] += f" then {value}"
     changed = tuple(key for key in params if params[key] != first[key])
@@ -145,7 +154,7 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
     return RunHistory(
         info.run_id,
         server and f"{server}/{run_page(info.experiment_id, info.run_id)}",
-        info.status,
+        PRUNED if data.tags.get("error", "").startswith(PRUNING) else info.status,
         params,
         x,
         values,

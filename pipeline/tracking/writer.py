@@ -89,7 +89,8 @@ class Writer:
             key, value = safe_key(key), str(value)[:LONGEST_VALUE]
             if key not in run.data.params:
                 params.append(Param(key, value))
-            elif RENAMED.get(first := run.data.params[key], first) != value:  # It is kept for good.
+            # The first value is kept for good.
+            elif RENAMED.get(first := run.data.params[key], first) != RENAMED.get(value, value):
                 tags[f"resume.{event['resumes']}.{key}"] = value
         self._client.log_batch(run_id, params=params)
         self.log_tags(run_id, tags)

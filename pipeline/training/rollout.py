@@ -84,8 +84,7 @@ class Rollout:
             trainer.add(name, spec_from_plain(plain), fresh=False)
         self.add_new_behaviors()
         trainer.load_state_dict(checkpoint["trainer"])
-        if checkpoint.get("task", trainer.task.key) != trainer.task.key:
-            trainer.forget_scores()
+        trainer.note_the_task_of(checkpoint)
         self._restore_collector(checkpoint["collector"], same_game)
         torch.set_rng_state(checkpoint["random"]["cpu"])
         if trainer.gpu and "cuda" in checkpoint["random"]:

@@ -58,6 +58,7 @@ class Trainer(Stateful):
         self._restored: dict[str, str] = {}  # the part of `team_of` that a checkpoint gave
         self._helper_has_work = True
         self.same_game = True  # whether the settings of `env` are those of the checkpoint
+        self.same_task = True  # whether the checkpoint's was this one
         self.task = Task.of(_without_evaluation(settings))  # that which training leads to
         #: The latest values of `evaluation.metric`, each with the curriculum's phase.
         self.recent_metric: deque[tuple[float, int]] = deque(
@@ -71,6 +72,13 @@ class Trainer(Stateful):
             behavior.learner.reconfigure(settings.algo_for(next(iter(behavior.members))))
         before, self.task = self.task, self.task.under(_without_evaluation(settings))
         if self.task != before:
+            self.forget_scores()
+
+    def note_the_task_of(self, checkpoint: Checkpoint) -> None:
+        """For one that has just been loaded. Formats 1 and 2 have only their settings."""
+        earlier = checkpoint.get("task") or self.task.under(checkpoint["settings"]).key
+        self.same_task = earlier == self.task.key
+        if not self.same_task:
             self.forget_scores()
 
     def forget_scores(self) -> None:
@@ -134,6 +142,7 @@ class Trainer(Stateful):
             "phase": self.curriculum.phase,
             "task": self.task.key,
             "build": self.task.build,
+            "competitive": len(self.league.members) > 1,
         }
 
     def take(self, experience: Experience, in_play: Callable[[str], set[int]]) -> tuple[bool, bool]:

@@ -172,3 +172,18 @@ def test_a_job_that_cannot_start_has_a_run_with_the_cause():
     stage("stage=sync")
     (job,) = (each for each in runs_in(client_of()) if "stage" not in each.data.tags)
     assert job.info.status == "FAILED" and "nonsense" in job.data.tags["mlflow.note.content"]
+
+
+def test_an_exported_file_is_played_as_its_run_was():
+    folder = train(f"{toy('Duel')} {QUICK} algo.self_play=true max_steps=64").folder
+    stage(f"stage=export run={folder}")
+    alone = shutil.copy(next(folder.glob("exports/*")), "Alone.onnx")
+    result = pipeline.evaluate(alone, *toy("Duel").split(), "tracking.mode=offline", episodes=4)
+    (score,) = read_json(result.folder / "evaluation.json")["scores"]
+    assert score["conditions"]["opponent"] == "a random player"
+
+    folder = train(f"env=baton env.share_policy=false env.num_envs=2 {QUICK} max_steps=8").folder
+    first = min(folder.glob("*.onnx"))
+    assert pipeline.evaluate(first, teammates=str(first), episodes=2).episodes >= 2
+    with pytest.raises(PipelineError, match="plays only 'Baton_0'"):
+        pipeline.evaluate(shutil.copy(first, "."), episodes=2)

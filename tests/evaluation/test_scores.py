@@ -17,6 +17,7 @@ import toys
 from helpers import QUIET, SMALL, SteerAt, StopAt, build, settings, stage, toy, train, values
 from pipeline.envs.unity import builds, side_channels
 from pipeline.errors import NotFiniteError, StoppedError
+from pipeline.evaluation import final
 from pipeline.evaluation.players import random_players
 from pipeline.nets.export import stamp_of
 from pipeline.runs import checkpoints, description
@@ -257,3 +258,43 @@ def test_a_description_has_room_for_its_command_however_many_the_lessons():
     listed = [{"name": f"lesson number {number}"} for number in range(200)]
     (text,) = description.lessons(Path(), {"curriculum": {"lessons": {"l": listed}}})
     assert len(text) < 500 and "0 to 9 of 200" in text
+
+
+def test_a_best_model_that_there_is_no_time_to_play_is_compared_by_training(monkeypatch):
+    monkeypatch.setattr(final, "score_of", lambda *_: None)
+    line = f"{toy('Echo')} {QUICK} {FROM_TRAINING} evaluation.interval=500"
+    folder = stopped(line, SteerAt(2000, "algo.beta=50"), StopAt(5000))
+    summary = summary_of(folder)
+    assert summary["score"] < 0.9 < summary["best_return"] and not [*folder.glob("best-before*")]
+
+
+def test_training_episodes_are_never_said_to_be_of_the_test_split():
+    line = f"{BRIBED} evaluation.kwargs.bribe=30 evaluation.stop_seconds=0"
+    (score,) = Score.all_in(summary_of(stopped(line, StopAt(100))))
+    assert score.conditions.source == "training" and "bribe" not in score.task_name
+
+
+def test_a_finished_run_that_is_scored_on_another_task_logs_that_score():
+    folder = run(f"{BRIBED} max_steps=32")
+    summary = stage(f"resume={folder} env.kwargs.bribe=30")
+    assert values(folder, "eval_return")[-1] == summary["eval_return"] > 2
+
+
+def test_an_earlier_formats_target_is_not_met_on_another_task():
+    folder = run(f"{BRIBED} max_steps=3000 evaluation.interval=500 evaluation.target=0.6")
+    best, steps = checkpoints.read_best(folder), summary_of(folder)["steps"]
+    bare = {key: best[key] for key in ("steps", "policies", "score")}
+    checkpoints.write(checkpoints.best_path(folder), bare)
+    assert stage(f"resume={folder} env.kwargs.bribe=-99")["steps"] > steps
+
+
+def test_only_a_wrapper_that_can_change_an_episode_makes_another_task():
+    def name(wrappers):
+        return Task.of(settings(f"env=gym env.id=CartPole-v1 env.wrappers={wrappers}").plain()).name
+
+    limit = "{_target_:gymnasium.wrappers.TimeLimit,max_episode_steps:20}"
+    assert name("[gymnasium.wrappers.NormalizeObservation]") == name("null") == "CartPole-v1"
+    assert (
+        name(f"[gymnasium.wrappers.NormalizeReward,{limit}]")
+        == "CartPole-v1, wrappers TimeLimit 20"
+    )

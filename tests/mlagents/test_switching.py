@@ -202,7 +202,8 @@ def test_import_brings_curves_settings_and_the_model_into_mlflow_and_can_be_resu
     client = connect(store_uri(Path("outputs").absolute()), Path("outputs").absolute())
     logged = client.get_run(read_json(folder / "summary.json")["run_id"])
     assert logged.data.params["behaviors.Reach.learning_rate"] == "0.003"
-    for key in (REWARD, "At a Glance/Score"):
+    assert not any("Evaluation/" in key for key in logged.data.metrics)
+    for key in (REWARD, "Environment/Return"):
         points = client.get_metric_history(logged.info.run_id, key)
         assert [point.step for point in points] == [6000, 12000, 18000, 24000]
         assert points[0].value == pytest.approx(0.387, abs=0.001)

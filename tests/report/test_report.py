@@ -414,3 +414,8 @@ def test_the_settings_that_a_later_format_added_tell_no_runs_apart():
         {k: str(v) for k, v in flattened(each).items()} for each in (stored, migrate(stored))
     )
     assert "max_lag" not in old and _migrated(old) == new
+
+
+def test_greedy_and_sampled_scores_are_not_ranked_together():
+    found = runs("a", [1], **{"evaluation.deterministic": "True"}) + runs("a", [2])
+    assert [task for task, _ in labels_of(found)] == ["Game", "Game actions=greedy"]

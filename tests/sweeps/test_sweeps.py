@@ -73,7 +73,7 @@ def test_a_multirun_is_one_parent_with_named_children_and_a_report():
     assert attached >= {"report/report.html", "report/table.csv", "report/steps.png"}
     assert len(list(Path().rglob("mlflow.db"))) == 1
 
-    assert "| algo=coma | 2 |" in parent.data.tags["mlflow.note.content"]
+    assert "| algo=coma | 2 |" in parent.data.tags["mlflow.note.content"].replace("&emsp;", "")
 
     client.delete_run(children[0].info.run_id)
     stage(f"stage=report run={sweep_folder()} report.x=ticks")
