@@ -76,7 +76,7 @@ def test_a_multirun_is_one_parent_with_named_children_and_a_report():
     assert "| algo=coma | 2 |" in parent.data.tags["mlflow.note.content"].replace("&emsp;", "")
 
     client.delete_run(children[0].info.run_id)
-    stage(f"stage=report run={sweep_folder()} report.x=ticks")
+    stage(f"stage=report run={sweep_folder()} report.x=ticks port=5123")
     page = Path(client.download_artifacts(parent.info.run_id, "report/report.html")).read_text(
         "utf-8"
     )
