@@ -271,3 +271,12 @@ def test_a_resumed_run_has_one_scored_model_of_each_name_and_no_stale_error(stor
         "Step": checkpoints.read(saved)["steps"],
     }
     assert final.params["algo.beta"] == "0.5" and "error" not in runs_in(store)[0].data.tags
+
+
+def test_a_sweeps_view_has_a_column_for_each_key_and_a_chart_for_each_task():
+    sweep = {"uid": "0" * 32, "varied": ["algo.learning_rate"], "tasks": ["dungeon", "baton"]}
+    state = View.of_sweep(sweep)._state()
+    assert "params.`algo.learning_rate`" in state["selectedColumns"]
+    charts = [chart["metricKey"] for chart in state["compareRunCharts"]]
+    assert charts == ["At a Glance/dungeon", "At a Glance/baton"]
+    assert not state["orderByKey"].startswith("metrics.")
