@@ -27,7 +27,7 @@ def reaches(best: Checkpoint, target: float | None, wanted: Conditions, same_tas
         return False
     if "scores" not in best:
         return bool(same_task and wanted.metric == RETURN and best["score"] >= target)
-    alike = (wanted, replace(wanted, source="training", acting="sampled"))
+    alike = (wanted, wanted.in_training())
     return any(
         score.level == 1
         and score.value >= target

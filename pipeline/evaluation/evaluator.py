@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from pipeline.data.metrics import SCORE
 from pipeline.evaluation.best import BestModel, reaches
@@ -98,7 +98,7 @@ class Evaluator(Callback):
         waited = (trainer.ticks - self.ticks_at_last_end) / settings.env.num_envs
         return waited > settings.evaluation.max_ticks  # The game may have no end.
 
-    @property
+    @cached_property
     def plays(self) -> bool:
         """Whether it plays during training. If not, it goes by the latest training episodes."""
         settings = self._trainer.settings
@@ -106,7 +106,7 @@ class Evaluator(Callback):
             settings.env and (settings.env.separate_evaluation or settings.evaluation.kwargs)
         )
 
-    @property
+    @cached_property
     def borrows(self) -> bool:
         """Whether it plays in training's own copies."""
         settings = self._trainer.settings
@@ -140,8 +140,7 @@ class Evaluator(Callback):
         for name, behavior in trainer.behaviors.items():
             if own := latest(list(zip(behavior.recent, behavior.recent_phases, strict=True))):
                 scores[name] = Scores(own, team=tuple(behavior.members))
-        conditions = conditions_of(trainer.settings, trainer.task)
-        conditions = replace(conditions, source="training", acting="sampled")
+        conditions = conditions_of(trainer.settings, trainer.task).in_training()
         values = latest(trainer.recent_metric)
         evaluation = Evaluation(scores, {conditions.metric: values} if values else {})
         score = evaluation.score(conditions, trainer.task.name, trainer.steps, curriculum.level)

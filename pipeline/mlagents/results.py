@@ -66,7 +66,7 @@ class ResultsFolder(Callback):
             behavior = trainer.behaviors[trainer.team_of[name]]
             steps, safe = behavior.learner.steps, safe_name(name)
             path = self._folder / safe / f"{safe}-{steps}.onnx"
-            export(policy, path, behavior.examples().get(name))
+            export(policy, path, about["policies"][name].get("examples"))
             stamp_all({name: path}, about, self._folder)
             entry: dict[str, Any] = {
                 "steps": steps,

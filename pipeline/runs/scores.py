@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -22,6 +22,10 @@ class Conditions:
     source: Literal["evaluation", "training"]  # frozen weights, or weights that were learning
     opponent: str | None = None
     teammates: str | None = None
+
+    def in_training(self) -> Self:
+        """The same task and metric, by the episodes of training, which always samples."""
+        return replace(self, source="training", acting="sampled")
 
 
 @dataclass(frozen=True)

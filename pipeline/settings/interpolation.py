@@ -12,6 +12,7 @@ from pipeline.settings.defaults import conf_file
 from pipeline.settings.documents import MOST_BYTES
 from pipeline.settings.nested import Block, Place, value_at
 from pipeline.system import secrets
+from pipeline.system.texts import map_texts
 
 _MOST_INTERPOLATIONS = 5_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{ *(?:oc\.select: *)?(\.*)([^${}:, ]+) *[,}]")
@@ -78,11 +79,7 @@ def _is_for_the_users_code(place: Place, named_as_a_secret: bool) -> bool:
 
 def escaped(value: Any) -> Any:
     """A copy in which text that has `${` in it stays text."""
-    if isinstance(value, dict):
-        return {key: escaped(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [escaped(inner) for inner in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return map_texts(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), value)
 
 
 class _Expansion:

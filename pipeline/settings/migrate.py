@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from pipeline.settings.nested import Block, Place, value_at
+from pipeline.system.texts import map_texts
 
 #: The format of stored settings and of checkpoints. Every later release must open it.
 FORMAT = 3
@@ -117,7 +118,7 @@ _KNOWN_BY = {
 
 def migrate(stored: Block) -> Block:
     """The settings of a run or a sweep. Present ones come back as they are."""
-    values: Block = _renamed(stored)
+    values: Block = map_texts(lambda text: RENAMED.get(text, text), stored)
     if "sweep" in values:
         return values | {"sweep": _sweep(values["sweep"])}
     for kind, _, block in _blocks(values):
@@ -160,15 +161,6 @@ def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
     for kind, place in (("difficulty", ("curriculum", "auto")), ("evaluation", ("evaluation",))):
         if isinstance(block := value_at(values, place), dict):
             yield kind, place, block
-
-
-def _renamed(value: Any) -> Any:
-    """A copy."""
-    if isinstance(value, dict):
-        return {key: _renamed(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_renamed(inner) for inner in value]
-    return RENAMED.get(value, value) if isinstance(value, str) else value
 
 
 def _sweep(record: Block) -> Block:

@@ -104,7 +104,7 @@ def _from_training(
         )
     if len({each.get("phase") for each in alike.values()}) > 1:
         log.warning("Those scores come from several lessons, so early policies look too good.")
-    conditions = replace(conditions_of(settings, task), source="training", acting="sampled")
+    conditions = conditions_of(settings, task).in_training()
     return {
         steps: Score(value, None, each.get("training_episodes", 0), steps, task.name, conditions)
         for steps, each in alike.items()

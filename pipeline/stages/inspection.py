@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from pipeline.runs import journal
 from pipeline.runs.scores import Score
 from pipeline.stages.sources import Sources
 from pipeline.system import shell
+from pipeline.tracking.lookup import is_run_id
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 16
@@ -29,7 +29,7 @@ def inspect_model(source: str, sources: Sources) -> None:
     if not source.endswith(".onnx"):
         raise PipelineError("run: stage=inspect reads an .onnx file. For runs, use stage=runs.")
     about = stamp_of(Path(source).expanduser())
-    if not re.fullmatch(r"[0-9a-f]{32}", about.get("run", "")):
+    if not is_run_id(about.get("run", "")):
         raise PipelineError(
             f"{source} does not say which run it is from. Another trainer or an earlier release "
             "exported it."

@@ -22,7 +22,7 @@ from pipeline.runs.folder import is_run
 from pipeline.runs.sources import checkpoint_files, policy_in, read_run, split_source
 from pipeline.settings.names import locate_maker
 from pipeline.system import shell
-from pipeline.tracking.lookup import find_nearby, find_run
+from pipeline.tracking.lookup import find_nearby, find_run, is_run_id
 from pipeline.tracking.registry import fetch_model, is_address
 from pipeline.training.settings import RunSettings
 
@@ -162,6 +162,6 @@ class Sources:
 
 def _an_id(text: str) -> str:
     """A file's own words must not be taken for a path."""
-    if not re.fullmatch(r"[0-9a-f]{32}", text):
+    if not is_run_id(text):
         raise PipelineError(f"The model names its run as {text!r:.80}, which is no run's id.")
     return text

@@ -82,7 +82,7 @@ def train(
                 rollout = _fresh(settings, folder, lessons or {}, game)
         settings = rollout.trainer.settings
         identity = replace(identity, step=rollout.trainer.steps, lessons=dict(lessons or {}))
-        tracking = settings.tracking.model_copy(update={"mode": "offline"} if offline else {})
+        tracking = settings.tracking.offline_if(offline)
 
         with (
             interrupts.deferred(),  # So that nothing cuts short the saving and the final status.

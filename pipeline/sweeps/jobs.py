@@ -193,8 +193,9 @@ def _train(job: Job, sweep: Path) -> None:
         try:
             train(settings, identity, folder, callbacks, lessons=lessons, offline=job.offline)
         except Exception as error:
-            if not (isinstance(error, StoppedError) or checkpoints.listed(folder)):
-                _record_failed_start(job, run, sweep, identity, error, starts)
+            has_a_run = checkpoints.listed(folder) or _starts(folder) > starts
+            if not (has_a_run or isinstance(error, StoppedError)):
+                _record_failed_start(folder, settings, identity, error, job.offline)
             raise
     if len(job.runs) > 1 and not job.pruned_at(sweep):
         summary = {"status": "FINISHED", "eval_return": job.score(sweep)}
@@ -202,13 +203,10 @@ def _train(job: Job, sweep: Path) -> None:
 
 
 def _record_failed_start(
-    job: Job, run: PlannedRun, sweep: Path, identity: Identity, error: Exception, starts: int
+    folder: Path, settings: RunSettings, identity: Identity, error: Exception, offline: bool
 ) -> None:
     """A single run that cannot start leaves nothing. A job leaves a run, which shows the cause."""
-    folder, settings = sweep / run.folder, RunSettings.parse(run.present_settings(sweep))
-    if _starts(folder) > starts:
-        return
-    tracking = settings.tracking.model_copy(update={"mode": "offline"} if job.offline else {})
+    tracking = settings.tracking.offline_if(offline)
     with (
         contextlib.suppress(Exception),
         tracked_run(folder, identity, settings.plain(), settings.output_dir, tracking) as failed,

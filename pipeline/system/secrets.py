@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from pipeline.errors import PipelineError
+from pipeline.system.texts import map_texts
 
 _NAMES = re.compile(
     r"(^|_)(TOKEN|SECRET|PASS(WORD|WD)?|(API)?KEY|CREDENTIALS?)($|_)", re.IGNORECASE
@@ -41,11 +42,7 @@ def check_of(value: str) -> str:
 
 def revealed(value: Any) -> Any:
     """A copy of plain settings, with the value of each secret in place of its reference."""
-    if isinstance(value, dict):
-        return {key: revealed(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [revealed(inner) for inner in value]
-    return _REFERENCE.sub(_value_of, value) if isinstance(value, str) else value
+    return map_texts(lambda text: _REFERENCE.sub(_value_of, text), value)
 
 
 def hidden(text: str) -> str:

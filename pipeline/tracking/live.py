@@ -5,7 +5,7 @@ import logging
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pipeline.runs.folder import CURSOR, read_cursor, update_summary
 from pipeline.runs.run import Identity, Run, open_run
@@ -22,6 +22,9 @@ class TrackingSettings(Settings):
 
     mode: Literal["live", "offline"]
     patience: Positive
+
+    def offline_if(self, offline: bool) -> Self:
+        return self.model_copy(update={"mode": "offline"}) if offline else self
 
 
 def tracked_run(

@@ -27,13 +27,17 @@ from pipeline.tracking.store import DELIVERED, STORE, UID, connect, store_file, 
 log = logging.getLogger(__name__)
 
 
+def is_run_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{32}", text))
+
+
 def find_run(run: str, output_dir: Path) -> Path:
     """A run that is only in MLflow is downloaded into a new folder."""
     output_dir = output_dir.expanduser().absolute()
     for folder in (Path(run).expanduser(), output_dir / run):
         if is_run(folder):
             return folder.absolute()
-    if not re.fullmatch(r"[0-9a-f]{32}", run):
+    if not is_run_id(run):
         raise PipelineError(
             f"'{run}' is neither a run's folder (one with {CONFIG} in it) nor an MLflow run id."
         )

@@ -22,6 +22,8 @@ from pipeline.tracking.relocation import bypass_proxy
 from pipeline.tracking.store import LONGEST_VALUE, UID, store_file
 
 _LOGGED_AT, _CONTENTS = "pipeline.logged_at", "pipeline.contents"
+#: How a service answers that has none, as Azure ML's.
+_NO_LOGGED_MODELS = (404, 501)
 
 
 def log_model(client: MlflowClient, run_id: str, folder: Path, event: Event) -> None:
@@ -33,9 +35,9 @@ def log_model(client: MlflowClient, run_id: str, folder: Path, event: Event) -> 
     try:
         found = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run_id}'")
     except MlflowException as error:
-        if error.get_http_status_code() not in (404, 501):
+        if error.get_http_status_code() not in _NO_LOGGED_MODELS:
             raise
-        return  # A service with no logged models, as Azure ML's. The run's artifacts have the file.
+        return  # The run's artifacts have the file.
     namesakes = [model for model in found if model.name == name]
     logged = next((model for model in namesakes if model.tags.items() & tags.items()), None)
     if logged is None:
@@ -75,7 +77,7 @@ def link_evaluation(client: MlflowClient, run_id: str, event: Event) -> None:
             prefix = f"{event['step']}-"
             ids += [m.model_id for m in found if m.tags.get(_CONTENTS, "").startswith(prefix)]
     except MlflowException as error:
-        if error.get_http_status_code() not in (404, 501):
+        if error.get_http_status_code() not in _NO_LOGGED_MODELS:
             raise
     task, when = event["task"], (event["time"], event["step"])
     for model_id in dict.fromkeys(ids):

@@ -7,11 +7,11 @@ MLflow 3.18 and 3.19, and a browser test checks them. A UI that does not know on
 import colorsys
 import json
 import time
-import zlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from pipeline.data.metrics import SCORE
+from pipeline.runs.code import digest
 from pipeline.runs.journal import safe_key
 from pipeline.runs.tasks import plain_name
 from pipeline.settings.nested import within
@@ -162,7 +162,7 @@ def name_and_color(
     """For a new run. Seeds of one setting share a colour, and a repeated run is numbered."""
     if "max_steps" not in params:  # A sweep's parent, an evaluation or a tournament has no curve.
         return name, {COLOR: "#999999"}
-    settings = _digest(str(sorted(p for p in params.items() if not within(p[0], _SAME_SETTINGS))))
+    settings = digest(sorted(p for p in params.items() if not within(p[0], _SAME_SETTINGS)))
     alike = client.search_runs([experiment_id], f"tags.`{_SETTINGS}` = '{settings}'")
     if not (color := alike[0].data.tags.get(COLOR) if alike else None):
         used = int(client.get_experiment(experiment_id).tags.get(_COLORS_USED, 0))
@@ -178,7 +178,3 @@ def _color(number: int) -> str:
     rgb = colorsys.hsv_to_rgb(0.382 * number % 1, 0.85, 0.5 + 0.2 * (number % 3))
     generated = bytes(round(255 * part) for part in rgb).hex()
     return f"#{_PALETTE[number] if number < len(_PALETTE) else generated}"
-
-
-def _digest(text: str) -> str:
-    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
