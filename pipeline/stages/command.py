@@ -85,6 +85,8 @@ class StageSettings(Settings):
             is_set = self.plain()[key] != conf_file("config")[key]
             if is_set and self.stage not in stages:
                 raise invalid(key, f"only these stages read this: {', '.join(stages)}.")
+        if self.repeat and self.lesson:
+            raise invalid("lesson", "a repeat goes to its run's own lessons. Use fork=RUN@STEP.")
         if self.stage in _NEEDING_A_RUN and not self.run:
             raise invalid(
                 "run", f"stage={self.stage} needs run=RUN: a run's folder or its MLflow id."

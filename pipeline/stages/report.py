@@ -13,6 +13,7 @@ from pipeline.report.grouping import label_runs
 from pipeline.report.labels import is_chosen, require_a_match
 from pipeline.report.writing import PAGE, ReportPages, ReportSettings
 from pipeline.runs.folder import (
+    is_run,
     read_cursor,
     read_summary,
     run_folders,
@@ -25,7 +26,7 @@ from pipeline.stages.sync import sync
 from pipeline.system import shell
 from pipeline.system.files import read_json, safe_name
 from pipeline.tracking.history import FAILED, PRUNED, SEARCH, RunHistory, read_runs, run_page
-from pipeline.training.settings import RunSettings
+from pipeline.training.settings import EvaluationSettings, RunSettings
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +64,12 @@ def _write_for_sweep(
     sweep: Path, settings: RunSettings, options: ReportSettings, port: int | None
 ) -> tuple[ReportPages, list[Path]]:
     record, search = saved_config(sweep).get("sweep"), read_json(sweep / SEARCH, absent={})
-    if options.metric == SCORE:  # Its jobs may be scored by one of the game's statistics.
-        options = options.model_copy(update={"metric": safe_key(settings.evaluation.curve)})
     if record is None:
         raise PipelineError(f"{sweep} is one run. Name a sweep, or leave run out for all runs.")
+    job = next(filter(is_run, run_folders(sweep)), None)
+    if job and options.metric == SCORE:  # Its jobs may be scored by one of the game's statistics.
+        curve = EvaluationSettings.parse(saved_config(job)["evaluation"]).curve
+        options = options.model_copy(update={"metric": safe_key(curve)})
     sync([sweep, *run_folders(sweep)], settings.output_dir, quietly=True)
     ids = {folder: read_cursor(folder).get("run_id") for folder in run_folders(sweep)}
     sent = list(filter(None, ids.values()))

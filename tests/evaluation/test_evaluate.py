@@ -187,3 +187,20 @@ def test_an_exported_file_is_played_as_its_run_was():
     assert pipeline.evaluate(first, teammates=str(first), episodes=2).episodes >= 2
     with pytest.raises(PipelineError, match="plays only 'Baton_0'"):
         pipeline.evaluate(shutil.copy(first, "."), episodes=2)
+
+
+def test_a_repeat_refuses_a_lesson_that_it_would_not_go_to(runs):
+    with pytest.raises(PipelineError, match="a repeat goes to its run's own lessons"):
+        stage(f"repeat={runs[0]} lesson.l=1")
+
+
+@pytest.mark.slow
+def test_a_later_report_on_a_sweep_goes_by_its_jobs_metric():
+    line = f"{QUIET} {toy('Bribed')} {QUICK} -m env.kwargs.bribe=30 max_steps=16"
+    main.run([*line.split(), "evaluation.metric=Game/Right"])
+    (sweep,) = Path("outputs").glob("*_sweep")
+    stage(f"stage=report run={sweep}")
+    with (sweep / "report" / "runs.csv").open(encoding="utf-8-sig") as file:
+        (row,) = csv.DictReader(file)
+    summary = read_json(sweep / "0" / "summary.json")
+    assert float(row["score"]) == summary["score"] < summary["eval_return"]
