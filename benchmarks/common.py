@@ -15,10 +15,12 @@ from typing import Any
 
 import psutil
 
+from pipeline.nets.players import RandomPlayer
 from pipeline.settings.groups import Groups
 from pipeline.settings.overrides import Override
 from pipeline.stages.command import Command
 from pipeline.stages.sources import Sources
+from pipeline.stages.trained import eval_envs_of
 from pipeline.training.settings import RunSettings
 from pipeline.training.trainer import Trainer
 
@@ -53,6 +55,12 @@ def settings_of(line: str) -> RunSettings:
 
 def trainer_of(settings: RunSettings) -> Trainer:
     return Trainer(settings, Sources.of(settings))
+
+
+def random_score(line: str, episodes: int = 100) -> float:
+    eval_envs = eval_envs_of(settings_of(line))
+    scores = eval_envs.play(lambda _, spec: RandomPlayer(spec, 0), 0, episodes).scores
+    return statistics.fmean(statistics.fmean(each.score) for each in scores.values())
 
 
 def resident_mb(process: psutil.Process) -> float:

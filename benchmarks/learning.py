@@ -14,10 +14,16 @@ import gymnasium
 import numpy as np
 import onnxruntime
 
-from common import OFFLINE, PLAYER, measured, pipeline_command, scratch, settings_of, trained
-from pipeline.nets.players import RandomPlayer
+from common import (
+    OFFLINE,
+    PLAYER,
+    measured,
+    pipeline_command,
+    random_score,
+    scratch,
+    trained,
+)
 from pipeline.runs.journal import curves
-from pipeline.stages.trained import eval_envs_of
 
 GYM = f"{OFFLINE} evaluation.interval=0 env=gym env.id="
 TWO_STEP = (
@@ -54,12 +60,6 @@ def from_onnx(name: str, seed: int, folder: Path) -> Figures:
                 total, over = total + reward, terminated or truncated
         figures[output] = total / 100
     return figures
-
-
-def random_score(line: str) -> float:
-    eval_envs = eval_envs_of(settings_of(line))
-    scores = eval_envs.play(lambda _, spec: RandomPlayer(spec, 0), 0, 100).scores
-    return float(np.mean([np.mean(each.score) for each in scores.values()]))
 
 
 def against_random(line: str, seed: int, folder: Path) -> Figures:

@@ -122,7 +122,16 @@ hyperparameters:
 matching:
   ppo: &plain {max_grad_norm: null, normalize_values: false, optimistic_critic: false}
   poca: *plain
-  sac: {max_grad_norm: null, n_step: 1, policy_delay: 1, target_entropy: -1.0, scale_rewards: false}
+  sac:
+    max_grad_norm: null
+    n_step: 1
+    policy_delay: 1
+    policy_q: first
+    target_entropy: -1.0
+    scale_rewards: false
+    noise_hold: 1
+    critic_batch_norm: false
+    critic_layers: null
 
 network_settings:
   hidden_units: 128

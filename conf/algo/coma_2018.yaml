@@ -16,3 +16,4 @@ lambd: 0.8 # the lambda of TD(lambda)
 target_update_interval: 20 # the critic's gradient steps between two copies to its target network
 beta: 0.005 # the weight of the entropy bonus
 beta_schedule: linear # constant, or linear to lower beta to 1e-5
+scale_rewards: true # learn values on a scale that follows the rewards, so that any units will do

@@ -19,3 +19,4 @@ n_step: 1 # rewards summed before bootstrapping
 exploration_initial: 1.0 # the first epsilon: the chance of a random choice
 exploration_final: 0.05 # the last epsilon
 exploration_fraction: 0.2 # the share of the budget over which epsilon falls
+scale_rewards: true # learn values on a scale that follows the rewards, so that any units will do

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.algos.base import (
-    Learner,
     LearnerContext,
     MinibatchMetrics,
     check_fits_in_memory,
     target_network,
 )
+from pipeline.algos.on_policy import OnPolicy
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
-from pipeline.algos.reinforcement import in_chunks
-from pipeline.algos.settings import Schedule, TeamSettings, scheduled
+from pipeline.algos.reinforcement import build_signals, in_chunks
+from pipeline.algos.settings import BaselineSettings, Schedule, scheduled
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import GroupCredit
 from pipeline.data.returns import lambda_returns
@@ -34,10 +34,13 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor, best_allowed
 from pipeline.nets.policy import Policy
 from pipeline.nets.settings import NetworkSettings
-from pipeline.settings.base import Count, NonNegative, Share, Steerable
+from pipeline.nets.value_scale import ValueScale
+from pipeline.rewards.signal import RewardSignal
+from pipeline.settings.base import Count, Fixed, NonNegative, Share, Steerable
 
 
-class COMASettings(TeamSettings):
+class COMASettings(BaselineSettings):
+    scale_rewards: Fixed[bool]
     num_epoch: Count
     lambd: Share
     target_update_interval: Count
@@ -88,7 +91,7 @@ class JointQCritic(CounterfactualCritic):
         return q[tensor(np.argsort(order), q.device)]
 
 
-class COMA(Learner):
+class COMA(OnPolicy):
     """COMA (Foerster et al. 2018): its counterfactual baseline sums over the agent's choices.
 
     The critic learns TD(lambda) targets from a target network, and then the policy takes one
@@ -96,7 +99,8 @@ class COMA(Learner):
     agent's LSTM state if there is one. An entropy bonus takes the place of the bounded softmax.
     """
 
-    saved = (*Learner.saved, "critic", "target", "actor_adam", "critic_adam", "collected")
+    saved = (*OnPolicy.saved, "critic", "target", "scale", "actor_adam", "critic_adam")
+    settings: COMASettings
 
     def __init__(
         self,
@@ -104,13 +108,14 @@ class COMA(Learner):
         context: LearnerContext,
         policy: Policy,
         table: Table,
+        signals: dict[str, RewardSignal],
         critic: JointQCritic,
     ) -> None:
-        super().__init__(settings, context, policy, table)
-        self.settings, self.critic, self.target = settings, critic, target_network(critic)
+        super().__init__(settings, context, policy, table, signals)
+        self.critic, self.target = critic, target_network(critic)
         self.actor_adam = Adam(policy.parameters(), settings.max_grad_norm)
         self.critic_adam = Adam(critic.parameters(), settings.max_grad_norm)
-        self.collected = 0  # transitions since the last update
+        self.scale = ValueScale(1, frozen=not settings.scale_rewards).to(self.device)
 
     @classmethod
     def build(cls, settings: COMASettings, context: LearnerContext) -> Self:
@@ -119,7 +124,8 @@ class COMA(Learner):
         policy, critic = context.new_policy(network, "clip"), JointQCritic(spec, network)
         check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
         table = Table(spec, None, memory=network.memory_size)
-        return cls(settings, context, policy, table, critic.to(context.device))
+        signals = build_signals(settings, context)
+        return cls(settings, context, policy, table, signals, critic.to(context.device))
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic, "target": self.target}
@@ -127,19 +133,11 @@ class COMA(Learner):
     def recording_actor(self, actor: Actor) -> RecordingActor:
         return GroupRecordingActor(actor, self.table)
 
-    @property
-    def rollout_size(self) -> int:
-        return self.settings.buffer_size
+    def optimizers(self) -> dict[str, Adam]:
+        return {"the critic": self.critic_adam, "the policy": self.actor_adam}
 
-    def receive(self, rows: slice) -> int:
-        completed = super().receive(rows)
-        self.collected += completed
-        return completed
-
-    def learn(self) -> dict[str, float]:
-        if self.collected < self.settings.buffer_size:
-            return {}
-        table, rows, metrics = self.table, self.table.transitions(), MinibatchMetrics()
+    def update(self, rows: Array, metrics: MinibatchMetrics) -> None:
+        table = self.table
         batch, credit = Batch.of(table, slice(None), self.device), GroupCredit(table)
         discrete, memory = self.complete_decisions(batch)
         actions = self.critic.actions(batch.continuous, discrete)
@@ -153,18 +151,9 @@ class COMA(Learner):
             self.critic_adam.minimise(loss, self.learning_rate)
             if self.critic_adam.steps % self.settings.target_update_interval == 0:
                 self.target.load_state_dict(self.critic.state_dict())
-            metrics.add(
-                {"Losses/Q Loss": loss.detach(), "Policy/Extrinsic Value": q.detach().mean()}
-            )
+            value = self.scale.in_game_units(q.detach()).mean()
+            metrics.add({"Losses/Q Loss": loss.detach(), "Policy/Extrinsic Value": value})
         self.update_policy(batch, self.critic.all_q_values(seen), memory, metrics)
-        self.critic_adam.check("the critic")
-        self.actor_adam.check("the policy")
-
-        for inputs in (self.policy.inputs, self.critic.inputs):
-            inputs.update(table.obs, rows)
-        table.carry_over()
-        self.collected = 0
-        return metrics.read()
 
     @torch.no_grad()
     def complete_decisions(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -190,13 +179,15 @@ class COMA(Learner):
         return tensor(discrete, device), memory
 
     def td_targets(self, seen: CriticInputs, discrete: Tensor) -> Tensor:
-        """[R] the group's TD(lambda) returns, from the target network's Q of the joint action."""
+        """[R] the group's standard TD(lambda) returns, from the target's Q of the joint action."""
         table, settings, credit = self.table, self.settings, seen.credit
         # A row that ends while its group lives on is no member, and another's action stands in.
         own = tensor(credit.members[credit.moment, credit.position], self.device)
         value = self.target.all_q_values(seen).gather(1, discrete[own])[:, 0].cpu().numpy()
-        reward = credit.pooled(table["reward"][table["next"]], table["group_reward"][table["next"]])
-        reward *= settings.reward_signals["extrinsic"].strength
+        earned = tensor(credit.pooled(*self.rollout_rewards()), self.device)
+        discount, rows = self.discounts(credit), tensor(table.transitions(), self.device)
+        self.scale.observe(earned[rows], discount[rows])
+        reward = self.scale.standard_reward(earned, discount)[:, 0].cpu().numpy()
         returns = lambda_returns(
             table, credit, reward, value, gamma=settings.gamma, lambd=settings.lambd
         )
@@ -231,4 +222,4 @@ class COMA(Learner):
         beta = scheduled(settings.beta_schedule, settings.beta, 1e-5, self.progress)
         self.actor_adam.minimise(loss - beta * entropy, self.learning_rate)
         metrics.add({"Losses/Policy Loss": loss.detach(), "Policy/Entropy": entropy.detach()})
-        metrics.add({"Policy/Learning Rate": self.learning_rate, "Policy/Beta": beta})
+        metrics.add({"Policy/Beta": beta})

@@ -7,9 +7,11 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from pipeline.algos import soft
 from pipeline.algos.base import LearnerContext, target_network
+from pipeline.algos.recording import GroupRecordingActor, RecordingActor
+from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
@@ -18,21 +20,20 @@ from pipeline.data.step import ACTIVE
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch, read, select_rows, tensor
 from pipeline.nets.critics import attend
-from pipeline.nets.distributions import Distribution, tanh_log_jacobian
 from pipeline.nets.encoders import Encoder
-from pipeline.nets.layers import HEADS, MLP, TwinMLP, layer_norm, linear
+from pipeline.nets.layers import HEADS, MLP, layer_norm, linear
+from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import preprocessor_for
+from pipeline.nets.q_critics import joined
 from pipeline.nets.settings import NetworkSettings
 from pipeline.nets.teams import TeamPolicy
-from pipeline.rewards.signal import Metrics
-from pipeline.settings.base import Initial, Positive, Share
+from pipeline.nets.twins import TwinShape
+from pipeline.rewards.signal import Metrics, RewardSignal
 
 
-class MASACSettings(TeamReplaySettings):
-    tau: Share
-    init_entcoef: Initial[Positive]
-    entropy_share: Share
+class MASACSettings(TeamReplaySettings, soft.SoftSettings):
+    pass
 
 
 class TeamQCritics(nn.Module):
@@ -42,8 +43,11 @@ class TeamQCritics(nn.Module):
     MAAC (Iqbal and Sha 2019). Its continuous action is an input, and each choice has an output.
     """
 
-    def __init__(self, spec: BehaviorSpec, network: NetworkSettings) -> None:
+    def __init__(
+        self, spec: BehaviorSpec, network: NetworkSettings, streams: int, twins: TwinShape
+    ) -> None:
         super().__init__()
+        self.streams = streams
         actions, width = spec.actions, HEADS * math.ceil(network.hidden_units / HEADS)
         self.inputs = preprocessor_for(spec, network.normalize)
         self.encoder = Encoder(spec.sensors, network)
@@ -52,7 +56,7 @@ class TeamQCritics(nn.Module):
         self.obs_action_embed = MLP(seen + actions.continuous + actions.choices, width, 1)
         self.query = linear(width, width)
         inputs, outputs = 2 * width + 1 + actions.continuous, max(actions.choices, 1)
-        self.twins = TwinMLP(inputs, network.hidden_units, network.num_layers, outputs)
+        self.twins = twins.build(inputs, outputs * streams)
 
     def state(
         self, obs: Sequence[Tensor], memory: Tensor, actions: Tensor, present: Tensor
@@ -66,20 +70,37 @@ class TeamQCritics(nn.Module):
         size = present.sum(0).log().repeat(len(present))[:, None]
         return torch.cat([layer_norm(torch.cat([own, mixed], 1), 2 * own.shape[1]), size], 1)
 
-    def forward(self, state: Tensor, continuous: Tensor) -> Tensor:
-        """[2, N, choices or 1], for continuous actions [N, continuous] in -1..1."""
-        q: Tensor = self.twins(torch.cat([state, continuous], 1))
-        return q
+    def forward(self, state: Tensor, action: Tensor | None, beside: Tensor | None = None) -> Tensor:
+        """[2, N, choices or 1, streams], as `QCritics` gives them."""
+        q = self.twins(joined(state, action), beside=beside)
+        return torch.unflatten(q, 2, (-1, self.streams))
 
 
-class Sample(NamedTuple):
-    """What the present policy would do at N rows."""
+class Moments(NamedTuple):
+    """The K places in each of M moments, and the D members among them that decide."""
 
-    continuous: Tensor  # [N, continuous] a reparameterised sample, in -1..1
-    probs: Tensor  # [N, choices]
-    action: Tensor  # [N, continuous + choices] one whole action, with no gradient
-    entropy: Tensor  # [N, 2] of the continuous part, and of the branches
-    target: Tensor  # [N, 2] what those should be
+    members: Tensor  # [K * M] each place's row among the batch's. Padding lands on any.
+    present: Tensor  # [K, M] 1 for a member, and 0 for padding
+    places: Tensor  # [D] the deciders', among the K * M
+    rows: Tensor  # [D] their rows among the batch's
+    moment: Tensor  # [D] from 0 to M
+    weight: Tensor  # [D] each one's share of its moment
+
+    @classmethod
+    def of(cls, members: Array, deciding: Array, rows: Array, device: torch.device) -> Self:
+        """`members` and `deciding` are [M, K], and `rows` are the batch's rows of the table."""
+        index, present = rows.searchsorted(members.T.ravel()), members.T != NONE
+        decides = deciding.T & present
+        places = np.flatnonzero(decides)
+        moment = places % len(members)
+        weight = (1 / decides.sum(0)[moment]).astype(np.float32)
+        fields = (index, present.astype(np.float32), places, index[places], moment, weight)
+        return cls(*(tensor(each, device) for each in fields))
+
+    def mean(self, values: Tensor) -> Tensor:
+        """[D, features] to the mean [M, features] of each moment's deciders."""
+        total = values.new_zeros(self.present.shape[1], values.shape[1])
+        return total.index_add(0, self.moment, self.weight[:, None] * values)
 
 
 class MASAC(TeamLearner):
@@ -98,94 +119,98 @@ class MASAC(TeamLearner):
         context: LearnerContext,
         policy: Policy,
         table: TeamReplay,
+        signals: dict[str, RewardSignal],
         critics: TeamQCritics,
     ) -> None:
-        super().__init__(settings, context, policy, table)
+        super().__init__(settings, context, policy, table, signals)
         self.critics, self.targets = critics, target_network(critics)
+        self._target_weights: list[Tensor] = list(self.targets.parameters())
+        # There is one temperature for the continuous part, and one for all the branches.
         start = torch.full((2,), math.log(settings.init_entcoef), device=self.device)
         self.temperature = nn.ParameterDict({"log_alpha": nn.Parameter(start)})
         actor = [*policy.parameters(), *self.temperature.parameters()]
         self.actor_adam = Adam(actor, settings.max_grad_norm)
         self.critic_adam = Adam(critics.parameters(), settings.max_grad_norm)
-        self.branches = max(len(context.spec.actions.branches), 1)
+        actions = context.spec.actions
+        self.branches = max(len(actions.branches), 1)
+        self.shares = soft.entropy_shares(actions).to(self.device)
+        # [parts] which temperature each part of the action has.
+        self._temperature_of = torch.ones_like(self.shares, dtype=torch.int64)
+        self._temperature_of[0] = 0 if actions.continuous else 1
 
     @classmethod
     def build(cls, settings: MASACSettings, context: LearnerContext) -> Self:
         spec, network = context.spec, settings.network
-        policy, critics = context.new_policy(network, "tanh"), TeamQCritics(spec, network)
+        policy, signals = context.new_policy(network, "tanh"), build_signals(settings, context)
+        critics = TeamQCritics(spec, network, len(signals), settings.twins)
         replay = TeamReplay(spec, settings.buffer_size, memory=network.memory_size)
-        return cls(settings, context, policy, replay, critics.to(context.device))
+        return cls(settings, context, policy, replay, signals, critics.to(context.device))
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critics": self.critics, "targets": self.targets}
 
-    def check(self) -> None:
-        self.critic_adam.check("the critics")
-        self.actor_adam.check("the policy")
+    def optimizers(self) -> dict[str, Adam]:
+        return {"the critics": self.critic_adam, "the policy": self.actor_adam}
+
+    def recording_actor(self, actor: Actor) -> RecordingActor:
+        return GroupRecordingActor(actor, self.table, self.settings.noise_hold)
 
     def update(self, batch: TeamTransitions) -> Metrics:
-        """One gradient step of the critics, then of the policy and the temperatures."""
-        device, rows, spec = self.device, self.rows_of(batch), self.table.spec.actions
-        data, memory = Batch.of(self.table, rows, device), self.memory_at(rows)
-        sample = self.sample_policy(data, rows)
-        taken = self.policy.actions(data.continuous, data.discrete)
-        log_alpha = self.temperature["log_alpha"]
+        """One gradient step of the critics, and perhaps of the policy and the temperatures."""
+        settings, spec, rows = self.settings, self.table.spec.actions, self.rows_of(batch)
+        data, memory = Batch.of(self.table, rows, self.device), self.memory_at(rows)
+        now = Moments.of(batch.members, batch.first_deciding, rows, self.device)
+        later = Moments.of(batch.next_members, batch.deciding, rows, self.device)
+        policy_is_due = self.critic_adam.steps % settings.policy_delay == 0
+        with torch.set_grad_enabled(policy_is_due):
+            sample = self.sample_policy(data, rows)
+        taken, fresh = (
+            self.policy.actions(data.continuous, data.discrete),
+            self.whole_action(sample),
+        )
+        log_alpha = self.temperature["log_alpha"][self._temperature_of]
         alpha = log_alpha.detach().exp()
+        bonus = sample.entropy @ (alpha * self.shares)
 
-        def moment(members: Array, deciding: Array) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-            """Its members' places among `rows`, who is present, and each decider's weight."""
-            index = tensor(rows.searchsorted(members.T.ravel()), device)  # Padding lands anywhere.
-            present = tensor(members.T != NONE, device).float()
-            decides = tensor((deciding & (members != NONE)).T, device).float()
-            weight = (decides / decides.sum(0).clamp(min=1)).flatten()
-            fresh = torch.where(weight[:, None] > 0, sample.action[index], taken[index])
-            return index, present, weight, fresh
+        def state(critics: TeamQCritics, moments: Moments, decisions: Tensor) -> Tensor:
+            """[D, features] if the deciders do as `decisions` says, and the rest keep on."""
+            index, places = moments.members, moments.places
+            actions = taken[index].index_copy(0, places, decisions[moments.rows])
+            obs = select_rows(data.obs, index)
+            return critics.state(obs, memory[index], actions, moments.present)[places]
 
-        def soft_value(q: Tensor, index: Tensor) -> Tensor:
-            """[2, K * M] with the expectation over the member's own choices."""
-            expected = (
-                (q * sample.probs[index]).sum(2) / self.branches if spec.branches else q[..., 0]
-            )
-            return torch.add(expected, sample.entropy[index] @ alpha)
-
+        state_now = state(self.critics, now, taken)
+        action, one_hot = taken[now.rows].split([spec.continuous, spec.choices], 1)
         with torch.no_grad():
-            index, present, weight, fresh = moment(batch.next_members, batch.deciding)
-            state = self.targets.state(select_rows(data.obs, index), memory[index], fresh, present)
-            value = soft_value(self.targets(state, sample.continuous[index]), index).amin(0)
-            value = (value * weight).view_as(present).sum(0)
-            strength = self.settings.reward_signals["extrinsic"].strength
-            target = (
-                strength * tensor(batch.reward, device) + tensor(batch.discount, device) * value
-            )
-
-        index, present, weight, fresh = moment(batch.members, batch.first_deciding)
-        obs, weight = select_rows(data.obs, index), weight / len(target)
-        state = self.critics.state(obs, memory[index], taken[index], present)
-        continuous, one_hot = taken[index].split([spec.continuous, spec.choices], 1)
-        q = self.critics(state, continuous)
-        q = (q * one_hot).sum(2) / self.branches if spec.branches else q[..., 0]
-        errors = 0.5 * (q - target.repeat(len(present))).square() @ weight
+            state_later, ahead = state(self.targets, later, fresh), sample.at(later.rows)
+            q = self.targets(state_later, ahead.action, beside=joined(state_now, action))
+            value = later.mean(soft.soft_value(q, ahead, bonus[later.rows], self.branches))
+            reward, discount = self.team_reward(batch)
+            target = reward + discount * value
+        q = self.critics(state_now, action, beside=joined(state_later, ahead.action))
+        q = soft.q_of_taken(q, one_hot[:, :, None] if spec.branches else None, self.branches)
+        weight = now.weight / len(target)
+        errors = 0.5 * (q - target[now.moment]).square().mean(2) @ weight
         self.critic_adam.minimise(errors.sum(), self.learning_rate)
+        self.critics.twins.project()
+        metrics = self.by_stream("Value", self.scale.in_game_units(value.mean(0)))
+        metrics |= {"Losses/Q1 Loss": errors[0].detach(), "Losses/Q2 Loss": errors[1].detach()}
 
-        with torch.no_grad():
-            state = self.critics.state(obs, memory[index], fresh, present)
-        loss = -soft_value(self.critics(state, sample.continuous[index]), index).mean(0) @ weight
-        surplus = weight @ (sample.entropy - sample.target).detach()[index]
-        self.actor_adam.minimise(loss + log_alpha @ surplus, self.learning_rate)
-        with torch.no_grad():  # Polyak averaging.
-            for old, new in zip(self.targets.parameters(), self.critics.parameters(), strict=True):
-                old.lerp_(new, self.settings.tau)
-
-        metrics: Metrics = {
-            "Losses/Q1 Loss": errors[0].detach(),
-            "Losses/Q2 Loss": errors[1].detach(),
-        }
-        metrics |= {"Losses/Policy Loss": loss.detach(), "Policy/Extrinsic Value": value.mean()}
-        metrics["Policy/Entropy"] = weight @ sample.entropy.detach()[index].sum(1)
-        for part, (name, size) in enumerate(
-            (("Continuous", spec.continuous), ("Discrete", spec.choices))
-        ):
-            metrics |= {f"Policy/{name} Entropy Coeff": alpha[part]} if size else {}
+        if policy_is_due:
+            with torch.no_grad():
+                state_now = state(self.critics, now, fresh)
+            own = sample.at(now.rows)
+            q = self.critics(state_now, own.action)
+            value = soft.soft_value(q, own, bonus[now.rows], self.branches, settings.policy_q)
+            loss, entropy = -weight @ value.mean(1), weight @ own.entropy.detach()
+            surplus = (entropy - weight @ self.target_entropy(data)[now.rows]) * self.shares
+            self.actor_adam.minimise(loss + log_alpha @ surplus, self.learning_rate)
+            metrics |= {
+                "Losses/Policy Loss": loss.detach(),
+                "Policy/Entropy": entropy @ self.shares,
+            }
+            metrics |= soft.temperature_metrics(spec, alpha)
+        soft.polyak_average(self._target_weights, self.critic_adam.parameters, settings.tau)
         return metrics
 
     def memory_at(self, rows: Array) -> Tensor:
@@ -194,26 +219,29 @@ class MASAC(TeamLearner):
         is_last = (self.table["status"][rows] != ACTIVE) & (previous != NONE)
         return read(self.table, ["memory"], np.where(is_last, previous, rows), self.device)[0]
 
-    def sample_policy(self, data: Batch, rows: Array) -> Sample:
-        policy, spec, count = self.policy, self.table.spec.actions, len(rows)
-        distribution = Distribution(spec, self.outputs(policy, data, rows), data.mask)
-        zeros, continuous = data.continuous.new_zeros(count), data.continuous
-        entropy, target, probs, chosen = [zeros, zeros], [zeros, zeros], [continuous[:, :0]], []
-        if spec.continuous:
-            own = torch.ones_like(continuous)  # A team's padding is no part of a member's action.
-            if isinstance(policy, TeamPolicy):
-                own = (policy.weights_of_parts(data.obs)[1] > 0).float()
-            raw, noise = distribution.sample()
-            continuous = policy.squashed(raw) * own
-            entropy[0] = ((tanh_log_jacobian(raw) - distribution.gaussian(noise)) * own).sum(1)
-            target[0] = -own.sum(1)
-        for log, span in zip(distribution.branches, spec.spans, strict=True):
-            probs.append(log.exp().T)
-            entropy[1] = entropy[1] - (log.exp() * log).sum(0) / self.branches
-            legal = zeros + len(log) if data.mask is None else data.mask[:, span].sum(1)
-            target[1] = target[1] + self.settings.entropy_share * legal.log() / self.branches
-            chosen.append(functional.gumbel_softmax(log.detach().T, hard=True))
-        action = torch.cat([continuous.detach(), *chosen], 1)
-        return Sample(
-            continuous, torch.cat(probs, 1), action, *map(torch.stack, (entropy, target), (1, 1))
-        )
+    def sample_policy(self, data: Batch, rows: Array) -> soft.PolicySample:
+        outputs = self.outputs(self.policy, data, rows)
+        return soft.sample_policy(self.policy, outputs, data.mask, self.own_values(data))
+
+    def own_values(self, data: Batch) -> Tensor:
+        """[N, continuous] 1 for a value of the member's own action, and 0 for a team's padding."""
+        if isinstance(self.policy, TeamPolicy):
+            return (self.policy.weights_of_parts(data.obs)[1] > 0).float()
+        return torch.ones_like(data.continuous)
+
+    def target_entropy(self, data: Batch) -> Tensor:
+        """[N, parts]"""
+        spec, own = self.table.spec.actions, self.own_values(data)
+        mask = own.new_ones(len(own), spec.choices) if data.mask is None else data.mask
+        return soft.entropy_targets(self.settings, spec, mask, own)
+
+    @torch.no_grad()
+    def whole_action(self, sample: soft.PolicySample) -> Tensor:
+        """[N, continuous + choices] one draw of each whole action, as groupmates would see it."""
+        parts = [] if sample.action is None else [sample.action]
+        if sample.probs is not None:
+            for probs in sample.probs[:, :, 0].split(list(self.table.spec.actions.branches), 1):
+                # The Gumbel-max trick, on probabilities.
+                choice = (probs / torch.empty_like(probs).exponential_()).argmax(1, keepdim=True)
+                parts.append(torch.zeros_like(probs).scatter_(1, choice, 1.0))
+        return torch.cat(parts, 1)

@@ -10,10 +10,11 @@ from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
 from pipeline.algos.base import LearnerContext, MinibatchMetrics, check_fits_in_memory
+from pipeline.algos.on_policy import OnPolicy
 from pipeline.algos.ppo_loss import PPOLoss, RolloutBatch
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
-from pipeline.algos.reinforcement import ReinforcementLearner, build_signals, in_chunks
-from pipeline.algos.settings import ReinforcementSettings, Schedule, scheduled
+from pipeline.algos.reinforcement import build_signals, in_chunks
+from pipeline.algos.settings import Schedule, TeamSettings, scheduled
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import Credit, GroupCredit
 from pipeline.data.returns import gae, lambda_returns
@@ -45,7 +46,7 @@ from pipeline.settings.nested import Block
 CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": CounterfactualCritic}
 
 
-class PPOSettings(ReinforcementSettings):
+class PPOSettings(TeamSettings):
     critic: Fixed[str]
     shared_critic: Fixed[bool]
     critic_kwargs: Fixed[Block | None]
@@ -63,13 +64,9 @@ class PPOSettings(ReinforcementSettings):
     optimistic_critic: Initial[bool]
 
     @property
-    def obstacle_to_teams(self) -> str | None:
-        keys = self.reward_signals.keys() - {"extrinsic", "curiosity", "rnd"}
-        if self.shared_critic:
-            keys.add("shared_critic")
-        if self.behavioral_cloning:
-            keys.add("behavioral_cloning")
-        return f"{min(keys)} works on one behaviour at a time" if keys else None
+    def single_behavior_keys(self) -> set[str]:
+        keys = super().single_behavior_keys
+        return keys | {"shared_critic"} if self.shared_critic else keys
 
     @property
     def critic_class(self) -> Any:
@@ -107,7 +104,7 @@ def _check_keywords(key: str, part: type, positional: int, keywords: Block | Non
         raise invalid(key, f"should fit the arguments of {part.__name__}: {error}.") from None
 
 
-class PPO(ReinforcementLearner):
+class PPO(OnPolicy):
     """Proximal policy optimisation (Schulman et al. 2017), with any `Critic`.
 
     With an `AgentCritic` it is PPO, or for several agents independent PPO (IPPO). With a
@@ -116,7 +113,8 @@ class PPO(ReinforcementLearner):
     of whichever agents report, and each reward signal has its own value and discount.
     """
 
-    saved = (*ReinforcementLearner.saved, "critic", "loss", "adam", "collected")
+    saved = (*OnPolicy.saved, "critic", "loss", "adam")
+    settings: PPOSettings
 
     def __init__(
         self,
@@ -128,11 +126,10 @@ class PPO(ReinforcementLearner):
         critic: Critic,
     ) -> None:
         super().__init__(settings, context, policy, table, signals)
-        self.settings, self.critic = settings, critic
+        self.critic = critic
         self.loss: PPOLoss = settings.loss_class(policy, critic, **settings.loss_kwargs or {})
         self.loss.joint_ratio |= settings.joint_ratio  # A subclass may have set it.
         self.adam = Adam([*policy.parameters(), *critic.parameters()], settings.max_grad_norm)
-        self.collected = 0  # transitions since the last update
 
     @classmethod
     def build(cls, settings: PPOSettings, context: LearnerContext) -> Self:
@@ -162,27 +159,18 @@ class PPO(ReinforcementLearner):
         grouped = issubclass(self.critic.credit, GroupCredit)
         return (GroupRecordingActor if grouped else RecordingActor)(actor, self.table)
 
-    @property
-    def rollout_size(self) -> int:
-        return self.settings.buffer_size
-
-    def receive(self, rows: slice) -> int:
-        completed = super().receive(rows)
-        self.collected += completed
-        return completed
+    def optimizers(self) -> dict[str, Adam]:
+        return {"the policy or its critic": self.adam}
 
     def gradient_steps_in(self, steps: int) -> int:
         size = self.settings.buffer_size
         return steps // size * self.settings.num_epoch * (size // self.settings.batch_size)
 
-    def learn(self) -> dict[str, float]:
-        if self.collected < self.settings.buffer_size:
-            return {}
-        settings, metrics, rows = self.settings, MinibatchMetrics(), self.table.transitions()
-        rate = self.learning_rate
+    def update(self, rows: Array, metrics: MinibatchMetrics) -> None:
+        settings, rate = self.settings, self.learning_rate
         epsilon = scheduled(settings.epsilon_schedule, settings.epsilon, 0.1, self.progress)
         beta = scheduled(settings.beta_schedule, settings.beta, 1e-5, self.progress)
-        metrics.add({"Policy/Learning Rate": rate, "Policy/Epsilon": epsilon, "Policy/Beta": beta})
+        metrics.add({"Policy/Epsilon": epsilon, "Policy/Beta": beta})
         metrics.add({"Policy/Lag": self.version - self.table["version"][rows].mean()})
 
         batch = self.compute_advantages(metrics)
@@ -190,16 +178,6 @@ class PPO(ReinforcementLearner):
             metrics.add(self.compute_gradients(batch, minibatch, epsilon, beta))
             self.adam.step(rate)
             metrics.add(self.update_signals(minibatch.rows))
-        if self.cloning:
-            metrics.add(self.cloning.update(self.steps))
-        self.adam.check("the policy or its critic")
-        self.check_auxiliary_losses()
-
-        # Only now: a normaliser that moved between acting and updating would shift the ratio.
-        self.update_normalizers(rows, self.critic.inputs)
-        self.table.carry_over()
-        self.collected = 0
-        return metrics.read()
 
     def compute_gradients(
         self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
@@ -216,23 +194,24 @@ class PPO(ReinforcementLearner):
         batch, credit = Batch.of(table, slice(None), device), self.critic.credit(table)
         critic_inputs = self.critic.inputs(batch.obs)
         actions = self.critic.actions(batch.continuous, batch.discrete)
+        own, shared = self.rollout_rewards()
+        rows, reward = table.transitions(), credit.pooled(own, shared)
+        is_starting = settings.normalize_values and not head.unit
+        if is_starting:
+            head.start(tensor(reward[rows], device), self.discounts(credit)[tensor(rows, device)])
+
         estimates, critic_memory = self.estimate(critic_inputs, actions, credit)
         value, baseline = estimates[:, 0], estimates[:, -1]  # The same, if there is no baseline.
-
-        known = np.flatnonzero(table["next"] != NONE)
-        own, shared = np.zeros((2, len(table), len(self.signals)), np.float32)
-        own[known], shared[known] = (part.cpu().numpy() for part in self.rewards(known))
-        reward = credit.pooled(own, shared)
-        rows, returns = table.transitions(), self.returns(credit, reward, value)
-        if settings.normalize_values and not head.updates:
-            # Start at the level that agrees with the rewards. Left to the weights, an error that
-            # all states share would be learnt unevenly, and the policy would chase the unevenness.
+        returns = self.returns(credit, reward, value)
+        if is_starting:
+            # The critic's own guesses have a level too. Left to the weights, an error that all
+            # states share would be learnt unevenly, and the policy would chase the unevenness.
             carried = self.returns(credit, 0 * reward, np.ones_like(reward))[rows].mean(axis=0)
             level = (returns - value)[rows].mean(axis=0) / np.maximum(1 - carried, 0.01)
             head.mean += tensor(level, device)
             estimates += level
             returns = self.returns(credit, reward, value)
-        if settings.normalize_values:
+        if settings.normalize_values and head.unit:
             head.rescale(tensor(returns[rows], device))
 
         if variance := returns[rows, 0].var():
@@ -253,9 +232,9 @@ class PPO(ReinforcementLearner):
             Distribution(table.spec.actions, outputs, batch.mask).log_probs(raw, batch.discrete),
             tensor(table["memory"], device),
             critic_memory,
-            (tensor(estimates, device) - head.mean) / head.std,
+            head.standard(tensor(estimates, device)),
             tensor(gae(returns, baseline, rows)[:, None], device),
-            (tensor(returns, device) - head.mean) / head.std,
+            head.standard(tensor(returns, device)),
         )
 
     def returns(self, credit: Credit, reward: Array, value: Array) -> Array:
@@ -300,7 +279,7 @@ class PPO(ReinforcementLearner):
             memory = memory.view(len(table), critic.outputs, -1)
             results = head.layer(critic.memory.unroll(results, table["next"], heads, memory))
             table["critic_memory"][:] = memory.flatten(1).cpu().numpy()  # For rows carried over.
-        return (results * head.std + head.mean).cpu().numpy(), memory
+        return head.in_game_units(results).cpu().numpy(), memory
 
     def map_chunks(self, function: Callable[[Array], Tensor], rows: Array) -> list[Tensor]:
         return [function(chunk) for chunk in in_chunks(rows)]

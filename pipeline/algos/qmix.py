@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from pipeline.algos.base import LearnerContext
 from pipeline.algos.recording import DecisionRecord, GroupRecordingActor, RecordingActor
-from pipeline.algos.settings import scheduled
+from pipeline.algos.reinforcement import build_signals
+from pipeline.algos.settings import BaselineSettings
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
@@ -25,13 +26,13 @@ from pipeline.nets.players import Actor, best_allowed
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import preprocessor_for
 from pipeline.nets.settings import NetworkSettings
-from pipeline.rewards.signal import Metrics
+from pipeline.rewards.signal import Metrics, RewardSignal
 from pipeline.settings.base import Count, Fixed, Positive, Share
 
 _MIXING_UNITS = 32  # As in the paper.
 
 
-class QMIXSettings(TeamReplaySettings):
+class QMIXSettings(TeamReplaySettings, BaselineSettings):
     mixer: Fixed[Literal["monotonic", "sum"]]
     target_update_interval: Count
     exploration_initial: Share
@@ -105,9 +106,10 @@ class QMIX(TeamLearner):
         context: LearnerContext,
         policy: Policy,
         table: TeamReplay,
+        signals: dict[str, RewardSignal],
         mixer: SumMixer,
     ) -> None:
-        super().__init__(settings, context, policy, table)
+        super().__init__(settings, context, policy, table, signals)
         self.mixer = mixer
         self._online = nn.ModuleList([policy, mixer])
         self.target_policy, self.target_mixer = copy.deepcopy((policy, mixer))
@@ -127,7 +129,8 @@ class QMIX(TeamLearner):
         policy = context.new_policy(network, "clip", greedy=True)
         mixer = SumMixer() if settings.mixer == "sum" else MonotonicMixer(spec, network)
         replay = TeamReplay(spec, settings.buffer_size, memory=network.memory_size)
-        return cls(settings, context, policy, replay, mixer.to(context.device))
+        signals = build_signals(settings, context)
+        return cls(settings, context, policy, replay, signals, mixer.to(context.device))
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy} | ({"mixer": self.mixer} if self.mixer.state_dict() else {})
@@ -141,12 +144,11 @@ class QMIX(TeamLearner):
     def exploration_rate(self) -> float:
         settings = self.settings
         progress = min(self.progress / settings.exploration_fraction, 1)
-        return scheduled(
-            "linear", settings.exploration_initial, settings.exploration_final, progress
-        )
+        first, last = settings.exploration_initial, settings.exploration_final
+        return first + (last - first) * progress
 
-    def check(self) -> None:
-        self.adam.check("the Q-networks")
+    def optimizers(self) -> dict[str, Adam]:
+        return {"the Q-networks": self.adam}
 
     def update(self, batch: TeamTransitions) -> Metrics:
         if self.adam.steps % self.settings.target_update_interval == 0:
@@ -159,7 +161,7 @@ class QMIX(TeamLearner):
         """The squared TD error of the team's Q (Rashid et al. 2018, eq. 6)."""
         device, spec = self.device, self.table.spec.actions
         wanted, rows = [batch.members, batch.next_members], self.rows_of(batch)
-        data, reward = Batch.of(self.table, rows, device), tensor(batch.reward, device)
+        data, (reward, discount) = Batch.of(self.table, rows, device), self.team_reward(batch)
         # [M * K] places among `rows`. Padding lands on any row, and `present` cancels it.
         now, later = (tensor(rows.searchsorted(each.ravel()), device) for each in wanted)
         present, present_later = (tensor(each != NONE, device).float() for each in wanted)
@@ -174,13 +176,12 @@ class QMIX(TeamLearner):
             q_later = self.outputs(self.target_policy, data, rows)[later].gather(1, chosen).mean(1)
             seen = select_rows(data.obs, later)
             value = self.target_mixer(q_later.view_as(present), present_later, seen)
-            strength = self.settings.reward_signals["extrinsic"].strength
-            target = strength * reward + tensor(batch.discount, device) * value
+            target = reward[:, 0] + discount[:, 0] * value
 
         q_now = q.gather(1, taken).mean(1).index_select(0, now)
         total = self.mixer(q_now.view_as(present), present, select_rows(data.obs, now))
         loss = functional.mse_loss(total, target)
         return loss, {
             "Losses/Q Loss": loss.detach(),
-            "Policy/Extrinsic Value": total.detach().mean(),
+            "Policy/Extrinsic Value": self.scale.in_game_units(total.detach()).mean(),
         }

@@ -11,6 +11,7 @@ from pipeline.algos.cloning import Cloning
 from pipeline.algos.settings import AlgoSettings, ReinforcementSettings
 from pipeline.data.arrays import Array
 from pipeline.data.table import Table
+from pipeline.nets.adam import Adam
 from pipeline.nets.batch import tensor
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import Preprocessor
@@ -49,10 +50,16 @@ class ReinforcementLearner(Learner):
         signals: dict[str, RewardSignal],
     ) -> None:
         super().__init__(settings, context, policy, table)
-        self.signals, self.cloning = signals, None
+        self.settings, self.signals, self.cloning = settings, signals, None
+        self.gammas = np.array([signal.gamma for signal in signals.values()], np.float32)
+        self.episodic = np.array([signal.episodic for signal in signals.values()])
         if settings.behavioral_cloning:
             self.cloning = Cloning(settings, policy, context.new_seed())
         self.recent_lives = np.zeros(2)  # decaying totals: their decisions, and their number
+
+    def optimizers(self) -> dict[str, Adam]:
+        """By what each trains, as a message names it."""
+        raise NotImplementedError
 
     def reconfigure(self, settings: AlgoSettings) -> None:
         super().reconfigure(settings)
@@ -82,9 +89,11 @@ class ReinforcementLearner(Learner):
         decisions, lives = self.recent_lives.tolist()
         return self.by_stream("Reward", reward.mean(0) * (decisions / lives)) if lives else {}
 
-    def update_normalizers(self, rows: Array, critic: Preprocessor) -> None:
-        """Show new rows to the policy's normaliser, the critic's and the reward signals'."""
-        for inputs in {self.policy.inputs, critic}:  # A shared critic has the policy's.
+    def update_normalizers(self, rows: Array) -> None:
+        """Show new rows to the normalisers of the networks, and of the reward signals."""
+        found = (getattr(network, "inputs", None) for network in self.networks().values())
+        # Once each, since a target network or a shared critic has another network's.
+        for inputs in {each for each in found if isinstance(each, Preprocessor)}:
             inputs.update(self.table.obs, rows)
         for signal in self.signals.values():
             signal.update_normalizers(self.table, rows)
@@ -95,7 +104,10 @@ class ReinforcementLearner(Learner):
             metrics |= signal.update(self.table, rows)
         return metrics
 
-    def check_auxiliary_losses(self) -> None:
+    def check(self) -> None:
+        """Raise NotFiniteError if learning has diverged."""
+        for what, adam in self.optimizers().items():
+            adam.check(what)
         for signal in self.signals.values():
             signal.check()
         if self.cloning:

@@ -80,6 +80,10 @@ class ReplayBatch:
     action: Tensor | None  # [N, continuous] what was done, in -1..1
     one_hot: Tensor | None  # [N, choices, 1]
 
+    @property
+    def rows(self) -> Array:
+        return self.path[:, 0]
+
 
 def sample_batch(
     table: Table,

@@ -111,6 +111,12 @@ class ReinforcementSettings(AlgoSettings):
     def self_play_settings(self) -> SelfPlaySettings | None:
         return self.self_play
 
+    @property
+    def single_behavior_keys(self) -> set[str]:
+        """Those that are set, and that a team of several behaviours cannot use."""
+        keys = self.reward_signals.keys() - {"extrinsic", "curiosity", "rnd"}
+        return keys | {"behavioral_cloning"} if self.behavioral_cloning else keys
+
     @model_validator(mode="after")
     def _a_batch_fits_the_buffer(self) -> Self:
         if self.batch_size > self.buffer_size:
@@ -119,18 +125,22 @@ class ReinforcementSettings(AlgoSettings):
 
 
 class TeamSettings(ReinforcementSettings):
-    """For the team learners that learn from the game's reward alone."""
+    """For the learners that can train a team of several behaviours."""
+
+    @property
+    def obstacle_to_teams(self) -> str | None:
+        keys = self.single_behavior_keys
+        return f"{min(keys)} works on one behaviour at a time" if keys else None
+
+
+class BaselineSettings(TeamSettings):
+    """For the team learners that choose among discrete actions, by the game's reward alone."""
 
     @property
     def gamma(self) -> float:
         return self.reward_signals["extrinsic"].gamma
 
-    @property
-    def obstacle_to_teams(self) -> str | None:
-        return None
-
     def check_actions(self, actions: ActionSpec, one_branch: bool = False) -> None:
-        """For those that choose among discrete actions."""
         if actions.continuous or (one_branch and len(actions.branches) > 1):
             raise PipelineError(
                 f"{self.name} needs {'one discrete branch' if one_branch else 'discrete actions'}, "

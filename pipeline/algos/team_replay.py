@@ -24,9 +24,16 @@ class TeamTransitions:
     next_members: Array  # [M, K] the same, up to n moments later
     deciding: Array  # [M, K] which of `next_members` decide then; the rest keep to their actions
     first_deciding: Array  # [M, K] the same for `members`
-    reward: Array  # [M] the discounted sum of the whole group's rewards on the way
-    discount: Array  # [M] of the later moment's value; 0 if the group has terminated
+    rewards: Array  # [M, n] the whole group's on each step of the way
+    moved: Array  # [M, n] False for a step that only pads a short way
+    ended: Array  # [M] whether the group has terminated at `next_members`
+    deciders: Array  # [M, n, K] the rows that decide on each step and have an outcome, or NONE
     context: Array  # the members' rows at the moments in between, for an LSTM to run through
+
+    @property
+    def rows(self) -> Array:
+        first = self.deciders[:, 0]
+        return np.asarray(first[first != NONE])
 
 
 class TeamReplay(ReplayBuffer):
@@ -92,7 +99,7 @@ class TeamReplay(ReplayBuffer):
         recent.carry_over()
 
     def sample(
-        self, rng: np.random.Generator, size: int, length: int, n_step: int, gamma: float
+        self, rng: np.random.Generator, size: int, length: int, n_step: int
     ) -> TeamTransitions | None:
         """About `size` moments, uniformly, in sequences of `length`. None if there are none yet."""
         moments = self._moments
@@ -104,17 +111,18 @@ class TeamReplay(ReplayBuffer):
         path = follow(moments["next"], matrix[learnt], n_step + 1)  # [M, n + 1]
         moved = path[:, 1:] != NONE
         steps, each = moved.sum(axis=1), np.arange(len(path))
-        reward = (moments["reward"][path[:, :-1]] * moved) @ gamma ** np.arange(moved.shape[1])
-        discount = gamma**steps * ~moments["over"][path[each, steps - 1]]
-        last = path[each, steps]
+        last, on_the_way = path[each, steps], self._members[path[:, :-1]]
+        decide = (self["tick"][on_the_way] == self["tick"][path[:, :-1, None]]) & moved[..., None]
         members, next_members = self._members[path[:, 0]], self._members[last]
         return TeamTransitions(
             members,
             next_members,
             self["tick"][next_members] == self["tick"][last, None],
             self["tick"][members] == self["tick"][path[:, :1]],
-            reward.astype(np.float32),
-            discount.astype(np.float32),
+            moments["reward"][path[:, :-1]] * moved,
+            moved,
+            moments["over"][path[each, steps - 1]],
+            np.where(decide & (self["next"][on_the_way] != NONE), on_the_way, NONE),
             self._members[path[path != NONE]],
         )
 

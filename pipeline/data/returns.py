@@ -22,7 +22,7 @@ def gae(returns: Array, baseline: Array, rows: Array) -> Array:
     The result [R] is averaged over the reward streams, and standardised over `rows`.
     """
     advantage: Array = (returns - baseline).mean(axis=1)
-    return np.asarray((advantage - advantage[rows].mean()) / (advantage[rows].std() + 1e-10))
+    return np.asarray((advantage - advantage[rows].mean()) / (advantage[rows].std() or 1))
 
 
 def lambda_returns(
@@ -47,3 +47,19 @@ def lambda_returns(
         continues = continues & (table["age"][following] % horizon != 0)
     discount = np.float32(gamma) * ~(credit.over[following] & episodic)
     return td_lambda(reward, value, discount, np.float32(lambd) * continues, following)
+
+
+def n_step_discounts(
+    moved: Array, ended: Array, gammas: Array, episodic: Array
+) -> tuple[Array, Array]:
+    """The weights [N, n, streams] of n rewards, and discounts [n, N, streams] of the states after.
+
+    `moved` [N, n] is False for a step that only pads a short path, whose final state always stands
+    last. `ended` [N] says that this state is a termination. A time limit is none: it ends the
+    recording, not the task. `gammas` and `episodic` are [streams].
+    """
+    powers = gammas ** np.arange(moved.shape[1], dtype=np.float32)[:, None]
+    weights = powers * moved[:, :, None]
+    steps = moved.sum(axis=1, keepdims=True, dtype=np.float32)
+    last = gammas**steps * ~(ended[:, None] & episodic)
+    return weights, np.concatenate([weights.swapaxes(0, 1)[1:], last[None]])

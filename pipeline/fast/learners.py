@@ -12,6 +12,7 @@ from pipeline.fast import switch
 from pipeline.fast.goals import one_hot_forward
 from pipeline.fast.networks import is_plain
 from pipeline.fast.ppo import FastPPO
+from pipeline.fast.precision import lower_precision
 from pipeline.fast.sac import FastSAC
 from pipeline.nets.layers import HyperLayer
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 def accelerate(learner: Learner) -> bool:
     """Returns whether the learner now has work for the helper thread."""
     policy, spec = learner.policy, learner.table.spec
+    lower_precision(nn.ModuleList(learner.networks().values()))
     if not isinstance(learner, PPO | SAC):
         return False
     loss = [learner.loss] if isinstance(learner, PPO) else []
@@ -40,7 +42,9 @@ def accelerate(learner: Learner) -> bool:
         if isinstance(layer, HyperLayer):  # Not a bound method, which could not be sent to Ray.
             vars(layer).update(forward=partial(one_hot_forward, layer))
     if isinstance(learner, SAC):
-        if is_plain(policy, spec.sensors) and not (spec.actions.branches or policy.memory):
+        by_hand = learner.settings.policy_q == "first" and not learner.settings.critic_batch_norm
+        by_hand &= is_plain(policy, spec.sensors) and not (spec.actions.branches or policy.memory)
+        if by_hand:
             sac = FastSAC(learner)
             vars(learner).update(
                 critic_gradients=sac.critic_gradients, policy_gradients=sac.policy_gradients

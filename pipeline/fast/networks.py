@@ -15,9 +15,9 @@ from pipeline.data.arrays import Array
 from pipeline.data.specs import Sensor
 from pipeline.nets.adam import Adam
 from pipeline.nets.encoders import Body
-from pipeline.nets.layers import TwinMLP
 from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
+from pipeline.nets.twins import TwinMLP
 
 _ONE = torch.ones(())
 

@@ -26,7 +26,7 @@ class FastSAC:
 
     def critic_gradients(
         self, batch: ReplayBatch, reward: Tensor, discounts: Array, alpha: Tensor
-    ) -> tuple[list[float], list[float]]:
+    ) -> tuple[Tensor, Tensor]:
         assert batch.action is not None
         count, discounts = len(reward), discounts.swapaxes(1, 2)  # [n, streams, N]
         action, entropy, _, _ = _sample(*self._policy.predict(_columns(batch.following.inputs)))
@@ -39,7 +39,7 @@ class FastSAC:
         error = self._critics.forward(first)[0] - target
         self._critics.backward([error / value.size])
         losses = (error * error).sum((1, 2)) * (0.5 / value.size)
-        return losses.tolist(), (value.sum(1) / count).tolist()
+        return torch.from_numpy(losses), torch.from_numpy(value.sum(1) / count)
 
     def policy_gradients(self, batch: ReplayBatch, alpha: Tensor) -> tuple[float, Tensor]:
         action, entropy, offset, free = _sample(*self._policy.forward(_columns(batch.first.inputs)))

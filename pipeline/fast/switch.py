@@ -25,6 +25,7 @@ BYPASSED = tuple(
         *("algos.ppo", "algos.ppo_loss", "algos.replay", "algos.sac", "nets.adam", "nets.batch"),
         *("nets.critics", "nets.distributions", "nets.encoders", "nets.layers", "nets.lstm"),
         *("nets.players", "nets.policy", "nets.preprocessing", "nets.q_critics"),
+        *("algos.soft", "nets.twins"),
     )
 )
 FINGERPRINT = Path(__file__).with_name("fingerprint.txt")

@@ -11,6 +11,7 @@ from pipeline.algos.base import Learner
 from pipeline.algos.settings import AlgoSettings
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.episodes import Episodes, StepInfo
+from pipeline.data.outliers import Outliers
 from pipeline.data.specs import BehaviorSpec, Sensor
 from pipeline.data.step import Step
 from pipeline.data.teams import TeamSpec, rows_by_member
@@ -42,8 +43,10 @@ class ScoreBlock(NamedTuple):
 class Evidence:
     """A check that every tick must make is dropped once it is settled. The rest take samples."""
 
-    def __init__(self, spec: BehaviorSpec, learner: Learner, algo: AlgoSettings) -> None:
-        self.spec, self.learner, self.algo = spec, learner, algo
+    def __init__(
+        self, spec: BehaviorSpec, learner: Learner, algo: AlgoSettings, outliers: Outliers
+    ) -> None:
+        self.spec, self.learner, self.algo, self.outliers = spec, learner, algo, outliers
         self.fresh = True  # False if the policy had been trained before
         self.has_lessons = self.has_rivals = self.credits_groups = False
         self.steps = self.ticks = self.episodes = self.lives = self.oldest = 0

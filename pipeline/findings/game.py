@@ -3,10 +3,15 @@
 import numpy as np
 
 from pipeline.algos.settings import ReinforcementSettings
+from pipeline.data.outliers import KEPT, PATIENCE, Guard, Outlier
 from pipeline.data.teams import TeamSpec
 from pipeline.findings.evidence import Evidence
 
 _LONG_EPISODE = 1500  # decisions; the usual time limits are at most 1,000
+_LIMITED = (
+    f"The learner took it as {KEPT:g} times that, so it does no lasting harm. Look for a glitch in "
+    "the game, such as physics that blows up."
+)
 
 
 def constant_observation(e: Evidence) -> str | None:
@@ -40,6 +45,35 @@ def observation_scale(e: Evidence) -> str | None:
                 f"{sensor.name} has values from {seen.low:.3g} to {seen.high:.3g}, and a network "
                 f"learns well only from inputs of about 1. {remedy} them in the game."
             )
+    return None
+
+
+def observation_outlier(e: Evidence) -> str | None:
+    for index, sensor in enumerate(e.spec.sensors):
+        guard = e.outliers.sensors.get(f"obs_{index}")
+        if guard and (found := _unrepeated(e, guard)):
+            place, outlier = found
+            return (
+                f"Value {place} of {sensor.name} once read {outlier.value:.3g}, where its size had "
+                f"been at most {outlier.usual:.3g}. {_LIMITED}"
+            )
+    return None
+
+
+def reward_outlier(e: Evidence) -> str | None:
+    if not (found := _unrepeated(e, e.outliers.reward)):
+        return None
+    _, outlier = found
+    return (
+        f"One reward was {outlier.value:.3g}, where none had been larger than {outlier.usual:.3g}. "
+        f"{_LIMITED} If it comes again, it counts in full."
+    )
+
+
+def _unrepeated(e: Evidence, guard: Guard) -> tuple[int, Outlier] | None:
+    for feature, outlier in guard.waiting.items():
+        if e.learner.finished or guard.rows - outlier.row > PATIENCE:
+            return feature, outlier
     return None
 
 
@@ -124,5 +158,5 @@ def _only_the_reward(e: Evidence) -> bool:
 
 RULES = (
     *(constant_observation, observation_scale, no_reward, constant_reward, no_episode_end),
-    *(ignored_group_reward, actions_at_bounds),
+    *(ignored_group_reward, actions_at_bounds, observation_outlier, reward_outlier),
 )

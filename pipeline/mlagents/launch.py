@@ -24,7 +24,7 @@ from pipeline.settings.interpolation import escaped
 from pipeline.settings.load import changes_in
 from pipeline.settings.nested import Block, value_at
 from pipeline.settings.overrides import Override
-from pipeline.training.auto import keep_rollout
+from pipeline.training.auto import keep_typed
 from pipeline.training.callbacks import classes_of
 from pipeline.training.settings import RunSettings, refuse_renaming
 from pipeline.training.steering import Lessons, shown, steered
@@ -98,8 +98,7 @@ class Launch:
         overrides = list(map(Override.read, options.overrides))
         if options.experiment:
             overrides.append(Override.of("experiment", escaped(options.experiment)))
-        if any(each.key == "rollout" for each in overrides):
-            keep_rollout(values)
+        keep_typed(values, [each.key for each in overrides])
         changes = changes_in(Groups(), overrides, values)
         return amend(RunSettings, values, [*_for_each_learner(changes, values), *changes])
 

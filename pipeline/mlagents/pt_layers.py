@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.specs import Sensor
+from pipeline.nets.value_scale import ValueScale
 from pipeline.runs.transfer import Weights
 
 _SENSOR = r"network_body\.observation_encoder\.processors\.(\d+)\.(.+)"
@@ -43,8 +44,7 @@ def policy(theirs: Weights, sensors: Sequence[Sensor]) -> Weights:
 def critic(theirs: Weights, sensors: Sequence[Sensor]) -> Weights:
     """For an `AgentCritic`."""
     head = _stacked(theirs, "value_heads.value_heads.", "head.layer")
-    zeros = torch.zeros(len(head["head.layer.bias"]))
-    scale = {"head.mean": zeros, "head.std": zeros + 1, "head.updates": torch.zeros(())}
+    scale = ValueScale(len(head["head.layer.bias"])).state_dict(prefix="head.")
     return _shared(theirs, sensors) | head | scale
 
 

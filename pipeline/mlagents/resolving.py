@@ -84,9 +84,13 @@ def _defaults_for(where: str, kind: str) -> Block:
 
     algo = defaults_of("algo", kind)
     elsewhere = {"_target_", "name", "network", "init_from", *known["trainer"]}
+    numbers = {key: algo[key] for key in algo if key not in elsewhere}
+    if kind == "auto":  # It also takes the keys of the learners that it can become.
+        theirs = (key for name in ("ppo", "sac") for key in defaults_of("algo", name))
+        numbers = {key: OURS for key in theirs if key not in elsewhere} | numbers
     ours = {
         "trainer": {"time_horizon": None},
-        "hyperparameters": {kind: {key: algo[key] for key in algo if key not in elsewhere}},
+        "hyperparameters": {kind: numbers},
         "network_settings": {key: algo["network"][key] for key in known["network_settings"]},
         "reward_signals": {"extrinsic": algo["reward_signals"]["extrinsic"]},
     }

@@ -64,14 +64,12 @@ class Adam(Stateful):
         denominator = torch.sqrt(square, out=self._flat).add_(_EPSILON * math.sqrt(second))
         torch.div(mean, denominator, out=self._flat)
         alpha = rate * math.sqrt(second) / first
-        for parameter, step in self._gradients.items():
-            parameter.sub_(step, alpha=alpha)
+        torch._foreach_sub_(self.parameters, list(self._gradients.values()), alpha=alpha)
 
     def check(self, what: str) -> None:
         """A bad gradient stays in the moments, so one look after many steps is enough."""
         if not math.isfinite(self.moments.sum()):
             raise NotFiniteError(
                 f"A gradient of {what} became a NaN or an infinity, though every observation and "
-                "reward was finite. Lower learning_rate, scale down very large rewards, or set "
-                "normalize to true."
+                "reward was finite. Lower learning_rate, or set normalize to true."
             )

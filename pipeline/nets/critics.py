@@ -19,22 +19,19 @@ from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import ActionPreprocessor, preprocessor_for
 from pipeline.nets.settings import NetworkSettings
+from pipeline.nets.value_scale import ValueScale
+
+#: As shares of the size of returns: a new critic's guesses, and the least deviation.
+_FIRST_GUESS, _LEAST_STD = 0.1, 1e-3
 
 
-class ValueHead(nn.Module):
-    """A value for each reward stream, on the scale of its returns (PopArt)."""
-
-    mean: Tensor
-    std: Tensor
-    updates: Tensor
+class ValueHead(ValueScale):
+    """A value for each reward stream, on a scale that follows the returns (PopArt)."""
 
     def __init__(self, inputs: int, streams: int) -> None:
-        super().__init__()
+        super().__init__(streams)
         self.layer = linear(inputs, streams)
         nn.init.xavier_uniform_(self.layer.weight)
-        self.register_buffer("mean", torch.zeros(streams))
-        self.register_buffer("std", torch.ones(streams))
-        self.register_buffer("updates", torch.zeros(()))
 
     @torch.no_grad()
     def initialize(self, optimistic: bool) -> None:
@@ -48,6 +45,12 @@ class ValueHead(nn.Module):
         else:
             self.layer.weight.mul_(0.1)
 
+    def start(self, reward: Tensor, discount: Tensor) -> None:
+        """Take the units of the first rewards [N, streams], if they are not all 0."""
+        self.observe(reward, discount)
+        if self.unit:
+            self.std *= _FIRST_GUESS
+
     @torch.no_grad()
     def rescale(self, returns: Tensor) -> None:
         """Move the scale toward that of `returns` [N, streams], and keep the predictions."""
@@ -56,7 +59,7 @@ class ValueHead(nn.Module):
         variance = self.std.square().lerp(
             returns.var(0, correction=0), (1 / self.updates).clamp(min=0.1)
         )
-        std = variance.sqrt().clamp(min=1e-2)
+        std = variance.sqrt().clamp(min=_LEAST_STD * self.unit)
         self.layer.weight *= (self.std / std)[:, None]
         self.layer.bias.copy_((self.layer.bias * self.std + self.mean - mean) / std)
         self.mean, self.std = mean, std

@@ -1,4 +1,4 @@
-"""Small parts that the networks share. All but `TwinMLP` export to ONNX opset 9."""
+"""Small parts that the networks share. All export to ONNX opset 9."""
 
 import math
 
@@ -58,22 +58,3 @@ class HyperLayer(nn.Module):
     def forward(self, x: Tensor, goal: Tensor) -> Tensor:
         y = x.reshape(-1, 1, self.inputs) @ self.weights_for(goal)
         return functional.silu(y.reshape(-1, self.outputs) + self.bias)
-
-
-class TwinMLP(nn.Module):
-    """Two MLPs with a linear head, evaluated as one batched product."""
-
-    def __init__(self, inputs: int, hidden: int, layers: int, outputs: int) -> None:
-        super().__init__()
-        sizes = list(zip([inputs] + [hidden] * layers, [hidden] * layers + [outputs], strict=True))
-        self.weights = nn.ParameterList(torch.randn(2, o, i) / math.sqrt(i) for i, o in sizes)
-        self.biases = nn.ParameterList(torch.zeros(2, o, 1) for _, o in sizes)
-
-    def forward(self, x: Tensor, both: bool = True) -> Tensor:
-        """[N, inputs] to [2, N, outputs], or to [1, N, outputs] for the first twin alone."""
-        x = x.T.expand(2 if both else 1, -1, -1)
-        layers = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
-        for index, (weight, bias) in enumerate(layers):
-            x = functional.silu(x) if index else x
-            x = torch.baddbmm(bias, weight, x) if both else torch.baddbmm(bias[:1], weight[:1], x)
-        return x.mT

@@ -71,6 +71,16 @@ def best_allowed(scores: Array, mask: Array | None, spec: ActionSpec) -> Array:
     return best
 
 
+def draw_noise(rng: np.random.Generator, count: int, spec: ActionSpec) -> Array:
+    """[count, continuous + choices] standard Gaussian noise, and then standard Gumbel noise."""
+    parts = []
+    if spec.continuous:
+        parts.append(rng.standard_normal((count, spec.continuous), np.float32))
+    if spec.branches:
+        parts.append(-np.log(rng.standard_exponential((count, spec.choices))).astype(np.float32))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+
+
 @dataclass(slots=True)
 class Decision:
     """What a policy did for N agents, with all that a learner may want to store of it."""
@@ -92,20 +102,20 @@ class Actor(_PlayerWithMemory):
     def act(self, step: Step, age: Array) -> Actions:
         return self.decide(step, age).actions
 
-    def decide(self, step: Step, age: Array) -> Decision:
+    def decide(self, step: Step, age: Array, noise: Array | None = None) -> Decision:
+        """`noise` is as `draw_noise` gives it. By default it is fresh."""
         spec, memory = self.spec.actions, self.memory_of(step, age)
         (outputs, after), size = self._step(step.obs, memory), spec.continuous
         if memory.size:
             self.memories[step.slot] = after
         continuous = raw = outputs[:, :size]
         scores = outputs[:, 2 * size :]
+        if not self.deterministic:
+            noise = draw_noise(self.rng, len(step), spec) if noise is None else noise
+            raw = raw + np.exp(outputs[:, size : 2 * size]) * noise[:, :size] if size else raw
+            scores = scores + noise[:, size:]  # The Gumbel-max trick.
         if size:
-            if not self.deterministic:
-                noise = self.rng.standard_normal(raw.shape, np.float32)
-                raw = raw + np.exp(outputs[:, size : 2 * size]) * noise
             continuous = spec.middle + spec.reach * self.policy.squashed(raw)
-        if spec.branches and not self.deterministic:  # The Gumbel-max trick.
-            scores = scores - np.log(self.rng.standard_exponential(scores.shape))
         return Decision(
             Actions(continuous, best_allowed(scores, step.mask, spec)), raw, outputs, memory
         )

@@ -14,7 +14,7 @@ from pipeline.errors import PipelineError
 from pipeline.nets.encoders import Body
 from pipeline.nets.layers import linear
 from pipeline.nets.lstm import LSTM, Sequences
-from pipeline.nets.preprocessing import ActionPreprocessor, Preprocessor
+from pipeline.nets.preprocessing import ActionPreprocessor, Normalizer, Preprocessor
 from pipeline.nets.settings import NetworkSettings
 
 Values = TypeVar("Values", Tensor, Array)
@@ -65,6 +65,11 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.actions.middle.device
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether its normalisers have yet to see a row."""
+        return not any(m.totals.any() for m in self.modules() if isinstance(m, Normalizer))
 
     def forward(
         self, inputs: Sequence[Tensor], sequences: Sequences | None, memory: Tensor | None

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from pipeline.data.specs import BehaviorSpec
 from pipeline.nets.encoders import Body, Encoder
-from pipeline.nets.layers import TwinMLP
 from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.preprocessing import Preprocessor
 from pipeline.nets.settings import NetworkSettings
+from pipeline.nets.twins import TwinShape
 
 
 class QCritics(nn.Module):
@@ -19,7 +19,9 @@ class QCritics(nn.Module):
     They take the continuous action as an input, and have an output for each discrete choice.
     """
 
-    def __init__(self, spec: BehaviorSpec, network: NetworkSettings, streams: int) -> None:
+    def __init__(
+        self, spec: BehaviorSpec, network: NetworkSettings, streams: int, twins: TwinShape
+    ) -> None:
         super().__init__()
         self.streams, self.inputs = streams, Preprocessor(spec.sensors, network.normalize)
         # An LSTM and goal conditioning need a body. Otherwise the twins are the whole network.
@@ -28,7 +30,7 @@ class QCritics(nn.Module):
         self.memory = LSTM(self.trunk.width, network.memory_size) if network.memory else None
         inputs = (self.memory or self.trunk).width + spec.actions.continuous
         outputs = max(spec.actions.choices, 1) * streams
-        self.twins = TwinMLP(inputs, network.hidden_units, network.num_layers, outputs)
+        self.twins = twins.build(inputs, outputs)
 
     def state(
         self, inputs: Sequence[Tensor], sequences: Sequences | None, memory: Tensor | None
@@ -39,7 +41,16 @@ class QCritics(nn.Module):
             features = self.memory(features, sequences, torch.zeros_like(memory))
         return features
 
-    def forward(self, state: Tensor, action: Tensor | None, both: bool = True) -> Tensor:
-        """[twins, N, choices or 1, streams], for continuous actions [N, continuous] in -1..1."""
-        x = state if action is None else torch.cat([state, action], 1)
-        return torch.unflatten(self.twins(x, both), 2, (-1, self.streams))
+    def forward(
+        self, state: Tensor, action: Tensor | None, both: bool = True, beside: Tensor | None = None
+    ) -> Tensor:
+        """[twins, N, choices or 1, streams], for continuous actions [N, continuous] in -1..1.
+
+        `beside` holds the other side of the Bellman equation, `joined`, for batch norm.
+        """
+        q = self.twins(joined(state, action), both, beside)
+        return torch.unflatten(q, 2, (-1, self.streams))
+
+
+def joined(state: Tensor, action: Tensor | None) -> Tensor:
+    return state if action is None else torch.cat([state, action], 1)

@@ -6,12 +6,16 @@ import numpy as np
 import torch
 
 from pipeline.data.arrays import NONE
+from pipeline.data.teams import members_of, spec_from_plain
+from pipeline.nets.value_scale import ValueScale
 from pipeline.self_play.sides import TEAMS
 from pipeline.settings.migrate import migrate as migrate_settings
 
 State = dict[str, Any]
 
 
+#: It gives a value head the least deviation that every one had, 0.01.
+_OLD_UNIT = 10.0
 #: Layers that were renamed, by the part of a learner that holds them.
 _LAYERS = {
     "policy": {"spread": "log_std_head"},
@@ -47,10 +51,34 @@ def _from_format_2(checkpoint: State) -> State:
             if not actor and "actor" in learner:  # Such a learner acted for itself.
                 actor["actor"] = learner["actor"]
     settings = migrate_settings(checkpoint["settings"])
+    for name, behavior in checkpoint["trainer"]["behaviors"].items():
+        member = next(iter(members_of(name, spec_from_plain(checkpoint["specs"][name]))))
+        algo = settings["behaviors"].get(member, settings["algo"])
+        behavior |= {"outliers": None, "learner": _on_the_shared_core(behavior["learner"], algo)}
     game = checkpoint["collector"] and checkpoint["collector"]["game"]
     if game and not settings["env"]["share_policy"]:
         _merge_own_actions(game, len(checkpoint["policies"]))
     return checkpoint | {"settings": settings, "callbacks": {}}
+
+
+def _on_the_shared_core(state: State, algo: State) -> State:
+    """Each learner had its own counters, and its own scale of values or none."""
+    for part in state.keys() & {"critic", "target"}:
+        if isinstance(state[part], dict) and "head.mean" in state[part]:
+            head = ValueScale(len(state[part]["head.mean"]))
+            head.unit += _OLD_UNIT * state[part]["head.updates"].sign()
+            state[part] = head.state_dict(prefix="head.") | state[part]
+    if "scale_rewards" not in algo:
+        return state
+    # The critics are in the units of the divisor that they had reached, so it stays as it is.
+    scale = ValueScale(len(algo["reward_signals"]), frozen=True)
+    if divided := state.pop("reward_scale", None):
+        scale.std *= divided["divisor"]
+    if "new_rows" in state:  # A team's.
+        state["unnormalized_rows"], state["stored"] = state.pop("new_rows"), state["steps"]
+        state["pending_updates"] = np.full(2, state["pending_updates"])
+    new = {"signals": {}, "cloning": None, "recent_lives": np.zeros(2), "scale": scale.state_dict()}
+    return new | {"batches": 0} | state
 
 
 def _merge_own_actions(game: State, policies: int) -> None:

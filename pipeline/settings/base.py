@@ -73,11 +73,15 @@ class Settings(BaseModel):
         given = {} if cls.block and given is True else given
         if not isinstance(given, Mapping):
             return given
-        valid = [field.alias or name for name, field in cls.model_fields.items()]
+        valid = cls.valid_keys()
         for key in given:
             if key not in valid:
                 raise invalid(str(key), f"there is no such setting. {choices(str(key), valid)}")
         return merged(conf_file("blocks")[cls.block], given) if cls.block else given
+
+    @classmethod
+    def valid_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
     def parse(cls, given: Any, where: str = "") -> Self:
@@ -117,9 +121,8 @@ class Settings(BaseModel):
     def conflicts(self, earlier: Mapping[str, Any], prefix: str = "") -> Iterator[Conflict]:
         """What keeps these settings from going on from a checkpoint that had the `earlier` ones."""
         plain = self.plain()
-        for name, value in self:
-            field = type(self).model_fields[name]
-            key = field.alias or name
+        for name, field in type(self).model_fields.items():
+            key, value = field.alias or name, getattr(self, name)
             if key not in earlier:  # It was another class's block.
                 continue
             before, now = earlier[key], plain[key]

@@ -19,7 +19,7 @@ BUILT_IN = {
     "qmix": "pipeline.algos.qmix.QMIX",
     "coma_2018": "pipeline.algos.coma_2018.COMA",
     "bc": "pipeline.algos.bc.make",
-    "auto": "pipeline.training.auto.choose",
+    "auto": "pipeline.training.auto.placeholder",
     "extrinsic": "pipeline.rewards.signal.Extrinsic",
     "gail": "pipeline.rewards.gail.GAIL",
     "curiosity": "pipeline.rewards.curiosity.Curiosity",

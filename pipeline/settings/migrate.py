@@ -38,6 +38,13 @@ RENAMED = {
     "pipeline.envs.atari.preprocess": "pipeline.envs.gym.atari.preprocess",
 }
 
+_PLAIN_SOFT = {
+    "noise_hold": 1,
+    "critic_batch_norm": False,
+    "critic_units": None,
+    "critic_layers": None,
+}
+
 #: By the format that added them, and by the kind of block: keys, with what their absence meant.
 _ADDED: dict[int, dict[str, Block]] = {
     2: {
@@ -80,10 +87,22 @@ _ADDED: dict[int, dict[str, Block]] = {
         },
         "unity": {"extra_copies": False},
         "evaluation": {"metric": None, "kwargs": {}, "pass_mark": None, "stop_seconds": 10.0},
+        "sac": {**_PLAIN_SOFT, "policy_q": "first", "entropy_share": 0.2},
+        "masac": {
+            **_PLAIN_SOFT,
+            "policy_q": "mean",
+            "policy_delay": 1,
+            "target_entropy": -1.0,
+            "scale_rewards": False,
+        },
+        "q_learner": {"scale_rewards": False},
+        "auto": {"optimize": "time", "detect_memory": False, "choose_copies": False},
         "vmas": {"shared_reward": "none"},
         "env": {"extra_copies": True},
     },
 }
+
+_CHANGED_SOFT = {"noise_hold": (1, 100), "critic_batch_norm": (False, True)}
 
 #: The same for defaults: each key, with its value before that format and its default in it.
 _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
@@ -103,15 +122,34 @@ _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
             "lessons_remake": (False, True),
             "seed_every_episode": (True, False),
         },
+        "sac": {
+            **_CHANGED_SOFT,
+            "policy_q": ("first", "smaller"),
+            "policy_delay": (2, 3),
+            "critic_layers": (None, 3),
+        },
+        "masac": {
+            **_CHANGED_SOFT,
+            "policy_q": ("mean", "smaller"),
+            "policy_delay": (1, 2),
+            "target_entropy": (-1.0, -0.5),
+            "scale_rewards": (False, True),
+        },
+        "q_learner": {"scale_rewards": (False, True)},
         "vmas": {"shared_reward": ("none", "auto")},
         "evaluation": {"max_ticks": (10_000, 100_000)},
     },
 }
 
 #: A kind of block is known by a key that only it has, since a user's subclass has its own target.
-#: Where two kinds add one key to a block, the first has its way.
+#: A learner is of the first kind that fits. Where two kinds add one key, the first has its way.
 _KNOWN_BY = {
-    "algo": {"ppo": "optimistic_critic", "sac": "reward_signal_steps_per_update"},
+    "algo": {
+        "ppo": "optimistic_critic",
+        "sac": "reward_signal_steps_per_update",
+        "masac": "entropy_share",
+        "q_learner": "target_update_interval",
+    },
     "env": {"gym": "entities", "unity": "engine", "env": "restarts"},
 }
 
@@ -154,8 +192,11 @@ def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
     for group, place in parts:
         block = value_at(values, place)
         # A behaviour's block with no target holds only its differences from `algo`.
-        if isinstance(block, dict) and "_target_" in block:
-            yield from ((k, place, block) for k, key in _KNOWN_BY[group].items() if key in block)
+        if isinstance(block, dict) and block.get("_target_") == "auto":  # It takes any one's keys.
+            yield "auto", place, block
+        elif isinstance(block, dict) and "_target_" in block:
+            kinds = [kind for kind, key in _KNOWN_BY[group].items() if key in block]
+            yield from ((kind, place, block) for kind in kinds[: 1 if group == "algo" else None])
     if value_at(values, ("env", "_target_")) == "vmas":
         yield "vmas", ("env",), values["env"]
     for kind, place in (("difficulty", ("curriculum", "auto")), ("evaluation", ("evaluation",))):

@@ -27,7 +27,7 @@ from pipeline.stages.sources import Sources
 from pipeline.system import shell
 from pipeline.tracking.lookup import home_of
 from pipeline.tracking.registry import is_address
-from pipeline.training.auto import keep_rollout
+from pipeline.training.auto import keep_typed
 from pipeline.training.callbacks import classes_of
 from pipeline.training.settings import RunSettings, refuse_renaming
 
@@ -155,8 +155,7 @@ class Command:
             folder = Sources(output_dir).folder(stage.run)
             if "output_dir" not in keys:
                 values["output_dir"] = str(home_of(folder, output_dir))
-        if "rollout" in keys:
-            keep_rollout(values)
+        keep_typed(values, keys)
 
         try:
             settings = RunSettings.parse(values)

@@ -17,7 +17,6 @@ from pipeline.fast.acting import make_actor
 from pipeline.nets.players import Player
 from pipeline.nets.policy import Policy
 from pipeline.runs.sources import policy_in
-from pipeline.settings.load import defaults_of
 from pipeline.stages.sources import Sources
 from pipeline.system.interrupts import Interrupts
 from pipeline.training import auto, machine
@@ -31,7 +30,7 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
     """At the curriculum's last lessons. With no `source` of weights, the policies are untrained."""
     machine.configure(settings)
     # With no run to take the weights' shape from, any learner's network will do.
-    settings = auto.with_choice(settings, defaults_of("algo", "ppo"), settings.rollout)
+    settings = auto.unmeasured(settings)
 
     def make_player(name: str, spec: BehaviorSpec) -> Player:
         algo = settings.algo_for(name)

@@ -177,10 +177,11 @@ def _fresh(
         sources.check(source)
     env = game.enter_context(contextlib.closing(_environment(settings, folder, 0)))
     if auto.is_pending(settings):
+        given = settings.env
         with global_generators_restored():
             settings = auto.settle(settings, env, sources)
         # So that the chosen settings give the very same run. A build is too dear to start again.
-        if reseedable := find(env, Reseedable):
+        if settings.env == given and (reseedable := find(env, Reseedable)):
             reseedable.reseed()
         elif settings.env and not settings.env.copies_are_processes:
             game.close()

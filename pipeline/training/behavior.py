@@ -11,6 +11,7 @@ from pipeline.curriculum.curriculum import UNCOUNTED
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import Episodes
 from pipeline.data.metrics import MetricAccumulator
+from pipeline.data.outliers import Outliers
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import Step
@@ -37,7 +38,7 @@ class Behavior(Stateful):
     """
 
     saved = (
-        *("learner", "opponents", "metrics", "reported"),
+        *("learner", "outliers", "opponents", "metrics", "reported"),
         *("recent", "recent_phases", "grouped", "endless"),
     )
 
@@ -48,6 +49,7 @@ class Behavior(Stateful):
         self.members, self.policies = members_of(name, spec), policies_of(name, learner.policy)
         periods = (settings.algo_for(member).summary_freq for member in self.members)
         self.summary_freq = min(period or settings.summary_freq for period in periods)
+        self.outliers = Outliers(spec)
         self.opponents: OpponentPool | None = None  # with self-play
         self.metrics = MetricAccumulator()
         self.reported = 0  # the step of the latest report
@@ -56,7 +58,8 @@ class Behavior(Stateful):
         self.recent_phases: deque[int] = deque(maxlen=kept)  # and their curriculum tags
         self._first_phase = UNCOUNTED + 1  # of the episodes that count there
         self.grouped, self.endless = False, bool(settings.env and settings.env.endless_groups)
-        self.evidence = Evidence(spec, learner, settings.algo_for(next(iter(self.members))))
+        algo = settings.algo_for(next(iter(self.members)))
+        self.evidence = Evidence(spec, learner, algo, self.outliers)
         self.ended = 0  # episodes, since it started or resumed
         self.updated = False  # since the run started or resumed
         self._cancelled = 0  # episodes in a row whose members' rewards added up to nothing
@@ -101,7 +104,8 @@ class Behavior(Stateful):
         self.ended += len(observed.info.finished or ())
         rows = None
         if observed.stored is not None:
-            rows = self.learner.table.add(*observed.stored)
+            step, info = observed.stored
+            rows = self.learner.table.add(self.outliers.limit(step), info)
             self.learner.receive(rows)
         self.evidence.see(observed.step, observed.info, rows)
         return self._score(observed) if observed.step.ended else None

@@ -3,22 +3,28 @@
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.algos.base import Learner
 from pipeline.algos.ppo import PPO
-from pipeline.algos.sac import SAC
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import members_of, spec_from_plain
+from pipeline.nets.batch import tensor
+from pipeline.nets.model_check import Examples
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.nets.teams import policies_of
+from pipeline.nets.value_scale import ValueScale
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.game_changes import Changes, assumptions
 from pipeline.runs.sources import matching
 from pipeline.runs.transfer import load_weights
 
 log = logging.getLogger(__name__)
+#: The logit by which the best choice of a Q-network typically leads the next: 20 to 1.
+_LEAD = 3.0
+_DISAGREEMENT = "%s is %s, but %s in %s. Make them agree to keep its critics."
 
 
 def warm_start(
@@ -53,10 +59,19 @@ def warm_start(
         weights |= {key: scale * value for key, value in weights.items() if key.startswith("mean.")}
     its_spec = BehaviorSpec.from_plain(old["spec"])
     layers = {"policy": load_weights(policy, weights, its_spec, policy.spec, changes)}
+    caveats = [f"{each}. If that costs it, clone it" for each in saved.get("inexact", ())]
+    if old.get("greedy", False) != policy.greedy and policy.logits is not None:
+        if policy.greedy:
+            caveats.append("its logits become Q-values, which learning will first overwrite")
+        elif "examples" in old and not its_spec.difference(policy.spec):
+            _sharpen(policy, old["examples"])
+        else:
+            caveats.append("its Q-values become logits, so it plays more at random. Clone it")
     old_spec = spec_from_plain(checkpoint["specs"][trained_as]) if saved else its_spec
     alike = members_of(behavior, old_spec).keys() == policies.keys()  # Or their critic is no use.
-    if isinstance(learner, SAC) and "critics" in saved:
-        alike &= _load_reward_scale(learner, saved.get("reward_scale"), source)
+    if saved.keys() & learner.networks().keys() - {"policy"}:
+        alike = alike and _has_the_same_layers(learner, saved, source)
+        alike = alike and _has_the_same_scale(learner, saved, source)
     for part, network in learner.networks().items():
         if part != "policy" and behavior == next(iter(policies)):
             offered = saved.get(part, {}) if alike else {}
@@ -70,9 +85,10 @@ def warm_start(
             loaded.append("the optimiser")
         else:
             fresh.append("the optimiser")
+    else:
+        fresh.append("the optimiser")
     lines = [f"loaded: {', '.join(loaded) or 'nothing'}", f"fresh: {', '.join(fresh) or 'nothing'}"]
-    for each in saved.get("inexact", ()):
-        lines.append(f"not exact: {each}. If that costs it, clone it (docs/switching.md)")
+    lines += [f"not exact: {each} (docs/switching.md)" for each in caveats]
     log.info("%s from %s\n  %s", behavior, source, "\n  ".join(lines))
     for each in assumptions(its_spec, policy.spec, changes):
         log.warning("%s, assumed: %s.", behavior, each)
@@ -88,17 +104,49 @@ def _listed(layers: dict[str, dict[str, bool]], wanted: bool) -> list[str]:
     return names
 
 
-def _load_reward_scale(learner: SAC, saved: dict[str, Any] | None, source: str) -> bool:
-    """Whether the source's critics are in this run's units."""
-    if saved and learner.settings.scale_rewards:
-        learner.reward_scale.load_state_dict(saved)
-    elif saved or learner.settings.scale_rewards:
-        log.warning(
-            "scale_rewards is %s, but %s in %s. Make them agree to keep its critics.",
-            *(not saved, bool(saved), source),
-        )
+def _scale_of(learner: Learner) -> ValueScale | None:
+    """That of a learner whose critic does not carry its own."""
+    scale = getattr(learner, "scale", None)
+    return scale if isinstance(scale, ValueScale) else None
+
+
+def _has_the_same_layers(learner: Learner, saved: dict[str, Any], source: str) -> bool:
+    """Twins with and without batch norm can have weights of the same shapes."""
+    if "critics" not in saved.keys() & learner.networks().keys():
+        return True
+    own = learner.networks()["critics"].state_dict()
+    ours, theirs = ("twins.means" in weights for weights in (own, saved["critics"]))
+    if ours != theirs:
+        log.warning(_DISAGREEMENT, "critic_batch_norm", ours, theirs, source)
+    return ours == theirs
+
+
+def _has_the_same_scale(learner: Learner, saved: dict[str, Any], source: str) -> bool:
+    """Whether the source's critics hold their values as this learner's do."""
+    scale, theirs = _scale_of(learner), saved.get("scale")
+    if scale is None:
+        return True
+    is_scaled = theirs is not None and not theirs["frozen"]
+    if is_scaled == bool(scale.frozen):
+        log.warning(_DISAGREEMENT, "scale_rewards", not is_scaled, is_scaled, source)
         return False
+    if theirs is not None and theirs["mean"].shape == scale.mean.shape:
+        scale.load_state_dict(theirs)
     return True
+
+
+@torch.no_grad()
+def _sharpen(policy: Policy, examples: Examples) -> None:
+    """Q-values lie too close together to be logits. Spread them until the best is the usual one."""
+    assert policy.logits is not None
+    obs = [tensor(np.asarray(values), policy.device) for values in examples["obs"]]
+    memory = torch.zeros(len(obs[0]), policy.settings.memory_size, device=policy.device)
+    q = policy.step(obs, memory)[0]
+    branches = [q[:, span] for span in policy.spec.actions.spans if span.stop - span.start > 1]
+    gaps = torch.cat([-branch.topk(2).values.diff() for branch in branches])
+    if gap := gaps.median():
+        policy.logits.weight.mul_(_LEAD / gap)
+        policy.logits.bias.mul_(_LEAD / gap)
 
 
 def _load_adam(learner: Learner, saved: dict[str, Any] | None) -> bool:

@@ -74,12 +74,13 @@ def test_the_two_step_game(algo, best):
 
 def test_the_target_is_the_target_networks_value_of_the_online_networks_allowed_choice():
     line = toy("Endless") + LEARNERS["vdn"] + "algo.buffer_init_steps=1e6 algo.n_step=2"
+    line += " algo.scale_rewards=false algo.reward_signals.extrinsic.gamma=0.5"
     learner = learner_of(advance(trainer(line), 16 * 20))
     learner.table.index()
     for policy, q in ((learner.policy, [1.0, 2.0]), (learner.target_policy, [30.0, 20.0])):
         policy.logits.weight.data.zero_()
         policy.logits.bias.data[:] = torch.tensor(q)
-    batch, table = learner.table.sample(learner.rng, 64, 1, 2, 0.5), learner.table
+    batch, table = learner.table.sample(learner.rng, 64, 1, 2), learner.table
     last = table["age"][batch.members[:, 0]] == 4  # One step from the time limit.
     q = 1 + table["discrete"][batch.members[:, 0], 0]
     for value in (20, 30):
@@ -117,14 +118,14 @@ def test_replay_holds_each_of_a_groups_transitions_once_however_it_is_indexed(se
             and later != now
             and (status[later[0]] != ACTIVE or (status[[*asks]] == ACTIVE).any())
         ):
-            wanted[now] = (later, asks, reward[row], 0.5 * (not credit.over[credit.next[row]]))
-    batch, found = replay.sample(rng, 1500, 1, 1, 0.5), set()
+            wanted[now] = (later, asks, reward[row], credit.over[credit.next[row]])
+    batch, found = replay.sample(rng, 1500, 1, 1), set()
     for i in range(len(batch.members) if batch else 0):
         found.add(now := members(batch.members[i], replay))
-        later, asks, total, discount = wanted[now]
+        later, asks, total, ended = wanted[now]
         assert members(batch.next_members[i], replay) == later
         assert members(batch.next_members[i][batch.deciding[i]], replay) == asks
-        assert (batch.reward[i], batch.discount[i]) == pytest.approx((total, discount), abs=1e-4)
+        assert batch.rewards[i, 0] == pytest.approx(total, abs=1e-4) and batch.ended[i] == ended
     if not lives.moves:
         assert found >= {now for now in wanted if min(now) >= len(whole) - replay.capacity + 24}
 
@@ -134,9 +135,9 @@ def test_sequences_of_moments_are_drawn_uniformly_and_give_the_q_that_acting_wou
     learner = learner_of(advance(trainer(line + "algo.buffer_init_steps=1e6"), 16 * 12 * 4))
     table = learner.table
     table.index()
-    batch = table.sample(learner.rng, 6000, 5, 1, 0.9)
+    batch = table.sample(learner.rng, 6000, 5, 1)
     assert_allclose(np.bincount(table["age"][batch.members[:, 0]]), 500, rtol=0.2)
-    rows = np.unique(table.sample(learner.rng, 64, 4, 1, 0.9).context)
+    rows = np.unique(table.sample(learner.rng, 64, 4, 1).context)
     data = Batch.of(table, rows, learner.device)
     acting = learner.policy.step(data.obs, torch.from_numpy(table["memory"][rows]))[0]
     decided = table["next"][rows] >= 0
@@ -167,7 +168,7 @@ def test_comas_critic_gives_the_payoff_of_each_own_choice_against_the_groupmates
 
 
 def test_comas_targets_are_td_lambda_on_the_q_of_the_actions_taken():
-    line = toy("Mortal", 2) + LEARNERS["coma_2018"] + "algo.lambd=0.5"
+    line = toy("Mortal", 2) + LEARNERS["coma_2018"] + "algo.lambd=0.5 algo.scale_rewards=false"
     learner = learner_of(advance(trainer(line), 20))
     table, q = learner.table, torch.randn(len(learner.table), 2)
     learner.target.all_q_values = lambda _: q

@@ -151,7 +151,7 @@ def test_the_same_seed_gives_the_same_weights():
 
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_replay_gives_the_true_next_observation_and_n_step_sums(n_step):
-    line = f"{toy('Corridor')} {SAC} algo.n_step={n_step} algo.network.normalize=false "
+    line = f"{toy('Corridor')} {SAC} algo.n_step={n_step} algo.network.normalize=false algo.scale_rewards=false "
     learner = learner_of(advance(trainer(line + "algo.buffer_size=500"), 900))
     table = learner.table
     table["reward"][:] = table["age"]

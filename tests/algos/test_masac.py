@@ -32,26 +32,31 @@ def test_it_learns(task, least):
 
 
 def test_the_critics_loss_is_that_of_a_loop_over_moments_and_members(monkeypatch):
-    learner = learner_of(advance(trainer(f"env.num_envs=8 {QUICK} algo.init_entcoef=0.3"), 700))
+    line = f"env.num_envs=8 {QUICK} algo.init_entcoef=0.3 algo.scale_rewards=false"
+    learner = learner_of(advance(trainer(f"{line} algo.critic_batch_norm=false"), 700))
     table, alpha = learner.table, float(learner.temperature["log_alpha"].detach().exp()[1])
-    batch = table.sample(np.random.default_rng(0), 64, 1, 3, 0.9)
+    batch = table.sample(np.random.default_rng(0), 64, 1, 3)
     rows = learner.rows_of(batch)
     data = Batch.of(table, rows, learner.device)
     sample = learner.sample_policy(data, rows)
-    monkeypatch.setattr(learner, "sample_policy", lambda *_: sample)
+    fresh = learner.whole_action(sample)
+    monkeypatch.setattr(learner, "whole_action", lambda _: fresh)
     taken = learner.policy.actions(data.continuous, data.discrete)
 
     def q_values(critics, members, actions):
         """[2, members, choices] of one moment, with no padding."""
         own = rows.searchsorted(members[members != NONE])
         obs, none = [each[own] for each in data.obs], torch.empty(len(own), 0)
-        return own, critics(critics.state(obs, none, actions[own], torch.ones(len(own), 1)), none)
+        state = critics.state(obs, none, actions[own], torch.ones(len(own), 1))
+        return own, critics(state, None)[..., 0]
 
     errors = []
     with torch.no_grad():
-        for m, (reward, discount) in enumerate(zip(batch.reward, batch.discount, strict=True)):
-            own, q = q_values(learner.targets, batch.next_members[m], sample.action)
-            values = (q * sample.probs[own]).sum(2).amin(0) + alpha * sample.entropy[own, 1]
+        for m, rewards in enumerate(batch.rewards):
+            reward = sum(0.95**step * each for step, each in enumerate(rewards.tolist()))
+            discount = 0 if batch.ended[m] else 0.95 ** int(batch.moved[m].sum())
+            own, q = q_values(learner.targets, batch.next_members[m], fresh)
+            values = (q * sample.probs[own, :, 0]).sum(2).amin(0) + alpha * sample.entropy[own, 0]
             own, q = q_values(learner.critics, batch.members[m], taken)
             errors.append(
                 ((q[0] * taken[own]).sum(1) - reward - discount * values.mean()).square().mean()

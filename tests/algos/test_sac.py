@@ -13,7 +13,6 @@ from torch.testing import assert_close
 from helpers import ROOT, advance, learner_of, toy, train, trainer
 from lives import SPEC, Lives
 from pipeline.algos.replay import ReplayBuffer
-from pipeline.algos.reward_scale import RewardScale
 from pipeline.data.arrays import NONE
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
@@ -21,6 +20,7 @@ from pipeline.runs import checkpoints
 
 SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
 MEMORY = " algo.network.memory={memory_size:8,sequence_length:4} "
+PLAIN = " algo.critic_batch_norm=false algo.policy_q=first "
 GAMMA, LN2 = 0.9, math.log(2)
 
 
@@ -30,9 +30,9 @@ def task(name, copies=16):
 
 
 def filled(line, steps=320):
-    """A learner that has played but not learnt, with a temperature of 1."""
+    """A learner that has played but not learnt, with a temperature of 1, in the game's units."""
     line += f" algo.buffer_init_steps=1e6 algo.init_entcoef=1 algo.reward_signals.extrinsic.gamma={GAMMA}"
-    return learner_of(advance(trainer(SAC + line), steps))
+    return learner_of(advance(trainer(SAC + "algo.scale_rewards=false " + line), steps))
 
 
 @torch.no_grad()
@@ -70,7 +70,7 @@ def test_the_worth_of_entropy_does_not_depend_on_n_step(n_step, memory):
 def test_the_target_matches_one_transition_at_a_time(name, memory):
     learner = filled(f"{task(name)} {memory} algo.learning_rate=1e-9")
     table, sample, alpha = learner.table, learner.sample(), 0.5
-    learner.log_alpha.data[:], learner.reward_scale.divisor = math.log(alpha), 4.0
+    learner.log_alpha.data[:], learner.scale.std[:] = math.log(alpha), 4.0
     table["reward"][:] = np.random.default_rng(0).normal(size=len(table))
     fix(learner.policy.logits, [0.0, 0.0, 0.0])
     q, ahead = np.array([[1.0, 2, 3], [0, -1, 4]]), np.array([[1.0, 2, 9], [3, 2, 1]])
@@ -89,7 +89,7 @@ def test_the_target_matches_one_transition_at_a_time(name, memory):
     losses = [metrics["Losses/Q1 Loss"], metrics["Losses/Q2 Loss"]]
     assert losses == pytest.approx(0.5 * np.square(errors).mean(0), rel=1e-5)
     masks = table["mask"][sample.path[:, 0]]
-    worth = np.mean([q[0, mask].mean() + alpha * math.log(mask.sum()) for mask in masks])
+    worth = np.mean([q[:, mask].mean(1).min() + alpha * math.log(mask.sum()) for mask in masks])
     assert metrics["Losses/Policy Loss"] == pytest.approx(-worth, rel=1e-5)
 
 
@@ -107,9 +107,19 @@ def test_a_hybrid_value_averages_the_branches():
     assert metrics["Losses/Q1 Loss"] == pytest.approx(0.5 * np.square(3 - reward).mean())
 
 
+def test_the_policy_climbs_the_same_value_that_the_target_holds():
+    """With two branches its loss once counted Q twice, against the continuous entropy once."""
+    learner = filled(toy("Hybrid") + "algo.policy_q=first")
+    learner.table["mask"][:] = True
+    fix(learner.policy.logits, [0.0] * 5)
+    fix_q(learner.critics, [7.0] * 5, [0.0] * 5)
+    loss, _ = learner.policy_loss(learner.sample(), torch.tensor([0, 2, 4.0]))
+    assert -loss.item() == pytest.approx(7 + (2 * LN2 + 4 * math.log(3)) / 2)
+
+
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_squashed_gaussians_entropy_and_what_it_is_worth(fused):
-    learner = filled(task("UnpaidDial") + f"algo.batch_size=2000 fast_paths={fused}")
+    learner = filled(task("UnpaidDial") + f"{PLAIN} algo.batch_size=2000 fast_paths={fused}")
     fix(learner.policy.mean, [1.0])
     fix(learner.policy.log_std_head, [-1.0])
     squashed = TransformedDistribution(Normal(1.0, math.exp(-1)), TanhTransform())
@@ -165,40 +175,14 @@ def test_the_policy_takes_one_step_for_every_few_of_the_critics():
     assert (learner.critic_adam.steps, learner.actor_adam.steps) == (7, 3)
 
 
-@pytest.mark.parametrize("size", [1e-3, 1e3])
-def test_large_rewards_are_divided_by_the_deviation_of_the_return(size):
-    learner, scale = filled(task("Seventeen", 2), 200), RewardScale()
-    table, returns = learner.table, {NONE: 0.0}
-    table["reward"][:] = size * np.random.default_rng(0).normal(size=len(table))
-    for row in range(len(table)):
-        returns[row] = table["reward"][row] + GAMMA * returns[table["previous"][row]]
-    scale.update(table, np.arange(len(table)), learner.settings.reward_signals["extrinsic"])
-    assert scale.divisor == pytest.approx(max(np.std([*returns.values()][1:]), 1), rel=0.01)
-
-
-@pytest.mark.parametrize("scaled", [True, False])
-def test_scaled_rewards_give_the_same_loss_in_any_units(scaled):
-    line = f"{toy('Aim')} algo.scale_rewards={scaled} algo.reward_signals.extrinsic.strength="
-    small, large = (update(filled(f"{line}{size}"))["Losses/Q1 Loss"] for size in (100, 10_000))
-    assert large == pytest.approx(small, rel=1e-3) if scaled else large > 1000 * small
-
-
-def test_the_scale_sees_the_rewards_of_every_part_of_a_wide_tick():
-    learner, scale = filled(task("Seventeen", 400), 1), RewardScale()
-    rows = np.arange(len(learner.table))
-    learner.table["reward"][:] = 1000 * (rows < 100)
-    scale.update(learner.table, rows, learner.settings.reward_signals["extrinsic"])
-    assert scale.divisor > 100
-
-
 @pytest.mark.parametrize("before", [True, False])
 @pytest.mark.parametrize("after", [True, False])
 def test_init_from_takes_only_critics_in_the_same_units(before, after, said):
     line = f"{SAC} {toy('Aim')} algo.reward_signals.extrinsic.strength=100 algo.scale_rewards="
-    source = train(f"{line}{before} max_steps=200").folder
+    source = train(f"{line}{before} max_steps=200 algo.buffer_init_steps=180").folder
     learner = learner_of(trainer(f"{line}{after} init_from={source}"))
-    assert ("fresh: nothing" in said.text) == ("agree" not in said.text) == (before == after)
-    assert (learner.reward_scale.divisor > 1) == (before and after)
+    assert ("fresh: the optimiser" in said.text) == ("agree" not in said.text) == (before == after)
+    assert (learner.scale.std.item() > 1) == (before and after)
 
 
 def test_cloning_keeps_pace_with_the_policy():

@@ -31,6 +31,7 @@ from pipeline.nets.policy import Policy
 CARTPOLE = f"algo=ppo env=gym env.id=CartPole-v1 env.num_envs=4 {SMALL}"
 DIAL = toy("Dial").replace("toys.", "sac_toys.")
 DIAL += "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
+DIAL += "algo.critic_batch_norm=false algo.policy_q=first "
 MEMORY = "{memory_size:6,sequence_length:4}"
 
 
@@ -233,7 +234,9 @@ def test_a_hook_on_a_layer_is_used_in_acting_and_in_learning_alike():
 
     fired = set()
     with torch.nn.modules.module.register_module_forward_hook(double):
-        made = advance(trainer(f"{CARTPOLE} algo.learning_rate=1e-12"), 300)
+        made = advance(
+            trainer(f"{CARTPOLE} algo.learning_rate=1e-12 algo.network.normalize=false"), 300
+        )
     policy, critic = learner_of(made).networks().values()
     assert fired >= {policy, policy.body, policy.body.mlp, policy.logits, critic, critic.head.layer}
     assert made.behaviors["CartPole"].metrics.report()["Policy/KL"] < 1e-6

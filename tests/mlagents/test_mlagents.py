@@ -400,7 +400,7 @@ def test_results_resume_force_and_initialize_from(said):
     learn("--run-id=lr=3e-4", "--initialize-from=x", steps=100)
     learn("--run-id=" + "走" * 90, "--initialize-from=lr=3e-4", steps=100)
     learn("--run-id=x", "--force", "--initialize-from=x", steps=100)
-    assert said.text.count("fresh: nothing") == 3
+    assert said.text.count("fresh: the optimiser") == 3
     (earlier,) = Path("results").glob("x.replaced-*")
     assert [read_json(each / "summary.json")["steps"] for each in (earlier, folder)] == [1200, 112]
 

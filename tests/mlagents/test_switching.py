@@ -141,7 +141,9 @@ def test_sacs_twins_are_theirs():
         "Optimizer:q_network"
     ]
     line = f"algo=sac env=unity env.path={build()} algo.network={{hidden_units:8,num_layers:3}}"
-    made = trainer(f"{line} algo.scale_rewards=false init_from={RUNS / 'sac'}")
+    made = trainer(
+        f"{line} algo.scale_rewards=false algo.critic_batch_norm=false init_from={RUNS / 'sac'}"
+    )
     with closing(made.env):
         made.tick()
     x = inputs = torch.randn(5, 10)

@@ -36,6 +36,8 @@ def test_a_stored_run_resumes_with_all_that_it_held(stored, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(migrations, "migrate", lambda checkpoint, written_in: checkpoint)
         before = checkpoints.read_latest(folder)
+    for behavior in before["trainer"]["behaviors"].values():  # Of this, the divisor is kept.
+        behavior["learner"].pop("reward_scale", None)
     held, restored = arrays(before["trainer"]), []
 
     def restore(rollout, *arguments, original=Lockstep.restore):

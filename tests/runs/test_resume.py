@@ -337,8 +337,13 @@ def test_init_from_loads_what_fits_and_lists_it(said):
     result = train(SMALL + toy("Echo") + f"algo=coma max_steps=64 init_from={source}@best")
     assert result.eval_return > 0.9 and result.steps == 64
     train(SMALL + toy("Hybrid") + f"algo=ppo max_steps=16 init_from={source}")
-    assert "loaded: policy\n  fresh: critic\n" in said.text  # The best model has no critic.
-    assert "fresh: nothing" in said.text and "assumed: the actions were discrete [2]" in said.text
+    assert (
+        "loaded: policy\n  fresh: critic, the optimiser\n" in said.text
+    )  # The best model has no critic.
+    assert (
+        "fresh: the optimiser" in said.text
+        and "assumed: the actions were discrete [2]" in said.text
+    )
     assert "Make them agree" not in said.text
     train(SMALL + toy("Echo") + f"algo.network.normalize=false max_steps=16 init_from={source}")
     assert "normalize is False, but True" in said.text

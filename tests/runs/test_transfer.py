@@ -12,6 +12,7 @@ from pipeline.errors import PipelineError
 from pipeline.nets.critics import CounterfactualCritic
 from pipeline.nets.policy import Policy
 from pipeline.nets.q_critics import QCritics
+from pipeline.nets.twins import TwinShape
 from pipeline.runs.game_changes import assumptions, match_sensors, old_places
 from pipeline.runs.transfer import load_weights
 
@@ -74,9 +75,11 @@ def test_new_inputs_change_nothing(old, new, line):
     torch.testing.assert_close(policy.step(obs, memory)[0], wanted, atol=1e-4, rtol=1e-4)
 
 
-def test_critics_are_fitted_too():
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_critics_are_fitted_too(batch_norm):
     before, after = (BehaviorSpec(each, ACTIONS) for each in ((BODY,), (RAYS, WIDER)))
-    source, critics = trained(QCritics, before, network(), 1), QCritics(after, network(), 1)
+    parts = network(), 1, TwinShape(8, 2, batch_norm)
+    source, critics = trained(QCritics, before, *parts), QCritics(after, *parts)
     load_weights(critics, source.state_dict(), before, after)
     obs, action = observations(after.sensors), torch.rand(16, 2)
     wanted = source(source.state(source.inputs([obs[1][:, :3]]), None, None), action)

@@ -79,7 +79,7 @@ def test_a_resume_with_a_larger_budget_keeps_the_choice():
     [("", "overlap"), ("rollout=lockstep", "lockstep"), ("algo.overlap=false", "lockstep")],
 )
 def test_a_slow_game_in_another_process_is_overlapped_unless_told(given, rollout, monkeypatch):
-    monkeypatch.setattr("pipeline.training.auto._SLOW", 0)
+    monkeypatch.setattr("pipeline.training.auto._WORTH_OVERLAP", 0)
     line = f"{MATCH} env.num_workers=1 "
     assert chosen(line + given).rollout == rollout
 
@@ -94,5 +94,5 @@ def test_a_trainer_file_keeps_the_rollout_that_was_chosen_unless_it_forbids_it(o
 def test_a_signal_that_a_trainer_file_leaves_out_does_not_come_back():
     trainer = {"trainer_type": "auto", "reward_signals": {"rnd": {}}}
     shown = convert(resolve({"default_settings": trainer}), [])
-    runs = with_choice(shown, defaults_of("algo", "ppo"), "lockstep")
+    runs = with_choice(shown, defaults_of("algo", "ppo"))
     assert list(shown.algo.reward_signals) == list(runs.algo.reward_signals) == ["rnd"]

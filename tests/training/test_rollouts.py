@@ -141,10 +141,12 @@ def test_the_game_steps_during_an_update(monkeypatch):
 
 def test_the_ratio_is_against_the_weights_that_acted(monkeypatch):
     made, versions, lags = trainer(toy("Aim") + SMALL + OVERLAP + "algo=ppo max_lag=1"), {}, set()
-    advantages = PPO.compute_advantages
+    learn = PPO.learn
 
-    def checked(learner, metrics):
+    def checked(learner):
         table, rows = learner.table, learner.table.transitions()
+        if learner.collected < learner.rollout_size:
+            return {}
         versions[learner.version] = pickle.loads(pickle.dumps(learner.policy))
         for version in set(table["version"][rows].tolist()):
             own = rows[table["version"][rows] == version]
@@ -153,9 +155,9 @@ def test_the_ratio_is_against_the_weights_that_acted(monkeypatch):
             )[0]
             np.testing.assert_allclose(table["outputs"][own], outputs.detach(), atol=1e-5)
             lags.add(learner.version - version)
-        return advantages(learner, metrics)
+        return learn(learner)
 
-    monkeypatch.setattr(PPO, "compute_advantages", checked)
+    monkeypatch.setattr(PPO, "learn", checked)
     advance(made, 1500).rollout.close()
     assert 1 in lags and max(lags) <= 2
 

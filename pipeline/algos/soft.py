@@ -1,0 +1,123 @@
+"""The maths of soft actor-critic (Haarnoja et al. 2018), which `sac` and `masac` share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from pipeline.algos.off_policy import OffPolicySettings
+from pipeline.data.specs import ActionSpec
+from pipeline.nets.distributions import Distribution, tanh_log_jacobian
+from pipeline.nets.policy import Policy
+from pipeline.nets.twins import TwinShape
+from pipeline.rewards.signal import Metrics
+from pipeline.settings.base import Count, Fixed, Initial, Positive, Share
+
+PolicyQ = Literal["first", "mean", "smaller"]
+
+
+class SoftSettings(OffPolicySettings):
+    tau: Share
+    init_entcoef: Initial[Positive]
+    target_entropy: float
+    entropy_share: Share
+    policy_delay: Count
+    policy_q: PolicyQ
+    noise_hold: Count
+    critic_batch_norm: Fixed[bool]
+    critic_units: Fixed[Count | None]
+    critic_layers: Fixed[Count | None]
+
+    @property
+    def twins(self) -> TwinShape:
+        hidden = self.critic_units or self.network.hidden_units
+        layers = self.critic_layers or self.network.num_layers
+        return TwinShape(hidden, layers, self.critic_batch_norm)
+
+
+@dataclass(slots=True)
+class PolicySample:
+    """What the present policy would do in N states."""
+
+    action: Tensor | None  # [N, continuous] a reparameterised sample, in -1..1
+    probs: Tensor | None  # [N, choices, 1]
+    entropy: Tensor  # [N, parts]: the continuous part's, then each branch's
+
+    def at(self, rows: slice | Tensor) -> "PolicySample":
+        action, probs = (None if x is None else x[rows] for x in (self.action, self.probs))
+        return PolicySample(action, probs, self.entropy[rows])
+
+    def last(self, count: int) -> "PolicySample":
+        return self.at(slice(-count, None))
+
+    def expected(self, q: Tensor) -> Tensor:
+        """[twins, N, streams], summed over the branches."""
+        return q[:, :, 0] if self.probs is None else (q * self.probs).sum(2)
+
+
+def sample_policy(
+    policy: Policy, outputs: Tensor, mask: Tensor | None, own: Tensor | float = 1.0
+) -> PolicySample:
+    """Branches give all their probabilities, for an exact expectation (Christodoulou 2019).
+
+    In a team, `own` [N, continuous] is 0 for the values that only pad a member's action.
+    """
+    spec, action, probs, entropies = policy.spec.actions, None, None, []
+    distribution = Distribution(spec, outputs, mask)
+    if spec.continuous:
+        raw, noise = distribution.sample()
+        action = policy.squashed(raw) * own
+        entropies.append(((tanh_log_jacobian(raw) - distribution.gaussian(noise)) * own).sum(1))
+    if log_probs := distribution.branches:
+        branches = [branch.exp() for branch in log_probs]
+        entropies += [-(p * log).sum(0) for p, log in zip(branches, log_probs, strict=True)]
+        probs = torch.cat(branches).T[:, :, None]
+    return PolicySample(action, probs, torch.stack(entropies, 1))
+
+
+def entropy_shares(spec: ActionSpec) -> Tensor:
+    """[parts] A value is the mean over the branches, so their entropies are averaged too."""
+    continuous = [1.0] if spec.continuous else []
+    return torch.tensor(continuous + [1 / len(spec.branches) for _ in spec.branches])
+
+
+def entropy_targets(settings: SoftSettings, spec: ActionSpec, mask: Tensor, own: Tensor) -> Tensor:
+    """[N, parts] what each entropy should be. A branch with one legal choice can have none."""
+    targets = [settings.target_entropy * own.sum(1)] if spec.continuous else []
+    for span in spec.spans:
+        targets.append(settings.entropy_share * mask[:, span].sum(1).clamp(min=1).log())
+    return torch.stack(targets, 1)
+
+
+def q_of_taken(q: Tensor, one_hot: Tensor | None, branches: int) -> Tensor:
+    """[twins, N, choices or 1, streams] to [twins, N, streams], by `one_hot` [N, choices, 1]."""
+    return q[:, :, 0] if one_hot is None else (q * one_hot).sum(2) / branches
+
+
+def soft_value(
+    q: Tensor, sample: PolicySample, bonus: Tensor, branches: int, twin: PolicyQ = "smaller"
+) -> Tensor:
+    """[N, streams] the policy's expected Q, plus its entropy `bonus` [N]."""
+    expected = sample.expected(q) / branches
+    if twin == "first":
+        value = expected[0]
+    elif twin == "mean":
+        value = expected.mean(0)
+    else:
+        value = expected.amin(0)
+    return value + bonus[:, None]
+
+
+@torch.no_grad()
+def polyak_average(targets: list[Tensor], online: list[Tensor], tau: float) -> None:
+    """Move each target weight toward its online one."""
+    torch._foreach_lerp_(targets, online, tau)
+
+
+def temperature_metrics(spec: ActionSpec, alpha: Tensor) -> Metrics:
+    """`alpha` has the continuous part's first, and the branches' last."""
+    metrics: Metrics = {"Policy/Continuous Entropy Coeff": alpha[0]} if spec.continuous else {}
+    if spec.branches:
+        metrics["Policy/Discrete Entropy Coeff"] = alpha[1 if spec.continuous else 0 :].mean()
+    return metrics
