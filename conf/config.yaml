@@ -4,6 +4,7 @@ defaults:
   - env: dungeon
   - algo: coma
   - optional curriculum: ${env} # the environment's own lessons, where it has some
+  - optional copies: ${algo}_${env} # the number of copies, where a learner has its own
   - preset: null # tuned settings for one algorithm and one task
   - launcher: null # where a sweep's jobs run; in sequence by default
   - search: null

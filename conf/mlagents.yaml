@@ -120,7 +120,8 @@ hyperparameters:
 
 # Our own settings that ML-Agents lacks, at the values that match it.
 matching:
-  ppo: &plain {max_grad_norm: null, normalize_values: false, optimistic_critic: false}
+  ppo: &plain
+    {max_grad_norm: null, normalize_values: false, optimistic_critic: false, joint_ratio: false}
   poca: *plain
   sac:
     max_grad_norm: null

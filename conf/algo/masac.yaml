@@ -23,7 +23,7 @@ target_entropy: -0.5 # what the temperature aims at, for each continuous action
 policy_delay: 2 # gradient steps of the critics for each one of the policy
 scale_rewards: true # learn values on a scale that follows the rewards, so that any units will do
 policy_q: smaller # the twin whose Q the policy climbs: first, mean or smaller
-noise_hold: 16 # the most decisions that exploration noise is kept for; 1 draws it afresh
+noise_hold: 1 # the most decisions that exploration noise is kept for; 1 draws it afresh
 critic_batch_norm: true # the twins have batch norm and ReLU; false gives them plain Swish layers
 critic_units: null # the width of the twins; by default network.hidden_units
 critic_layers: null # their hidden layers; null takes network.num_layers

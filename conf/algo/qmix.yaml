@@ -6,7 +6,7 @@ defaults:
 
 _target_: qmix
 name: qmix
-mixer: monotonic # monotonic (qmix) or sum (vdn)
+mixer: bounded # bounded, monotonic for the paper's weights with no bound, or sum (vdn)
 learning_rate_schedule: constant
 max_grad_norm: 10.0
 batch_size: 128 # moments in one gradient step; a moment is one decision of a whole group
@@ -15,7 +15,7 @@ buffer_size: 250000 # rows in the replay buffer
 buffer_init_steps: 1000 # steps before the first update
 steps_per_update: 32.0 # steps between two gradient steps
 target_update_interval: 100 # gradient steps between two copies to the target networks
-n_step: 1 # rewards summed before bootstrapping
+n_step: 3 # rewards summed before bootstrapping
 exploration_initial: 1.0 # the first epsilon: the chance of a random choice
 exploration_final: 0.05 # the last epsilon
 exploration_fraction: 0.2 # the share of the budget over which epsilon falls

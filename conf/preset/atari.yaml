@@ -10,6 +10,7 @@ summary_freq: 20000
 evaluation: {interval: 500000, episodes: 8, final_episodes: 30}
 env: {id: "ale_py:ALE/SpaceInvaders-v5", num_envs: 8}
 algo:
+  num_epoch: 4
   buffer_size: 1024
   batch_size: 256
   learning_rate: 2.5e-4

@@ -7,6 +7,8 @@ defaults:
 max_steps: 200000
 env: {id: "minigrid:MiniGrid-DoorKey-5x5-v0"}
 algo:
+  num_epoch: 4
+  learning_rate: 1.0e-3
   buffer_size: 1024
   batch_size: 256
   beta: 0.01

@@ -8,6 +8,9 @@ max_steps: 40000
 evaluation: {interval: 10000}
 env: {id: mpe2.simple_push_v3, num_envs: 32}
 algo:
+  batch_size: 512
+  num_epoch: 4
+  joint_ratio: false
   buffer_size: 2048
   learning_rate: 3.0e-3
   lambd: 0.9

@@ -28,6 +28,7 @@ from pipeline.nets.distributions import Distribution
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
+from pipeline.nets.teams import policies_of
 from pipeline.rewards.signal import Metrics, RewardSignal
 from pipeline.settings.base import (
     Count,
@@ -62,6 +63,7 @@ class PPOSettings(TeamSettings):
     beta_schedule: Schedule
     normalize_values: bool
     optimistic_critic: Initial[bool]
+    initial_std: Initial[Positive | None]
 
     @property
     def single_behavior_keys(self) -> set[str]:
@@ -135,6 +137,9 @@ class PPO(OnPolicy):
     def build(cls, settings: PPOSettings, context: LearnerContext) -> Self:
         spec, network = context.spec, settings.network
         policy = context.new_policy(network, "clip")
+        if settings.initial_std:
+            for each in policies_of("", policy).values():
+                each.start_with_std(settings.initial_std)
         signals = build_signals(settings, context)
         if settings.shared_critic and len(spec.sensors) > len(policy.spec.sensors):
             raise PipelineError("shared_critic: a critic-only sensor needs a critic of its own.")

@@ -33,7 +33,7 @@ _MIXING_UNITS = 32  # As in the paper.
 
 
 class QMIXSettings(TeamReplaySettings, BaselineSettings):
-    mixer: Fixed[Literal["monotonic", "sum"]]
+    mixer: Fixed[Literal["bounded", "monotonic", "sum"]]
     target_update_interval: Count
     exploration_initial: Share
     exploration_final: Share
@@ -70,9 +70,24 @@ class MonotonicMixer(SumMixer):
         state = self.state(torch.cat([mean, size.log()], 1))
         w1 = self.member_weights(torch.cat([embedded, state[:, None].expand_as(embedded)], 2))
         b1, w2, b2 = self.team_weights(state).split(_MIXING_UNITS, 1)
-        hidden = functional.elu(((q * present)[..., None] * w1.abs()).sum(1) + b1)
-        total: Tensor = (hidden * w2.abs()).sum(1) + b2[:, 0]
+        w1, w2 = self.non_negative(w1, w2)
+        hidden = functional.elu(((q * present)[..., None] * w1).sum(1) + b1)
+        total: Tensor = (hidden * w2).sum(1) + b2[:, 0]
         return total
+
+    def non_negative(self, w1: Tensor, w2: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights of the two layers: [M, K, units], and [M, units]."""
+        return w1.abs(), w2.abs()
+
+
+class BoundedMixer(MonotonicMixer):
+    """Its weights start as VDN's, and the team's Q moves at most twice as far as a member's.
+
+    With no bound, the mixer's gain and the members' errors feed each other through the targets.
+    """
+
+    def non_negative(self, w1: Tensor, w2: Tensor) -> tuple[Tensor, Tensor]:
+        return 2 * w1.sigmoid(), w2.softmax(1)
 
 
 class EpsilonGreedyActor(GroupRecordingActor):
@@ -127,7 +142,8 @@ class QMIX(TeamLearner):
                 "env.critic_sensors."
             )
         policy = context.new_policy(network, "clip", greedy=True)
-        mixer = SumMixer() if settings.mixer == "sum" else MonotonicMixer(spec, network)
+        kind = BoundedMixer if settings.mixer == "bounded" else MonotonicMixer
+        mixer = SumMixer() if settings.mixer == "sum" else kind(spec, network)
         replay = TeamReplay(spec, settings.buffer_size, memory=network.memory_size)
         signals = build_signals(settings, context)
         return cls(settings, context, policy, replay, signals, mixer.to(context.device))

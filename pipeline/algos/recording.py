@@ -25,7 +25,7 @@ class DecisionRecord:
 
 
 class HeldNoise(Stateful):
-    """Keeps each agent's exploration noise for k decisions, with a chance in proportion to 1/k^2.
+    """Keeps each agent's exploration noise for k decisions, with a chance in proportion to 1/k.
 
     Each action still follows the policy's distribution, but an agent now and then keeps pushing
     one way, which fresh noise almost never does (Dabney et al. 2021).
@@ -37,7 +37,7 @@ class HeldNoise(Stateful):
         self._spec = spec
         self.noise = np.zeros((0, spec.continuous + spec.choices), np.float32)  # by slot
         self.left = np.zeros(0, np.int64)  # by slot, the decisions that it is still kept for
-        chances = 1 / np.arange(1, longest + 1) ** 2
+        chances = 1 / np.arange(1, longest + 1)
         self._cumulative = chances.cumsum() / chances.sum()
 
     def draw(self, rng: np.random.Generator, slot: Array, age: Array) -> Array:

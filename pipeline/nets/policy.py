@@ -1,6 +1,7 @@
 """The policy network, or actor."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self, TypeVar
 
@@ -65,6 +66,11 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.actions.middle.device
+
+    def start_with_std(self, std: float) -> None:
+        """For a new `clip` policy, whose deviation is a third on -1..1 unless this is called."""
+        if self.log_std is not None:
+            self.log_std.data += math.log(std * CLIP)
 
     @property
     def is_blank(self) -> bool:

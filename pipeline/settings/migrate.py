@@ -95,14 +95,13 @@ _ADDED: dict[int, dict[str, Block]] = {
             "target_entropy": -1.0,
             "scale_rewards": False,
         },
+        "ppo": {"initial_std": None},
         "q_learner": {"scale_rewards": False},
         "auto": {"optimize": "time", "detect_memory": False, "choose_copies": False},
         "vmas": {"shared_reward": "none"},
         "env": {"extra_copies": True},
     },
 }
-
-_CHANGED_SOFT = {"noise_hold": (1, 100), "critic_batch_norm": (False, True)}
 
 #: The same for defaults: each key, with its value before that format and its default in it.
 _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
@@ -123,19 +122,36 @@ _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
             "seed_every_episode": (True, False),
         },
         "sac": {
-            **_CHANGED_SOFT,
+            "batch_size": (256, 128),
+            "tau": (0.01, 0.03),
+            "n_step": (3, 1),
+            "init_entcoef": (0.01, 0.05),
+            "critic_batch_norm": (False, True),
             "policy_q": ("first", "smaller"),
             "policy_delay": (2, 3),
             "critic_layers": (None, 3),
         },
         "masac": {
-            **_CHANGED_SOFT,
+            "critic_batch_norm": (False, True),
             "policy_q": ("mean", "smaller"),
             "policy_delay": (1, 2),
             "target_entropy": (-1.0, -0.5),
             "scale_rewards": (False, True),
         },
-        "q_learner": {"scale_rewards": (False, True)},
+        "ppo": {
+            "learning_rate": (1e-3, 5e-4),
+            "batch_size": (512, 128),
+            "buffer_size": (4096, 2048),
+            "num_epoch": (4, 10),
+            "joint_ratio": (False, True),
+        },
+        "q_learner": {
+            "scale_rewards": (False, True),
+            "mixer": ("monotonic", "bounded"),
+            "n_step": (1, 3),
+        },
+        "sac_in_gym": {"num_envs": (16, 4)},
+        "auto": {"detect_memory": (False, True), "choose_copies": (False, True)},
         "vmas": {"shared_reward": ("none", "auto")},
         "evaluation": {"max_ticks": (10_000, 100_000)},
     },
@@ -175,7 +191,7 @@ def with_defaults_of(began_in: int, composed: Block, typed: Collection[str]) -> 
     for kind, place, block in _blocks(values):
         for number in range(FORMAT, began_in, -1):
             for key, (before, after) in _CHANGED.get(number, {}).get(kind, {}).items():
-                is_default = block.get(key, after) == after  # Or a file has set it.
+                is_default = key in block and block[key] == after  # Or a file has set it.
                 if is_default and ".".join((*place, key)) not in typed:
                     block[key] = before
     return values
@@ -197,6 +213,8 @@ def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
         elif isinstance(block, dict) and "_target_" in block:
             kinds = [kind for kind, key in _KNOWN_BY[group].items() if key in block]
             yield from ((kind, place, block) for kind in kinds[: 1 if group == "algo" else None])
+    if [value_at(values, (part, "_target_")) for part in ("algo", "env")] == ["sac", "gym"]:
+        yield "sac_in_gym", ("env",), values["env"]
     if value_at(values, ("env", "_target_")) == "vmas":
         yield "vmas", ("env",), values["env"]
     for kind, place in (("difficulty", ("curriculum", "auto")), ("evaluation", ("evaluation",))):

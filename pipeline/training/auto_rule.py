@@ -15,8 +15,10 @@ SLOW = 4e-4
 _STEPS_SAVED = 16
 _SHORT = 250_000  # steps; with no more, an on-policy learner seldom masters a task
 _UPDATES_WANTED = 50_000  # A short budget is given about this many.
+_FEW_UPDATES = 4  # steps between two
 _LONG_EPISODE = 500  # decisions
 _REPLAY_COPIES = 4
+_LONG_HOLD, _LONGEST_WARM_UP = 64, 10_000
 _LARGE_RING = 2**28  # bytes
 
 
@@ -94,7 +96,14 @@ def _replay(choice: Choice, wishes: Wishes, game: Probe, update: float) -> None:
         rarest = max(for_the_budget, defaults["steps_per_update"])
         period = max(min(_power_of_two(update / game.seconds), rarest), most_often)
     choice.algo |= {"name": name, "steps_per_update": float(period)}
+    if period >= _FEW_UPDATES and name == "sac":
+        # Each must carry a reward further back, and a high temperature would take long to fall.
+        choice.algo |= {"n_step": 3, "policy_delay": 2, "init_entcoef": 0.01}
     choice.copies = None if game.grouped else _REPLAY_COPIES
+    if game.is_blind:
+        warm_up = max(min(wishes.steps // 5, _LONGEST_WARM_UP), defaults["buffer_init_steps"])
+        choice.algo |= {"noise_hold": _LONG_HOLD, "buffer_init_steps": warm_up}
+        choice.reasons.append("It explores for longer, since random play found nothing to aim for.")
     if defaults["buffer_size"] * game.row_bytes > _LARGE_RING:
         rows = min(defaults["buffer_size"], wishes.steps, 8 * _LARGE_RING // game.row_bytes)
         choice.algo["buffer_size"] = max(rows, 2048)
@@ -103,19 +112,33 @@ def _replay(choice: Choice, wishes: Wishes, game: Probe, update: float) -> None:
 
 
 def _on_policy(choice: Choice, wishes: Wishes, game: Probe) -> None:
+    """A larger budget gets larger rollouts and fewer passes, since its steps are cheap."""
     rollout = min(max(_power_of_two(wishes.steps / 128), 1024), 8192)
-    choice.algo |= {
-        "name": "coma" if game.grouped else "ppo",
-        "buffer_size": rollout,
-        "batch_size": max(rollout // 16, 256),
-        "num_epoch": 8 if wishes.steps <= _SHORT else 4,
-        "learning_rate": 1e-3 if game.images else 2e-3,
-        "beta": 0.01,
-    }
+    algo = choice.algo
+    algo["name"] = "coma" if game.grouped else "ppo"
+    algo |= _updates(rollout, max(rollout // 16, 256), 8 if wishes.steps <= _SHORT else 4)
+    algo |= {"learning_rate": 1e-3 if game.images else 2e-3, "beta": 0.01}
     limit = game.time_limit or 0
-    if limit >= _LONG_EPISODE and not game.can_end_early:
+    if game.grouped:  # Members must try things together, which takes more chance.
+        algo |= {"beta": 0.03, "lambd": 0.9}
+    elif game.images and wishes.steps > _SHORT:
+        algo |= _updates(2048, 256, 3) | {"lambd": 0.8, "network": {"hidden_units": 256}}
+    elif game.images or wishes.self_play:
+        return
+    elif game.continuous and limit >= _LONG_EPISODE and not game.can_end_early:
         choice.set_gamma(min(1 - 1 / limit, 0.999), f"episodes always last {limit:,} decisions")
-        choice.algo["lambd"] = 0.98
+        # Nothing that it tries can end an episode, so it can explore widely.
+        algo |= _updates(4096, 256, 8) | {"lambd": 0.99, "initial_std": 0.8, "beta": 0.0}
+    elif game.continuous:
+        rollout = min(max(_power_of_two(wishes.steps / 512), 1024), 8192)
+        algo |= _updates(rollout, max(rollout // 16, 128), 10)
+        algo |= {"learning_rate": 5e-4, "beta": 0.005}
+    elif wishes.steps <= _SHORT:
+        algo |= _updates(1024, 128, 16) | {"learning_rate": 1e-3, "lambd": 0.98}
+
+
+def _updates(buffer_size: int, batch_size: int, num_epoch: int) -> Block:
+    return {"buffer_size": buffer_size, "batch_size": batch_size, "num_epoch": num_epoch}
 
 
 def _power_of_two(number: float) -> int:

@@ -1,14 +1,14 @@
 """What a little random play shows about a game, for `algo=auto` to choose by."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from pipeline.algos.soft import SoftSettings
 from pipeline.curriculum.curriculum import Curriculum
-from pipeline.data.memory_test import lag_that_matters, suits_memory_test
+from pipeline.data.reward_fits import ignores_the_state, lag_that_matters, suits_memory_test
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import TRUNCATED, Actions
 from pipeline.data.table import Table
@@ -37,6 +37,7 @@ class Probe:
     seconds: float  # that a decision takes
     time_limit: int | None  # in decisions, if an episode met one
     can_end_early: bool  # whether an episode terminated
+    is_blind: bool  # whether neither a reward nor an ending has told one state from another
     lag: int | None  # how many decisions back lies something that the reward depends on
     row_bytes: int  # of the largest behaviour's experience
 
@@ -78,16 +79,22 @@ class _RandomPlay:
             for slot, group in zip(asking.slot.tolist(), asking.group.tolist(), strict=True):
                 self._groups[name, slot] = ("" if self._shared else name, group)
             self.decisions += len(asking)
-            if suits_memory_test(spec):
-                self.tables.setdefault(name, Table(spec)).add(step, observed.info)
+            if not suits_memory_test(spec):  # Its observations would only take room.
+                spec, step = BehaviorSpec((), spec.actions), replace(step, obs=())
+            if name not in self.tables:
+                self.tables[name] = Table(spec)
+            self.tables[name].add(step, observed.info)
         self.grouped |= len(set(self._groups.values())) < len(self._groups)
 
     def _decide(self, name: str, observed: Observed) -> Actions:
         asking, player = observed.step.deciding, RandomPlayer(self._env.specs[name], self.decisions)
         actions = player.act(asking, np.zeros(len(asking), int))
-        if name in self.tables:
-            self.tables[name].decide(asking.slot, actions)
+        self.tables[name].decide(asking.slot, actions)
         return actions
+
+    @property
+    def is_blind(self) -> bool:
+        return not self.can_end_early and all(map(ignores_the_state, self.tables.values()))
 
     @property
     def seconds_a_decision(self) -> float:
@@ -102,7 +109,8 @@ def probe(settings: RunSettings, env: Environment, steps: int, slow: float) -> P
     for _ in range(_LEAST_TICKS):
         game.play()
     if game.seconds_a_decision >= slow:
-        most = min(_ENOUGH_DECISIONS, 1 / game.seconds_a_decision)  # About a second in all.
+        in_a_second = min(_ENOUGH_DECISIONS, 1 / game.seconds_a_decision)
+        most = _ENOUGH_DECISIONS if game.is_blind else in_a_second
     while len(game.seconds) < _MOST_TICKS and sum(game.seconds) < _MOST_SECONDS:
         has_enough = game.decisions >= _ENOUGH_DECISIONS and game.episodes >= _ENOUGH_EPISODES
         if has_enough or game.decisions >= most:
@@ -118,6 +126,7 @@ def probe(settings: RunSettings, env: Environment, steps: int, slow: float) -> P
         game.seconds_a_decision,
         game.time_limit or None,
         game.can_end_early,
+        game.is_blind,
         max(filter(None, map(lag_that_matters, game.tables.values())), default=None),
         max(map(Table.row_bytes, specs)),
     )

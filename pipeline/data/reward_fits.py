@@ -1,14 +1,11 @@
-"""Finding out, from random play, whether a reward depends on something that was seen earlier.
-
-The reward is fitted twice: from the present observation and action, and then with an earlier
-observation too. A game needs memory if the second fit is far better on episodes that it never saw.
-"""
+"""What a reward depends on, as far as ridge regressions on random play can tell."""
 
 import numpy as np
 
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.sequences import follow
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.step import ACTIVE
 from pipeline.data.table import Table
 
 _LAGS = (1, 2, 3, 4, 5, 6, 7, 8, 15, 16)  # The first observation of an episode is tried too.
@@ -17,6 +14,8 @@ _LEAST_ROWS, _MOST_ROWS = 400, 4096
 _RANDOM_FEATURES = 64
 #: The present must leave this share of the variance, and the past must remove this share of that.
 _UNEXPLAINED, _REMOVED = 0.2, 0.5
+#: The action alone explains the reward if it leaves no more than this share.
+_LEFT_BY_THE_ACTION = 0.01
 _RIDGE = 1e-3
 
 
@@ -28,11 +27,27 @@ def suits_memory_test(spec: BehaviorSpec) -> bool:
     return 0 < sum(sizes) * (spec.actions.continuous + spec.actions.choices) <= _MOST_PRODUCTS
 
 
+def ignores_the_state(table: Table) -> bool:
+    """Whether every reward so far is a constant, or a cost of the action and its square."""
+    rows = table.transitions()
+    reward, action = _rewards(table, rows), _actions(table)[rows]
+    if len(rows) < 2 or reward.min() == reward.max():
+        return True
+    features = np.concatenate([action, action**2], axis=1)
+    error = _held_out_error(features, reward, np.arange(len(rows)) % 2 == 0)
+    return bool(error <= _LEFT_BY_THE_ACTION * reward.var())
+
+
 def lag_that_matters(table: Table) -> int | None:
-    """How many decisions back the observation lies that helps most, if any helps enough."""
+    """How many decisions back the observation lies that helps most, if any helps enough.
+
+    The reward is fitted from the present observation and action, and then with an earlier
+    observation too. That must be far better on episodes that it never saw.
+    """
+    if not table.sensors:
+        return None
     rows = table.transitions()[:_MOST_ROWS]
-    outcome = table["next"][rows]
-    reward = (table["reward"][outcome] + table["group_reward"][outcome]).astype(np.float64)
+    outcome, reward = table["next"][rows], _rewards(table, rows)
     held_out = np.unique(table["episode"][rows], return_inverse=True)[1] % 3 == 0
     if len(rows) < _LEAST_ROWS or held_out.all() or not reward[held_out].std():
         return None
@@ -40,7 +55,9 @@ def lag_that_matters(table: Table) -> int | None:
     present = np.concatenate([obs[rows], action], axis=1)
     mixing = np.random.default_rng(0).normal(size=(present.shape[1], _RANDOM_FEATURES))
     bends = np.maximum(present @ mixing / np.sqrt(len(mixing)), 0)  # For a reward that is curved.
-    known = np.concatenate([present, bends, _products(obs[rows], action)], axis=1)
+    # Both fits know of an ending, or the second would gain by that alone.
+    ends, now = table["status"][outcome, None] != ACTIVE, _products(obs[rows], action)
+    known = np.concatenate([present, bends, now, ends, ends * now], axis=1)
     error = _held_out_error(known, reward, held_out)
     if error < _UNEXPLAINED * reward[held_out].var():
         return None
@@ -53,11 +70,17 @@ def lag_that_matters(table: Table) -> int | None:
     for lag, at in earlier.items():
         # Only how it changes what an action is worth, since that alone could change the policy.
         more = _products(obs[at] * (at != NONE)[:, None], action)
-        for weight in (np.ones(len(rows)), table["status"][outcome] != 0):  # Or at the end alone.
-            features = np.concatenate([known, more * weight[:, None]], axis=1)
+        for added in (more, ends * more):  # It may matter at the end alone.
+            features = np.concatenate([known, added], axis=1)
             errors[lag] = min(_held_out_error(features, reward, held_out), errors.get(lag, error))
     best = min(errors, key=errors.__getitem__)
-    return best if errors[best] < (1 - _REMOVED) * error else None
+    # Also against the plain mean, since the first fit can be worse than that on a rare reward.
+    return best if errors[best] < (1 - _REMOVED) * min(error, reward[held_out].var()) else None
+
+
+def _rewards(table: Table, rows: Array) -> Array:
+    outcome = table["next"][rows]
+    return np.asarray(table["reward"][outcome] + table["group_reward"][outcome], np.float64)
 
 
 def _observations(table: Table) -> Array:
