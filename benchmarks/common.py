@@ -27,6 +27,13 @@ from pipeline.training.trainer import Trainer
 HERE = Path(__file__).resolve().parent
 PLAYER = HERE.parent / "tests" / "unity_player"
 OFFLINE = "tracking.mode=offline evaluation.gif=false"
+#: `sac` as the paper has it, which is the work that the peers and the earlier commits do.
+PLAIN_SAC = (
+    "algo.batch_size=256 algo.policy_delay=1 algo.policy_q=first algo.critic_batch_norm=false "
+    "algo.critic_layers=null"
+)
+#: `mappo`'s sizes, for timing `ppo` on the same work in any commit.
+FEW_UPDATES = "algo.buffer_size=4096 algo.batch_size=512 algo.num_epoch=4"
 BARE = f"{OFFLINE} evaluation={{interval:0,final_episodes:0}}"
 
 

@@ -8,15 +8,15 @@ import json
 import shlex
 import sys
 
-from common import BARE, HERE, PLAYER, measured, scratch, spread
+from common import BARE, FEW_UPDATES, HERE, PLAIN_SAC, PLAYER, measured, scratch, spread
 from slow_twins import WITHOUT
 
 sys.path.append(str(PLAYER))
 from race import race
 
-CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 max_steps=1e5"
+CARTPOLE = f"algo=ppo env=gym env.id=CartPole-v1 {FEW_UPDATES} max_steps=1e5"
 DUNGEON = "algo=coma max_steps=5e4"
-PENDULUM = "algo=sac env=gym env.id=Pendulum-v1 algo.policy_delay=1 max_steps=2200"
+PENDULUM = f"algo=sac env=gym env.id=Pendulum-v1 env.num_envs=16 {PLAIN_SAC} max_steps=2200"
 #: For each path, the rows on which it should matter most: overrides, or a Unity player's config.
 WORK = {
     "all": [DUNGEON, CARTPOLE, PENDULUM],

@@ -8,7 +8,7 @@ import time
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import settings_of, trainer_of
+from common import PLAIN_SAC, settings_of, trainer_of
 from pipeline.envs.protocol import EnvContext
 from pipeline.envs.workers import make_environment
 from pipeline.training.rollout import Lockstep
@@ -16,7 +16,7 @@ from pipeline.training.rollout import Lockstep
 PPO = "algo=ppo env=gym env.id=CartPole-v1 env.num_envs=256 algo.buffer_size=16384"
 SAC = (
     "algo=sac env=gym env.id=Pendulum-v1 algo.steps_per_update=0.5 algo.buffer_init_steps=256 "
-    "algo.policy_delay=1"
+    f"env.num_envs=16 {PLAIN_SAC}"
 )
 WORK = {
     "ppo, batch 256, 2x64": f"{PPO} algo.batch_size=256",

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import BARE, HERE, OFFLINE, PLAYER, measured, scratch, spread, trained
+from common import BARE, HERE, OFFLINE, PLAIN_SAC, PLAYER, measured, scratch, spread, trained
 from pipeline.runs.journal import curves
 
 Result = dict[str, float]
@@ -102,8 +102,7 @@ def sac(width: int, peers: Peers, seed: int) -> Pair:
         run = ours(
             f"{BARE} algo=sac env=gym env.id=Pendulum-v1 env.num_envs=1 algo.n_step=1 "
             f"algo.network.hidden_units={width} max_steps={1000 + SAC_UPDATES} "
-            "algo.policy_delay=1 "
-            f"threads={threads} seed={seed}"
+            f"{PLAIN_SAC} threads={threads} seed={seed}"
         )
         return {"us": 1e6 * run["seconds"]["Update"] / SAC_UPDATES, "mb": run["peak_mb"]}
 

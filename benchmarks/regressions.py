@@ -12,7 +12,18 @@ import shlex
 import sys
 from pathlib import Path
 
-from common import BARE, HERE, PLAYER, checked_out, measured, scratch, spread, trained
+from common import (
+    BARE,
+    FEW_UPDATES,
+    HERE,
+    PLAIN_SAC,
+    PLAYER,
+    checked_out,
+    measured,
+    scratch,
+    spread,
+    trained,
+)
 from phases import CARTPOLE
 
 SAC = "algo=sac env=gym env.id=Pendulum-v1 env.num_envs=1 algo.n_step=1 max_steps=1600"
@@ -28,7 +39,7 @@ WORK = {
     "preset-pendulum": "preset=pendulum",
     **{f"sac-{width}": f"{SAC} algo.network.hidden_units={width}" for width in (64, 128, 256)},
     "navigation": "preset=navigation max_steps=2e5",
-    **{f"dungeon-{algo}": f"algo={algo} max_steps=1e5" for algo in ("coma", "ppo")},
+    **{f"dungeon-{algo}": f"algo={algo} {FEW_UPDATES} max_steps=1e5" for algo in ("coma", "ppo")},
     **{
         f"groups-{members}": f"--config-dir=benchmarks/conf env=crowd env.members={members} "
         "max_steps=4e4"
@@ -44,8 +55,10 @@ def microseconds(work: str, source: Path, seed: int) -> float:
         trainer = shlex.join([sys.executable, "-m", "pipeline.learn"])
         race = [sys.executable, PLAYER / "race.py", work, "--trainer", trainer, f"--seed={seed}"]
         return json.loads(measured(race, env=env)[0].splitlines()[-1])["trainer_us_per_decision"]
-    if "algo=sac" in work and "policy_delay" in (source / "conf/algo/sac.yaml").read_text():
-        work += " algo.policy_delay=1"  # The same work as a commit that has no such setting.
+    if "algo=sac" in work:  # The same work as a commit that lacks some of these settings.
+        known = (source / "conf/algo/sac.yaml").read_text()
+        pairs = (word.removeprefix("algo.").partition("=") for word in PLAIN_SAC.split())
+        work += "".join(f" algo.{key}={value}" for key, _, value in pairs if key in known)
     with scratch() as folder:
         summary = trained(f"{work} {BARE} seed={seed}", folder, env=env, cwd=source)
     return 1e6 * summary["train_seconds"] / summary["steps"]

@@ -49,7 +49,7 @@ class OnPolicy(ReinforcementLearner):
         rows, metrics = self.table.transitions(), MinibatchMetrics()
         # A normaliser that moved between acting and updating would shift the probability ratio.
         # But a new policy acts alike on any input, and must not first learn in the raw units.
-        is_new = self.policy.is_blank
+        is_new = self.version == 0 and self.policy.is_blank
         if is_new:
             self.update_normalizers(rows)
         self.update(rows, metrics)

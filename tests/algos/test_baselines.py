@@ -237,3 +237,33 @@ def test_a_masked_choice_is_never_taken_and_the_model_plays_the_best_other(algo)
 def test_what_is_not_supported_is_refused_by_name(line, message):
     with pytest.raises(PipelineError, match=message):
         trainer(line)
+
+
+def test_exploration_can_rise_from_nothing():
+    line = toy("Endless") + LEARNERS["vdn"] + "algo.exploration_initial=0 max_steps=320 "
+    learner = learner_of(advance(trainer(line + "algo.exploration_final=0.3")))
+    assert learner.exploration_rate() == pytest.approx(0.3)
+
+
+def test_the_bounded_mixers_gain_stays_below_two_whatever_its_weights():
+    mixer = learner_of(trainer(LEARNERS["qmix"] + game("TwoStep"))).mixer
+    for parameter in mixer.parameters():
+        parameter.data *= 20
+    q = torch.randn(50, 4, requires_grad=True)
+    total = mixer(q, torch.ones(50, 4), [torch.randn(200, 3)])
+    assert 1 < torch.autograd.grad(total.sum(), q)[0].max() <= 2 + 1e-5
+
+
+def test_a_q_networks_skill_is_kept_by_a_policy_that_samples(said):
+    source = train(toy("Echo") + LEARNERS["qmix"] + "max_steps=1500")
+    result = train(f"{toy('Echo')} algo=coma {NET} max_steps=16 init_from={source.folder}")
+    assert source.eval_return == 1 and result.eval_return > 0.8
+    assert "fresh: critic, the optimiser" in said.text
+
+
+def test_a_team_learner_that_takes_over_anothers_steps_still_warms_up():
+    line = toy("Endless") + LEARNERS["vdn"] + "algo.buffer_init_steps=800"
+    made = trainer(line)
+    learner_of(made).steps = 5000
+    assert learner_of(advance(made, 5700)).adam.steps == 0
+    assert learner_of(advance(made, 5900)).adam.steps > 0

@@ -124,7 +124,7 @@ def test_schedules_end_where_ml_agents_ends_them():
     made = trainer(f"{toy('Echo')} algo=ppo {SMALL} max_steps=1024 algo.epsilon_schedule=linear")
     advance(made, 512).behaviors["Toy"].metrics.report()
     metrics = advance(made, 768).behaviors["Toy"].metrics.report()
-    assert metrics["Policy/Learning Rate"] == pytest.approx(0.25e-3)
+    assert metrics["Policy/Learning Rate"] == pytest.approx(0.25 * 5e-4)
     assert metrics["Policy/Epsilon"] == pytest.approx(0.125)
     assert metrics["Policy/Beta"] == pytest.approx(1e-5 + 0.25 * (0.005 - 1e-5))
 
@@ -178,3 +178,9 @@ def test_burn_in_warms_the_memory_on_the_steps_before_a_sequence():
         sample.first.sequences.rows[sample.last.wanted], sample.path[:, -1]
     )
     assert (age[sample.path[:, 0]].reshape(-1, 4) % 4 == np.arange(4)).all()
+
+
+def test_the_first_deviation_can_be_set_in_the_actions_own_range():
+    made = advance(trainer(toy("Aim", 500) + "algo=ppo algo.initial_std=0.1"), 1000)
+    table = learner_of(made).table
+    assert table["continuous"][table.transitions()].std() == pytest.approx(0.1, rel=0.15)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import advance, learner_of, recent_score, toy, trainer
+from helpers import ROOT, advance, learner_of, recent_score, toy, trainer
 from pipeline.data.arrays import NONE
 from pipeline.data.step import ACTIVE
 from pipeline.nets.batch import Batch
@@ -74,3 +74,24 @@ def test_the_critic_has_a_memory_at_the_last_row_of_a_life():
     last = np.flatnonzero(table["status"] != ACTIVE)
     found = learner.memory_at(last).numpy()
     assert found.any() and np.array_equal(found, table["memory"][table["previous"][last]])
+
+
+def test_a_signals_reward_is_pooled_over_the_members_that_decide():
+    line = f"env.num_envs=8 {QUICK} algo.scale_rewards=false algo.n_step=2"
+    learner = learner_of(advance(trainer(f"{line} algo.reward_signals.rnd.gamma=0.5"), 700))
+    table, batch, rnd = learner.table, learner.sample(), learner.signals["rnd"]
+    assert rnd.adam.steps == learner.critic_adam.steps > 0
+    rnd.reward = lambda _, rows: torch.ones(len(rows))
+    deciders = (batch.deciders != NONE).sum(2)
+    living = (batch.members != NONE) & (table["next"][batch.members] != NONE)
+    assert np.array_equal(deciders[:, 0], living.sum(1)) and len(set(deciders[:, 0])) > 1
+    batch.ended[:] = True
+    reward, discount = learner.team_reward(batch)
+    assert reward[:, 1].tolist() == (deciders @ [1, 0.5]).tolist()
+    assert not discount[:, 0].any() and discount[:, 1].all()  # Novelty goes on after a termination.
+
+
+def test_it_clones_beside_its_own_updates():
+    demos = f"algo.behavioral_cloning.demo_path={ROOT / 'tests/format_1/demos'}"
+    learner = learner_of(advance(trainer(f"env=gym env.id=CartPole-v1 {QUICK} {demos}"), 500))
+    assert learner.cloning.adam.steps == learner.actor_adam.steps > 0

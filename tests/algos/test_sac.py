@@ -12,10 +12,13 @@ from torch.testing import assert_close
 
 from helpers import ROOT, advance, learner_of, toy, train, trainer
 from lives import SPEC, Lives
+from pipeline.algos.recording import HeldNoise
 from pipeline.algos.replay import ReplayBuffer
 from pipeline.data.arrays import NONE
+from pipeline.data.specs import ActionSpec
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
+from pipeline.nets.twins import NormalizedTwinMLP
 from pipeline.runs import checkpoints
 
 SAC = "algo=sac algo.batch_size=64 algo.network.hidden_units=16 algo.buffer_size=2000 "
@@ -68,7 +71,7 @@ def test_the_worth_of_entropy_does_not_depend_on_n_step(n_step, memory):
 @pytest.mark.parametrize("memory", ["", MEMORY])
 @pytest.mark.parametrize("name", ["Narrowing", "NarrowingToAnEnd"])
 def test_the_target_matches_one_transition_at_a_time(name, memory):
-    learner = filled(f"{task(name)} {memory} algo.learning_rate=1e-9")
+    learner = filled(f"{task(name)} {memory} algo.learning_rate=1e-9 algo.n_step=3")
     table, sample, alpha = learner.table, learner.sample(), 0.5
     learner.log_alpha.data[:], learner.scale.std[:] = math.log(alpha), 4.0
     table["reward"][:] = np.random.default_rng(0).normal(size=len(table))
@@ -309,3 +312,50 @@ def test_observations_that_stay_on_disk_are_checked_all_the_same(tmp_path):
 def test_a_replay_buffer_that_one_tick_would_overrun_is_refused():
     with pytest.raises(PipelineError, match="256 is too small for 300 agents"):
         advance(trainer("algo=sac algo.buffer_size=256 env.num_envs=100"), 1)
+
+
+def test_batch_norm_sees_both_sides_of_the_equation_as_two_plain_networks_would():
+    twins, x, beside = NormalizedTwinMLP(5, 8, 2, 3), torch.randn(20, 5), 2 + torch.randn(30, 5)
+    for parameter in twins.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    for twin, found in enumerate(twins(x, beside=beside)):
+        y = torch.cat([x, beside])
+        for weight, shift, gain in zip(twins.weights, twins.biases, twins.gains, strict=False):
+            y = y @ weight[twin].T
+            y = (y - y.mean(0)) / (y.var(0, correction=0) + 1e-3).sqrt()
+            y = (y * gain.view(2, -1)[twin] + shift[twin].T).relu()
+        assert_close(found, y[:20] @ twins.weights[-1][twin].T + twins.biases[-1][twin].T)
+
+    for _ in range(200):  # Rows alone get the running statistics, and do not change them.
+        jointly = twins(x, beside=beside)
+    assert_close(twins(x), jointly, atol=0.1, rtol=0.05)
+    assert_close(twins(x[:1]), twins(x)[:, :1])
+    twins.precision = torch.bfloat16
+    assert_close(twins(x, beside=beside), jointly, atol=0.1, rtol=0.05)
+
+
+def test_an_update_leaves_the_hidden_weights_at_unit_length():
+    learner = filled(toy("Aim") + "algo.learning_rate=0.1")
+    update(learner)
+    for weight in list(learner.critics.twins.weights)[:-1]:
+        assert_close(weight.norm(dim=2), torch.ones(weight.shape[:2]))
+
+
+def test_held_noise_is_kept_for_a_while_and_is_still_standard():
+    held, rng, slot = HeldNoise(ActionSpec(1), 16), np.random.default_rng(0), np.arange(500)
+    draws = np.array([held.draw(rng, slot, np.full(500, age % 100)) for age in range(101)])[..., 0]
+    same = draws[1:] == draws[:-1]
+    mean_hold = 16 / (1 / np.arange(1, 17)).sum()
+    assert same[20:99].mean() == pytest.approx(1 - 1 / mean_hold, abs=0.02)
+    assert not same[99].any()  # A new episode draws afresh.
+    assert (draws.mean(), draws.std()) == pytest.approx((0, 1), abs=0.04)
+
+
+def test_a_resume_keeps_the_held_noise(tmp_path):
+    line = f"{SAC} {toy('Endless')} algo.noise_hold=8 algo.buffer_init_steps=1e6 "
+    line += "algo.network.normalize=false "
+    whole = learner_of(advance(trainer(line), 800))
+    made, learner = resumed(line, "", tmp_path)
+    advance(made, 800)
+    assert learner.table["discrete"].tolist() == whole.table["discrete"].tolist()
+    advance(resumed(line, "algo.noise_hold=1", tmp_path)[0], 800)

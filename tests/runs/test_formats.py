@@ -68,6 +68,19 @@ def test_a_stored_model_plays_as_it_did(stored):
             np.testing.assert_allclose(found, actions, atol=1e-5)
 
 
+def test_a_stored_learner_keeps_the_units_of_its_critics():
+    stored = ROOT / "tests" / "format_2" / "sac-scaled"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(migrations, "migrate", lambda checkpoint, written_in: checkpoint)
+        before = checkpoints.read_latest(stored)["trainer"]["behaviors"]
+    folder = Path(shutil.copytree(stored, "old"))
+    stage(f"resume={folder} max_steps=500 output_dir=outputs")
+    for name, behavior in checkpoints.read_latest(folder)["trainer"]["behaviors"].items():
+        scale, divisor = behavior["learner"]["scale"], before[name]["learner"]["reward_scale"]
+        assert scale["mean"] == 0 and scale["std"] == pytest.approx(divisor["divisor"])
+        assert divisor["divisor"] > 1
+
+
 def stored_sweep(path):
     return Path(shutil.copytree(ROOT / "tests" / path, Path("outputs/old").absolute()))
 

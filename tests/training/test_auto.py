@@ -1,11 +1,14 @@
 """`algo=auto`: what it chooses, and that the choice is a whole record of the run."""
 
 import re
+import time
+from dataclasses import replace
 
 import onnx
 import pytest
 
-from helpers import command_of, settings, stage, train
+import ordinary
+from helpers import command_of, settings, stage, toy, train
 from pipeline.envs.protocol import EnvContext
 from pipeline.errors import PipelineError
 from pipeline.mlagents.converting import convert
@@ -14,6 +17,8 @@ from pipeline.runs.folder import saved_config
 from pipeline.settings.load import defaults_of
 from pipeline.stages.sources import Sources
 from pipeline.training.auto import settle, with_choice
+from pipeline.training.auto_rule import Wishes, choose
+from pipeline.training.probe import Probe
 
 MATCH = "algo=auto env=gym env.id=ordinary.Match "
 
@@ -36,11 +41,95 @@ def chosen(line):
         ("algo=auto max_steps=1e5", "masac"),
         ("algo=auto max_steps=1e6", "coma"),
         ("algo=auto max_ticks=2e5", "coma"),  # Three agents take a step in each tick.
-        ("algo=auto max_steps=1e5 algo.reward_signals.curiosity=true", "coma"),
+        ("algo=auto max_steps=1e5 algo.reward_signals.curiosity=true", "masac"),
+        ("algo=auto max_steps=1e6 env.share_policy=false", "coma"),
+        ("algo=auto max_steps=1e6 algo.optimize=steps", "masac"),
+        (MATCH + "max_steps=1e7 algo.optimize=steps", "sac"),
+        (MATCH + "max_steps=1e7 algo.tau=0.5", "sac"),
+        (MATCH + "max_steps=5e4 env.kwargs.act=open algo.num_epoch=2", "ppo"),
     ],
 )
 def test_the_rule(line, name):
     assert chosen(line).algo.name == name
+
+
+def choice_for(steps, update=4e-3, optimize="time", **measured):
+    game = Probe(False, False, False, 1, 1e-5, None, True, False, None, 100)
+    wishes = Wishes(steps, optimize, None, False, False, True)
+    return choose(wishes, replace(game, **measured), update).algo
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("steps", [10**6, 10**8])
+def test_a_slow_game_gets_replay_and_as_many_updates_as_it_leaves_time_for(steps, continuous):
+    chosen = [choice_for(steps, seconds=ms / 1000, continuous=continuous) for ms in (0.05, 1, 4)]
+    assert [each["name"] for each in chosen] == ["ppo", "sac", "sac"]
+    assert [each["steps_per_update"] for each in chosen[1:]] == [4, 1]
+    assert choice_for(steps, update=0.1, seconds=1e-3)["name"] == "ppo"  # As with large images.
+
+
+def test_the_games_speed_is_measured(monkeypatch):
+    def slowly(self, action, step=ordinary.Match.step):
+        time.sleep(0.002)
+        return step(self, action)
+
+    monkeypatch.setattr(ordinary.Match, "step", slowly)
+    assert chosen(MATCH + "max_steps=1e7").algo.name == "sac"
+
+
+def test_the_discount_follows_the_time_limit():
+    def gamma(steps, limit, **more):
+        algo = choice_for(steps, continuous=True, time_limit=limit, **more)
+        return algo.get("reward_signals", {}).get("extrinsic", {}).get("gamma")
+
+    assert [gamma(10**4, limit) for limit in (None, 20, 200, 5000)] == [None, 0.95, 0.975, 0.99]
+    assert [gamma(10**6, 1000, can_end_early=ends) for ends in (True, False)] == [None, 0.999]
+
+
+def test_a_large_ring_is_no_larger_than_the_budget_and_the_user_can_size_it():
+    assert choice_for(5000, continuous=True, row_bytes=28_000)["buffer_size"] == 5000
+    algo = chosen(MATCH + "max_steps=5e4 env.kwargs.act=open algo.buffer_size=100").algo
+    assert (algo.name, algo.buffer_size, algo.batch_size) == ("sac", 100, 100)
+
+
+def test_keys_that_no_one_learner_has_are_refused():
+    with pytest.raises(PipelineError, match="no one learner has all of num_epoch, tau"):
+        settings(MATCH + "algo.tau=0.5 algo.num_epoch=2")
+    with pytest.raises(PipelineError, match="algo.tua: there is no such setting"):
+        settings(MATCH + "algo.tua=0.5")
+
+
+def test_a_trainer_file_can_give_a_key_of_the_chosen_learner():
+    trainer = {"trainer_type": "auto", "hyperparameters": {"tau": 0.5}}
+    shown = convert(resolve({"default_settings": trainer}), [])
+    assert shown.algo.family == "replay"
+    assert with_choice(shown, defaults_of("algo", "sac")).algo.tau == 0.5
+
+
+@pytest.mark.parametrize(("typed", "copies"), [("", 4), ("env.num_envs=16", 16)])
+def test_replay_gets_fewer_copies_unless_their_number_was_given(typed, copies):
+    assert chosen(f"{MATCH} max_steps=5e4 env.kwargs.act=open {typed}").env.num_envs == copies
+
+
+@pytest.mark.parametrize(
+    ("game", "needs_it"),
+    [
+        (toy("Recall"), True),
+        (toy("Recall") + "algo.detect_memory=false", False),
+        (toy("Corridor"), False),
+        *((f"env=gym env.id={name}", False) for name in ("CartPole-v1", "Pendulum-v1")),
+        ("env=pettingzoo env.id=mpe2.simple_spread_v4", False),
+        ("", False),
+    ],
+)
+def test_it_finds_out_whether_the_game_needs_memory(game, needs_it, said):
+    assert bool(chosen(f"algo=auto {game}").algo.network.memory) == needs_it
+    assert ("It has memory, since" in said.text) == needs_it
+
+
+@pytest.mark.parametrize(("game", "hold"), [("MountainCarContinuous-v0", 64), ("Pendulum-v1", 1)])
+def test_it_holds_its_noise_only_where_random_play_finds_nothing(game, hold):
+    assert chosen(f"algo=auto env=gym env.id={game} max_steps=5e4").algo.noise_hold == hold
 
 
 def test_what_the_user_gives_is_kept_and_checked():
@@ -56,10 +145,11 @@ def test_it_takes_the_width_of_the_run_that_it_starts_from():
     assert chosen(f"{line} init_from={source}").algo.network.hidden_units == 8
 
 
-def test_the_printed_settings_repeat_the_run(said):
-    first = train(MATCH + "max_steps=3000")
+@pytest.mark.parametrize("more", ["max_steps=3000", "max_steps=1100 env.kwargs.act=open"])
+def test_the_printed_settings_repeat_the_run(more, said):
+    first = train(MATCH + more)
     (line,) = re.findall("a decision: (.*)", said.text)
-    second = train(f"{MATCH.replace('algo=auto', line)} max_steps=3000")
+    second = train(f"{MATCH.replace('algo=auto', line)} {more}")
     assert saved_config(first.folder)["algo"] == saved_config(second.folder)["algo"]
     models = [onnx.load(next(run.folder.rglob("*.onnx"))).graph for run in (first, second)]
     assert models[0] == models[1]
