@@ -11,14 +11,13 @@ from collections.abc import Sequence
 
 import yaml
 
-from common import FEW_UPDATES, HERE, OFFLINE, scratch, trained
+from common import HERE, OFFLINE, scratch, trained
 from vault import LOCKS, PRESSES, ROOMS
 
 LINE = (
     f"{OFFLINE} algo=ppo env=vault max_steps=2.5e5 algo.network.normalize=false "
-    f"{FEW_UPDATES} algo.learning_rate=1e-3 "
     "algo.buffer_size=1024 algo.batch_size=256 algo.learning_rate=2e-3 algo.beta=0.02 "
-    "algo.learning_rate_schedule=constant "
+    "algo.num_epoch=4 algo.learning_rate_schedule=constant "
     "evaluation={interval:5000,episodes:100,deterministic:true,target:0.9}"
 )
 TARGETS = {"locks": LOCKS, "presses": PRESSES, "rooms": ROOMS}

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from common import (
+    FEW_UPDATES,
     HERE,
     OFFLINE,
     PLAYER,
@@ -78,6 +79,7 @@ def on_ray(seed: int) -> tuple[Figures, Figures]:
         f"{OFFLINE} algo=ppo env=gym env.id=CartPole-v1 env._target_=slow_games.make rollout=ray "
         "ray.cpus=0.25 evaluation={interval:4096,final_episodes:0,deterministic:true} threads=1 "
         f"summary_freq=4096 seed={seed} "
+        f"{FEW_UPDATES} algo.learning_rate=1e-3 "
         "algo.learning_rate_schedule=constant algo.beta_schedule=constant"
     )
 
@@ -119,7 +121,7 @@ class Wired(Asynchronous):
 
 def capacity() -> None:
     """The learner alone, with no game to wait for. Its memory shows whether anything piles up."""
-    gym = "algo=ppo env=gym env.id="
+    gym = f"algo=ppo {FEW_UPDATES} env=gym env.id="
     for name, line, steps in [
         ("ppo, vectors", f"{gym}CartPole-v1", 200_000),
         ("coma, the dungeon", "algo=coma curriculum=none", 50_000),

@@ -6,12 +6,12 @@ python benchmarks/phases.py [algo=sac env=gym env.id=Pendulum-v1 max_steps=5000]
 import os
 import sys
 
-from common import BARE, HERE, scratch, trained
+from common import BARE, FEW_UPDATES, HERE, scratch, trained
 
 CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 algo.batch_size=2048 algo.num_epoch=3"
 WORK = {
     "coma, dungeon": "algo=coma max_steps=1e5",
-    "ppo, dungeon": "algo=ppo max_steps=1e5",
+    "ppo, dungeon": f"algo=ppo {FEW_UPDATES} max_steps=1e5",
     **{
         f"ppo, CartPole x {copies}": f"{CARTPOLE} algo.buffer_size=16384 env.num_envs={copies}"
         for copies in (16, 256, 4096)

@@ -2,7 +2,8 @@
 
     python benchmarks/suite.py [suite] [units] [hopper] ... [--seeds 0 1 2] [--folder FOLDER]
 
-It needs pip install ".[envs,joblib,minigrid]" mujoco box2d dm_control shimmy minatar popgym.
+It needs pip install ".[envs,joblib,minigrid]" and these:
+    mujoco imageio box2d dm_control shimmy minatar popgym
 Each row is a sweep, whose report is in FOLDER/ROW/report. The same command goes on after a stop,
 and more seeds add only their own runs. Use a new FOLDER after a change to the code.
 """

@@ -5,7 +5,7 @@ ppo: &on_policy
   learning_rate: tag(log, interval(1e-4, 1e-2))
   beta: tag(log, interval(1e-4, 5e-2))
   lambd: interval(0.8, 0.99)
-  num_epoch: [2, 4, 8]
+  num_epoch: [2, 4, 10]
   batch_size: [128, 256, 512, 1024]
   buffer_size: [1024, 2048, 4096, 8192, 16384]
 mappo: *on_policy

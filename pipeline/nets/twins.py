@@ -63,15 +63,16 @@ class NormalizedTwinMLP(TwinMLP):
         self.gains = nn.ParameterList(torch.ones(2 * hidden) for _ in range(layers))
         self.register_buffer("means", torch.zeros(layers, 2 * hidden))
         self.register_buffer("variances", torch.ones(layers, 2 * hidden))
-        # Listed once, since walking a ParameterList takes longer than a small layer's product.
-        self._hidden = list(zip(self.weights, self.biases, self.gains, strict=False))
         self.weights[-1].data *= 0.1  # So that the first values are near the scale's mean.
         self.project()
 
     def forward(self, x: Tensor, both: bool = True, beside: Tensor | None = None) -> Tensor:
         count, jointly = len(x), beside is not None
         x = x if beside is None else torch.cat([x, beside])
-        for layer, (weight, shift, gain) in enumerate(self._hidden):
+        *weights, head = self.weights.parameters()
+        *shifts, bias = self.biases.parameters()
+        hidden = zip(weights, shifts, self.gains.parameters(), strict=True)
+        for layer, (weight, shift, gain) in enumerate(hidden):
             if layer == 0:  # The twins have the same input, which keeps all its digits.
                 x = (weight.flatten(0, 1) @ x.T).to(self.precision).view(2, -1, len(x))
             else:  # [twins, features, rows]
@@ -82,11 +83,12 @@ class NormalizedTwinMLP(TwinMLP):
                 channels, *running, gain, shift.view(-1), jointly, _MOMENTUM, _EPSILON
             )
             x = channels.relu_().view_as(x)
-        q = torch.baddbmm(self.biases[-1], self.weights[-1], x[:, :, :count].float()).mT
+        q = torch.baddbmm(bias, head, x[:, :, :count].float()).mT
         return q if both else q[:1]
 
     @torch.no_grad()
     def project(self) -> None:
         """Batch norm ignores a weight's length, which would grow and so slow the learning."""
-        for weight, _, _ in self._hidden:
+        *weights, _ = self.weights.parameters()
+        for weight in weights:
             weight.mul_(weight.square().sum(2, keepdim=True).clamp_(min=1e-12).rsqrt_())

@@ -85,7 +85,7 @@ def test_it_can_steer_save_and_stop():
             if training.steps == 528:
                 training.stop()
 
-    result = train_with(Pilot(), "max_steps=1e6")
+    result = train_with(Pilot(), "max_steps=1e6 algo.learning_rate=1e-3")
     assert list(checkpoints.listed(result.folder)) == [256, 528] and result.eval_return is not None
     assert values(result, "Policy/Learning Rate") == pytest.approx([0.001, 0.02])
     algo = config_of(result.folder)["algo"]

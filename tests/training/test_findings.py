@@ -125,7 +125,8 @@ def test_only_a_larger_budget_answers_a_finding_about_the_budget():
         found = read_json(result.folder / "summary.json")["findings"]
         return [each["kind"] for each in found if each["kind"] != "greedy_differs"]
 
-    result = train(f"{MATCH} {SMALL} algo.buffer_size=256 algo.batch_size=256 max_steps=4200")
+    few = "algo.buffer_size=256 algo.batch_size=256 algo.num_epoch=4"
+    result = train(f"{MATCH} {SMALL} {few} max_steps=4200")
     stage(f"resume={result.folder} max_steps=4200")
     assert kinds() == ["too_few_updates"]
     stage(f"resume={result.folder} max_steps=9000")

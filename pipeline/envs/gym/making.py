@@ -132,7 +132,7 @@ def _checked(create: Callable[..., Any], kwargs: dict[str, Any], name: str) -> E
         try:
             env = create(**deepcopy(kwargs))
         except (gymnasium.error.Error, ImportError) as error:
-            hint = "" if ":" in name else " An id from another package is written module:Id."
+            hint = "" if ":" in name else "\nAn id from another package is written module:Id."
             raise PipelineError(f"env.id: {error}{hint}") from None
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise PipelineError(
