@@ -17,6 +17,7 @@ _SHORT = 250_000  # steps; with no more, an on-policy learner seldom masters a t
 _UPDATES_WANTED = 50_000  # A short budget is given about this many.
 _FEW_UPDATES = 4  # steps between two
 _LONG_EPISODE = 500  # decisions
+_MANY_VALUES = 256  # A board or a screen that comes as one vector has at least this many.
 _REPLAY_COPIES = 4
 _LONG_HOLD, _LONGEST_WARM_UP = 64, 10_000
 _LARGE_RING = 2**28  # bytes
@@ -119,10 +120,12 @@ def _on_policy(choice: Choice, wishes: Wishes, game: Probe) -> None:
     algo |= _updates(rollout, max(rollout // 16, 256), 8 if wishes.steps <= _SHORT else 4)
     algo |= {"learning_rate": 1e-3 if game.images else 2e-3, "beta": 0.01}
     limit = game.time_limit or 0
+    is_grid = game.images or (game.values >= _MANY_VALUES and not game.continuous)
     if game.grouped:  # Members must try things together, which takes more chance.
         algo |= {"beta": 0.03, "lambd": 0.9}
-    elif game.images and wishes.steps > _SHORT:
-        algo |= _updates(2048, 256, 3) | {"lambd": 0.8, "network": {"hidden_units": 256}}
+    elif is_grid and wishes.steps > _SHORT:
+        algo |= _updates(2048, 256, 3) | {"learning_rate": 1e-3, "lambd": 0.8}
+        algo["network"] = {"hidden_units": 256}
     elif game.images or wishes.self_play:
         return
     elif game.continuous and limit >= _LONG_EPISODE and not game.can_end_early:

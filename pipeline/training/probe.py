@@ -1,5 +1,6 @@
 """What a little random play shows about a game, for `algo=auto` to choose by."""
 
+import math
 import time
 from dataclasses import dataclass, replace
 
@@ -33,6 +34,7 @@ class Probe:
     grouped: bool
     continuous: bool  # whether any action is
     images: bool
+    values: int  # in the largest behaviour's observation
     agents: float  # that decide in a tick of one copy
     seconds: float  # that a decision takes
     time_limit: int | None  # in decisions, if an episode met one
@@ -122,6 +124,7 @@ def probe(settings: RunSettings, env: Environment, steps: int, slow: float) -> P
         game.grouped,
         any(spec.actions.continuous for spec in specs),
         any(sensor.kind == "image" for spec in specs for sensor in spec.sensors),
+        max(sum(math.prod(sensor.shape) for sensor in spec.sensors) for spec in specs),
         max(game.decisions, 1) / max(game.ticks, 1),
         game.seconds_a_decision,
         game.time_limit or None,

@@ -54,7 +54,7 @@ def test_the_rule(line, name):
 
 
 def choice_for(steps, update=4e-3, optimize="time", **measured):
-    game = Probe(False, False, False, 1, 1e-5, None, True, False, None, 100)
+    game = Probe(False, False, False, 4, 1, 1e-5, None, True, False, None, 100)
     wishes = Wishes(steps, optimize, None, False, False, True)
     return choose(wishes, replace(game, **measured), update).algo
 
@@ -84,6 +84,10 @@ def test_the_discount_follows_the_time_limit():
 
     assert [gamma(10**4, limit) for limit in (None, 20, 200, 5000)] == [None, 0.95, 0.975, 0.99]
     assert [gamma(10**6, 1000, can_end_early=ends) for ends in (True, False)] == [None, 0.999]
+
+
+def test_a_screen_that_comes_as_one_vector_gets_the_network_of_an_image():
+    assert choice_for(10**6, values=700) == choice_for(10**6, images=True) != choice_for(10**6)
 
 
 def test_a_large_ring_is_no_larger_than_the_budget_and_the_user_can_size_it():
