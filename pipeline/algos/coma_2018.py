@@ -47,6 +47,10 @@ class COMASettings(BaselineSettings):
     beta: Steerable[NonNegative]
     beta_schedule: Schedule
 
+    @property
+    def scales_values(self) -> bool:
+        return self.scale_rewards
+
 
 def counterfactual_advantage(q: Tensor, probs: Tensor, taken: Tensor) -> Tensor:
     """Foerster et al. 2018, eq. 4: the Q of the choice taken, minus the policy's mean Q.

@@ -30,6 +30,10 @@ class OffPolicySettings(ReinforcementSettings):
     scale_rewards: Fixed[bool]
 
     @property
+    def scales_values(self) -> bool:
+        return self.scale_rewards
+
+    @property
     def steps_per_signal_update(self) -> float:
         return self.steps_per_update
 

@@ -66,6 +66,10 @@ class PPOSettings(TeamSettings):
     initial_std: Initial[Positive | None]
 
     @property
+    def scales_values(self) -> bool:
+        return self.normalize_values
+
+    @property
     def single_behavior_keys(self) -> set[str]:
         keys = super().single_behavior_keys
         return keys | {"shared_critic"} if self.shared_critic else keys

@@ -52,6 +52,11 @@ class AlgoSettings(Component):
         return False
 
     @property
+    def scales_values(self) -> bool:
+        """Whether its values are on a scale that follows the rewards."""
+        return False
+
+    @property
     def self_play_settings(self) -> "SelfPlaySettings | None":
         return None
 

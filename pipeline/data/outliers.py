@@ -1,6 +1,5 @@
-"""Keeping one absurd number, as when the physics blows up, out of all that a learner keeps."""
+"""Keeping an absurd number, as when the physics blows up, out of a learner's statistics."""
 
-import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,102 +9,163 @@ from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import Step
+from pipeline.data.teams import TeamSpec
 
-#: A number is an outlier if it is `FAR` times the largest before it. It is stored as `KEPT` times.
-FAR, KEPT = 100.0, 10.0
-#: An observation's outlier that has not come again within this many rows was no part of the game.
-PATIENCE = 10_000
-_FIRST_ROWS = 64  # These are all believed, since there is nothing to hold them against.
 _ONE_EVENT = 16  # ticks, for which a blow-up in one arena may last
 
+#: A sensor's usual size is passed by at most this share of its readings.
+_RARE = 0.02
+#: Readings are cut to this many usual sizes. At that share it is over 5 deviations, where the
+#: normaliser clips them too, so a network sees the same whether a reading was cut or not.
+_CEILING = 50.0
 
-class Outlier(NamedTuple):
-    value: float
-    usual: float  # the largest size before it
-    row: int  # how many rows had come before it
-    tick: int
-    arena: int
+#: A reward is an outlier at `_FAR` times the usual size, and is stored as `_KEPT` times.
+_FAR, _KEPT = 100.0, 10.0
+#: In a game that has only had costs, a prize may well be this many times as large.
+_FAR_FOR_A_PRIZE = 1e5
 
 
-class Guard(Stateful):
-    """Limits the outliers of some features, until a second event shows that they are real."""
+class SensorGuard(Stateful):
+    """Finds the readings that are both huge and rare. Those that become common count in full."""
 
-    saved = ("usual", "rows", "ticks", "waiting")
+    saved = ("usual", "largest", "excess", "smallest", "ticks", "drained_at")
 
-    def __init__(self, features: int, least: float, patience: float) -> None:
-        self.usual = np.full(features, least, np.float32)  # the largest sizes that were believed
-        self.rows = self.ticks = 0
-        self.waiting: dict[int, Outlier] = {}  # by feature, one that has not come again
-        self._patience = patience
+    def __init__(self, features: int) -> None:
+        # At least 1, since sensors often rest at rounding error, and then rightly jump to that.
+        self.usual = np.ones(features, np.float32)
+        self.largest = np.zeros(features, np.float32)  # of the sizes that passed the usual one
+        # A leaky bucket of the arenas' ticks that passed it, and the smallest size among those.
+        self.excess = np.zeros(features, np.float32)
+        self.smallest = np.full(features, np.inf, np.float32)
+        self.ticks = self.drained_at = 0
 
-    def limit(self, values: Array, arena: Array) -> Array:
-        """`values` [N, features] themselves, or a copy if any has to be limited."""
-        self.rows, self.ticks = self.rows + len(values), self.ticks + 1
+    def watch(self, values: Array, arena: Array) -> Array | None:
+        """The size [features] to cut `values` [N, features] to, or None if none is over it."""
+        if not len(values):
+            return None
         sizes = np.abs(values)
-        if not np.count_nonzero(sizes > self.usual):
-            return values
-        largest, usual = sizes.max(axis=0), self.usual
-        far = (largest / FAR > usual) & (usual > 0) & (self.rows - len(values) >= _FIRST_ROWS)
-        self.usual = np.where(far, usual, np.maximum(usual, largest))
-        values = values.copy() if far.any() else values
-        for feature in np.flatnonzero(far).tolist():
-            self._weigh(feature, values[:, feature], arena)
-        return values
+        if not self.ticks:
+            self.usual = np.maximum(self.usual, np.median(sizes, axis=0))
+        self.ticks += 1
+        above = sizes > self.usual
+        if not np.count_nonzero(above):
+            return None
+        self._follow(sizes, above, len(np.unique(arena)))
+        ceiling = _CEILING * self.usual
+        return ceiling if (sizes > ceiling).any() else None
 
-    def _weigh(self, feature: int, column: Array, arena: Array) -> None:
-        """Believe as much of the largest in `column` as another event bears out, and limit it."""
-        sizes, usual = np.abs(column), float(self.usual[feature])
-        row, earlier = int(sizes.argmax()), self.waiting.get(feature)
-        event = Outlier(float(column[row]), usual, self.rows, self.ticks, int(arena[row]))
-        witness = float(sizes[arena != event.arena].max(initial=usual))
-        if earlier and self.rows - earlier.row <= self._patience:
-            if earlier.arena == event.arena and event.tick - earlier.tick <= _ONE_EVENT:
-                event = earlier
-            else:
-                witness = max(witness, abs(earlier.value))
-        if sizes[row] / FAR <= witness:
-            self.usual[feature] = sizes[row]
-            self.waiting.pop(feature, None)
+    @property
+    def is_settled(self) -> Array:
+        """[features] whether the bucket has had the time to drain, even with one arena."""
+        return self.excess <= _RARE * (self.ticks - self.drained_at)
+
+    def _follow(self, sizes: Array, above: Array, arenas: int) -> None:
+        """Raise the usual sizes that are passed more than rarely, and by more than one event."""
+        self.largest = np.maximum(self.largest, sizes.max(axis=0))
+        self.excess -= _RARE * arenas * (self.ticks - self.drained_at)
+        self.drained_at = self.ticks
+        self._empty(self.excess <= 0)
+        self.excess += arenas * above.mean(axis=0)
+        self.smallest = np.minimum(self.smallest, np.where(above, sizes, np.inf).min(axis=0))
+        common = self.excess > 2 * _ONE_EVENT
+        self.usual[common] = 2 * self.smallest[common]
+        self._empty(common)
+
+    def _empty(self, features: Array) -> None:
+        self.excess[features], self.smallest[features] = 0, np.inf
+
+
+class Event(NamedTuple):
+    """The largest reward of one arena within a few ticks."""
+
+    reward: float
+    arena: int
+    tick: int  # at which it began
+    steps: int  # that had come by then
+
+
+class RewardGuard(Stateful):
+    """Cuts a huge reward, until a second event shows that it is part of the task."""
+
+    saved = ("usual", "has_paid", "ticks", "steps")
+
+    def __init__(self) -> None:
+        self.usual = 0.0  # the largest size that two events have reached
+        self.has_paid = False  # whether a reward of no unusual size has been positive
+        self.record = Event(0.0, -1, 0, 0)  # the largest of all
+        self.ticks = self.steps = 0
+
+    def is_outlier(self, reward: float) -> bool:
+        far = _FAR_FOR_A_PRIZE if reward > 0 and not self.has_paid else _FAR
+        return 0 < far * self.usual < abs(reward)
+
+    def limit(self, rewards: Array, arena: Array) -> Array:
+        """`rewards` [2, N], the agents' and the groups', themselves or as a copy that is cut."""
+        self.ticks, self.steps = self.ticks + 1, self.steps + len(arena)
+        high, low = float(rewards.max()), float(rewards.min())
+        largest = high if high > -low else low
+        if abs(largest) > self.usual:
+            self._follow(largest, np.abs(rewards).max(axis=0), arena)
+        self.has_paid |= 0 < high <= _FAR * self.usual
+        if self.is_outlier(largest):
+            return rewards.clip(-_KEPT * self.usual, _KEPT * self.usual)
+        return rewards
+
+    def _follow(self, largest: float, sizes: Array, arena: Array) -> None:
+        event = Event(largest, int(arena[sizes.argmax()]), self.ticks, self.steps)
+        record = self.record
+        self.usual = float(sizes[arena != event.arena].max(initial=self.usual))
+        if event.arena == record.arena and event.tick - record.tick <= _ONE_EVENT:
+            event = record._replace(reward=largest)
         else:
-            self.usual[feature] = witness
-            self.waiting[feature] = event
-            column[:] = column.clip(-KEPT * witness, KEPT * witness)
+            self.usual = max(self.usual, min(abs(largest), abs(record.reward)))
+        if abs(largest) > abs(record.reward):
+            self.record = event
 
     def state_dict(self) -> dict[str, Any]:
-        waiting = [[feature, *outlier] for feature, outlier in self.waiting.items()]
-        return super().state_dict() | {"waiting": waiting}
+        return super().state_dict() | {"record": list(self.record)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        waiting = {feature: Outlier(*fields) for feature, *fields in state["waiting"]}
-        super().load_state_dict(state | {"waiting": waiting})
+        super().load_state_dict(state)
+        self.record = Event(*state["record"])
 
 
 class Outliers(Stateful):
-    """Guards the rewards and the float sensors of one behaviour. Scores never pass through it."""
+    """Watches the rewards and the float sensors of one behaviour. Scores never pass through it.
+
+    It cuts only what the learner keeps statistics of, since those would never recover.
+    """
 
     saved = ("reward", "sensors")
 
-    def __init__(self, spec: BehaviorSpec) -> None:
-        # A reward that comes twice is part of the task, however rare it is.
-        self.reward = Guard(1, least=0.0, patience=math.inf)
-        # Sensors often rest at rounding error, and then rightly jump to about 1.
+    def __init__(self, spec: BehaviorSpec, scales_values: bool, normalize: bool) -> None:
+        self._spec, self._scales_values, self._normalize = spec, scales_values, normalize
+        self.reward = RewardGuard()
         self.sensors = {
-            f"obs_{index}": Guard(math.prod(sensor.shape), least=1.0, patience=PATIENCE)
+            f"obs_{index}": SensorGuard(sensor.shape[0])
             for index, sensor in enumerate(spec.sensors)
-            if sensor.kind in ("vector", "entities") and sensor.dtype == "float32"
+            if sensor.kind == "vector" and sensor.dtype == "float32"
         }
 
     def limit(self, step: Step) -> Step:
         """The step as the learner is to store it."""
-        obs, changed = list(step.obs), False
+        if not len(step):
+            return step
         for index, values in enumerate(step.obs):
-            if guard := self.sensors.get(f"obs_{index}"):
-                flat = values.reshape(len(values), -1)
-                if (limited := guard.limit(flat, step.arena)) is not flat:
-                    obs[index], changed = limited.reshape(values.shape), True
-        step = replace(step, obs=tuple(obs)) if changed else step
-
+            if (cut := self._readings(step, index)) is not values:
+                step = replace(step, obs=(*step.obs[:index], cut, *step.obs[index + 1 :]))
         parts = (step.reward, step.group_reward) if step.shaped is None else step.shaped.T
-        rewards = np.concatenate(parts)[:, None]  # [2 * N, 1]: the agents', and then the groups'
-        limited = self.reward.limit(rewards, np.concatenate([step.arena, step.arena]))
-        return step if limited is rewards else replace(step, shaped=limited.reshape(2, -1).T)
+        cut = self.reward.limit(rewards := np.asarray(parts), step.arena)
+        return replace(step, shaped=cut.T) if cut is not rewards and self._scales_values else step
+
+    def _readings(self, step: Step, index: int) -> Array:
+        spec, values, guard = self._spec, step.obs[index], self.sensors.get(f"obs_{index}")
+        if guard is None:
+            return values
+        own: Array | slice = slice(None)
+        if isinstance(spec, TeamSpec):  # Among the padding, a rare member would be an outlier.
+            own = spec.owned[step.obs[0][:, 0].astype(int), index]
+        ceiling = guard.watch(values[own], step.arena[own])
+        if ceiling is None or not spec.sensors[index].is_normalized(self._normalize):
+            return values
+        return values.clip(-ceiling, ceiling)

@@ -34,6 +34,10 @@ class Sensor:
     channels_last: bool | None = None
     normalize: bool = False  # even if the network's settings say not to
 
+    def is_normalized(self, by_default: bool) -> bool:
+        """A goal keeps its own scale, so that a one-hot goal stays one."""
+        return (by_default or self.normalize) and self.kind == "vector" and not self.goal
+
     @property
     def for_barracuda(self) -> bool:
         return self.kind == "entities" and bool(self.channels_last)

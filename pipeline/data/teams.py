@@ -56,6 +56,11 @@ class TeamSpec(BehaviorSpec):
         return self.of({name: spec.for_policy for name, spec in members_of("", self).items()})
 
     @cached_property
+    def owned(self) -> Array:
+        """[members, sensors] whether a sensor is the member's own, and not padding."""
+        return np.array([np.isin(range(len(self.sensors)), own) for own in self.places])
+
+    @cached_property
     def choices(self) -> tuple[Array, ...]:
         """For each member, where its discrete choices are among the team's."""
         starts = [span.start for span in self.actions.spans]

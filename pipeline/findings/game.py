@@ -3,15 +3,13 @@
 import numpy as np
 
 from pipeline.algos.settings import ReinforcementSettings
-from pipeline.data.outliers import KEPT, PATIENCE, Guard, Outlier
 from pipeline.data.teams import TeamSpec
 from pipeline.findings.evidence import Evidence
 
 _LONG_EPISODE = 1500  # decisions; the usual time limits are at most 1,000
-_LIMITED = (
-    f"The learner took it as {KEPT:g} times that, so it does no lasting harm. Look for a glitch in "
-    "the game, such as physics that blows up."
-)
+_GLITCH = "Look for a glitch in the game, such as physics that blows up."
+_ABSURD = 1000  # usual sizes, for a reading to be named
+_PATIENCE = 10_000  # steps, in which a huge reward may come again before it is named
 
 
 def constant_observation(e: Evidence) -> str | None:
@@ -50,31 +48,28 @@ def observation_scale(e: Evidence) -> str | None:
 
 def observation_outlier(e: Evidence) -> str | None:
     for index, sensor in enumerate(e.spec.sensors):
-        guard = e.outliers.sensors.get(f"obs_{index}")
-        if guard and (found := _unrepeated(e, guard)):
-            place, outlier = found
+        if not (guard := e.outliers.sensors.get(f"obs_{index}")):
+            continue
+        # While its bucket holds anything, a size may still be on its way to being usual.
+        absurd = (guard.largest > _ABSURD * guard.usual) & (guard.is_settled | e.learner.finished)
+        if absurd.any():
+            place = int(absurd.argmax())
             return (
-                f"Value {place} of {sensor.name} once read {outlier.value:.3g}, where its size had "
-                f"been at most {outlier.usual:.3g}. {_LIMITED}"
+                f"Value {place} of {sensor.name} reached a size of {guard.largest[place]:.3g}, "
+                f"where it is seldom over {guard.usual[place]:.3g}. {_GLITCH}"
             )
     return None
 
 
 def reward_outlier(e: Evidence) -> str | None:
-    if not (found := _unrepeated(e, e.outliers.reward)):
+    guard = e.outliers.reward
+    has_waited = e.learner.finished or guard.steps - guard.record.steps > _PATIENCE
+    if not (has_waited and guard.is_outlier(guard.record.reward)):
         return None
-    _, outlier = found
     return (
-        f"One reward was {outlier.value:.3g}, where none had been larger than {outlier.usual:.3g}. "
-        f"{_LIMITED} If it comes again, it counts in full."
+        f"One reward was {guard.record.reward:.3g}, where no other was larger than "
+        f"{guard.usual:.3g}. {_GLITCH} If it comes again, it counts in full."
     )
-
-
-def _unrepeated(e: Evidence, guard: Guard) -> tuple[int, Outlier] | None:
-    for feature, outlier in guard.waiting.items():
-        if e.learner.finished or guard.rows - outlier.row > PATIENCE:
-            return feature, outlier
-    return None
 
 
 def no_reward(e: Evidence) -> str | None:

@@ -51,6 +51,11 @@ class ValueHead(ValueScale):
         if self.unit:
             self.std *= _FIRST_GUESS
 
+    def keep_units(self) -> None:
+        """For trained weights that had no scale, whose values `start` would change."""
+        if not self.unit:
+            self.unit.copy_(self.std.max())
+
     @torch.no_grad()
     def rescale(self, returns: Tensor) -> None:
         """Move the scale toward that of `returns` [N, streams], and keep the predictions."""

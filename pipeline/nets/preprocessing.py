@@ -81,9 +81,7 @@ class Preprocessor(nn.Module):
         def part(sensor: Sensor) -> nn.Module:
             if sensor.kind == "categories":
                 return OneHot(sensor.choices)
-            # A goal keeps its own scale, so that a one-hot goal stays one.
-            scaled = (normalize or sensor.normalize) and sensor.kind == "vector" and not sensor.goal
-            return Normalizer(sensor.shape[0]) if scaled else nn.Identity()
+            return Normalizer(sensor.shape[0]) if sensor.is_normalized(normalize) else nn.Identity()
 
         self.parts = nn.ModuleList(map(part, sensors))
 
@@ -103,8 +101,7 @@ class TeamPreprocessor(Preprocessor):
 
     def __init__(self, spec: TeamSpec, normalize: bool) -> None:
         super().__init__(spec.sensors, normalize)
-        sensors = range(len(spec.sensors))
-        self._owned = np.array([np.isin(sensors, own) for own in spec.places])  # [members, sensors]
+        self._owned = spec.owned
         self.register_buffer("owned", torch.tensor(self._owned), persistent=False)
 
     def forward(self, obs: Sequence[Tensor]) -> tuple[Tensor, ...]:

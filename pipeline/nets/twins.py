@@ -23,9 +23,6 @@ class TwinShape(NamedTuple):
 class TwinMLP(nn.Module):
     """Two MLPs of (linear, Swish) with a linear head, evaluated as one batched product."""
 
-    #: Whether `forward` has a use for the rows `beside`.
-    shares_statistics = False
-
     def __init__(self, inputs: int, hidden: int, layers: int, outputs: int) -> None:
         super().__init__()
         sizes = list(zip([inputs] + [hidden] * layers, [hidden] * layers + [outputs], strict=True))
@@ -52,7 +49,6 @@ class NormalizedTwinMLP(TwinMLP):
     together with the other (Bhatt et al. 2024). Rows alone get the running statistics.
     """
 
-    shares_statistics = True
     #: Of the hidden layers' products. Weights, statistics and the head are always float32.
     precision = torch.float32
     means: Tensor  # [layers, 2 * hidden]

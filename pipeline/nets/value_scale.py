@@ -51,6 +51,11 @@ class ValueScale(nn.Module):
         most = 2 * _MOST_DEVIATIONS
         return torch.where(self.frozen, standard, standard.clamp(-most, most))
 
+    def forget(self) -> None:
+        """Keep the scale only until the next rewards, which may be in other units."""
+        for statistic in (self.moments, self.peak, self.updates):
+            statistic.zero_()
+
     @torch.no_grad()
     def observe(self, reward: Tensor, discount: Tensor) -> None:
         """Fit the scale to these transitions [N, streams] and to the earlier ones.

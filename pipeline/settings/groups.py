@@ -130,6 +130,8 @@ class Groups:
                     not in self.compose(overrides[:number], primary).hydra.runtime.choices
                 )
                 arguments.append(f"{'+' if is_new else ''}{each.key}={choice}")
+        if "~algo" in arguments and primary == "config":
+            arguments.append("copies=none")  # By default it is named after the choice of algo.
         return arguments
 
     def save(self, overrides: Sequence[Override], snapshot: Path) -> None:
@@ -142,14 +144,15 @@ class Groups:
                 (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, snapshot / name)
 
-    def users_values(self, overrides: Sequence[Override], but_for: str) -> Block:
-        """What the user's own files set, among those that these choices read."""
+    def users_values(self, overrides: Sequence[Override], but_for: str = "") -> Block:
+        """What the user's own files and any preset set, among those that these choices read."""
         loader, arguments = self.hydra.config_loader, self.arguments(overrides, BARE)
         values: Block = {}
         for entry in loader.compute_defaults_list(BARE, arguments, RunMode.RUN).defaults:
             name = f"{entry.config_path}.yaml"
             file = self._file(name)
-            if file is None or entry.config_path == but_for or (CONF / name).is_file():
+            holds_defaults = (CONF / name).is_file() and not name.startswith("preset/")
+            if file is None or entry.config_path == but_for or holds_defaults:
                 continue
             block = read_file(file)[1]
             block.pop("defaults", None)

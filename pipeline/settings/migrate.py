@@ -9,7 +9,7 @@ import copy
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from pipeline.settings.nested import Block, Place, value_at
+from pipeline.settings.nested import Block, Place, put, value_at
 from pipeline.system.texts import map_texts
 
 #: The format of stored settings and of checkpoints. Every later release must open it.
@@ -157,6 +157,18 @@ _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
     },
 }
 
+#: By format and by preset, the keys that it set until then.
+_LEFT_PRESETS: dict[int, dict[str, Block]] = {
+    3: {
+        "hopper": {
+            "algo.num_epoch": 8,
+            "algo.beta": 0.0,
+            "algo.reward_signals.extrinsic.gamma": 0.995,
+        },
+        "atari": {"evaluation.max_ticks": 27_000},
+    },
+}
+
 #: A kind of block is known by a key that only it has, since a user's subclass has its own target.
 #: A learner is of the first kind that fits. Where two kinds add one key, the first has its way.
 _KNOWN_BY = {
@@ -182,18 +194,24 @@ def migrate(stored: Block) -> Block:
     return values
 
 
-def with_defaults_of(began_in: int, composed: Block, typed: Collection[str]) -> Block:
+def with_defaults_of(
+    began_in: int, composed: Block, given: Collection[str], preset: str | None
+) -> Block:
     """Settings that were composed today, as a release of that format would have composed them.
 
-    The `typed` keys are the user's own, and stay.
+    The `given` keys were typed, or set by a preset or by the user's files, and stay.
     """
     values = copy.deepcopy(composed)
     for kind, place, block in _blocks(values):
         for number in range(FORMAT, began_in, -1):
             for key, (before, after) in _CHANGED.get(number, {}).get(kind, {}).items():
-                is_default = key in block and block[key] == after  # Or a file has set it.
-                if is_default and ".".join((*place, key)) not in typed:
+                is_default = key in block and block[key] == after  # Not so in a sibling's file.
+                if is_default and ".".join((*place, key)) not in given:
                     block[key] = before
+    for number in range(FORMAT, began_in, -1):
+        for key, before in _LEFT_PRESETS.get(number, {}).get(preset or "", {}).items():
+            if key not in given:
+                put(values, tuple(key.split(".")), before)
     return values
 
 

@@ -20,7 +20,7 @@ from pipeline.settings.defaults import conf_file
 from pipeline.settings.groups import Groups
 from pipeline.settings.load import changes_in, load, typed_changes
 from pipeline.settings.migrate import FORMAT, with_defaults_of
-from pipeline.settings.nested import Block, within
+from pipeline.settings.nested import Block, flattened, within
 from pipeline.settings.overrides import Override
 from pipeline.stages.evaluate import OF_THE_GAME, for_evaluation, refuse_for_evaluation
 from pipeline.stages.sources import Sources
@@ -137,7 +137,11 @@ class Command:
     @classmethod
     def _composed(cls, groups: Groups, overrides: Sequence[Override], as_of: int) -> Self:
         typed = typed_changes(groups, overrides)
-        values = with_defaults_of(as_of, load(groups, overrides), keys_set_by(typed, {}))
+        values = load(groups, overrides)
+        if as_of < FORMAT:
+            given = [*keys_set_by(typed, {}), *flattened(groups.users_values(overrides))]
+            preset = groups.compose(overrides).hydra.runtime.choices["preset"]
+            values = with_defaults_of(as_of, values, given, preset)
         _refuse_unknown(list(values))
         stage = StageSettings.parse({key: values.pop(key, None) for key in _STAGE_KEYS})
         keys, folder, demos = [each.key for each in overrides], None, None

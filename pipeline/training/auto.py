@@ -17,7 +17,7 @@ from pipeline.settings.amend import amend
 from pipeline.settings.base import invalid
 from pipeline.settings.changes import Change
 from pipeline.settings.load import defaults_of
-from pipeline.settings.nested import Block, flattened, merged
+from pipeline.settings.nested import Block, flattened, merged, value_at
 from pipeline.training import auto_rule, machine
 from pipeline.training.auto_rule import Family, Wishes
 from pipeline.training.probe import probe, update_seconds
@@ -136,10 +136,13 @@ def settle(settings: RunSettings, env: Environment, sources: SourceReader) -> Ru
         any(auto.self_play is not None for auto in autos),
         any(auto.network["memory"] is not None for auto in autos),
         all(auto.detect_memory for auto in autos) and not settings.sources,
+        any(value_at(auto.reward_signals, ("extrinsic", "gamma")) is None for auto in autos),
     )
     replay = SACSettings.parse(defaults_of("algo", "sac") | {"network": _network_of(autos[0])})
     update = max(update_seconds(spec, replay) for spec in env.specs.values())
     choice = auto_rule.choose(wishes, game, update)
+    if choice.algo["name"] == "masac":
+        _refuse_keys_of_sac_alone(autos)
     if settings.sources:  # Weights of another width would not load.
         stored = sources.read(settings.sources[0], *next(iter(env.specs.items())))
         network = next(iter(stored["policies"].values()))["network"]
@@ -148,6 +151,8 @@ def settle(settings: RunSettings, env: Environment, sources: SourceReader) -> Ru
     changes = {"rollout": _rollout(settings, game.seconds)}
     if choice.copies and _may_change_copies(settings):
         changes["env.num_envs"] = str(choice.copies)
+    elif choice.copies and settings.env.name == "gym":  # There algo=sac would change the number.
+        changes["env.num_envs"] = str(settings.env.num_envs)
     algo = merged(defaults_of("algo", choice.algo["name"]), choice.algo)
     kept = flattened(autos[0].over(algo))
     keys = [key for key in flattened(choice.algo) if key != "name" and key in kept]
@@ -160,6 +165,15 @@ def settle(settings: RunSettings, env: Environment, sources: SourceReader) -> Ru
     )
     more = [Change(tuple(key.split(".")), value) for key, value in changes.items()]
     return with_choice(settings, algo, more)
+
+
+def _refuse_keys_of_sac_alone(autos: list[AutoSettings]) -> None:
+    given = {key for auto in autos for key in auto.model_extra or ()}
+    if keys := sorted(given - set(MASACSettings.valid_keys())):
+        raise PipelineError(
+            f"algo.{keys[0]}: only sac has this, and agents that share a group need masac. "
+            "Leave it out, or set algo=sac."
+        )
 
 
 def with_choice(settings: RunSettings, choice: Block, more: Collection[Change] = ()) -> RunSettings:

@@ -33,6 +33,7 @@ class Wishes:
     self_play: bool
     memory: bool
     may_add_memory: bool
+    may_set_gamma: bool
 
 
 @dataclass
@@ -108,7 +109,8 @@ def _replay(choice: Choice, wishes: Wishes, game: Probe, update: float) -> None:
     if defaults["buffer_size"] * game.row_bytes > _LARGE_RING:
         rows = min(defaults["buffer_size"], wishes.steps, 8 * _LARGE_RING // game.row_bytes)
         choice.algo["buffer_size"] = max(rows, 2048)
-    if limit := game.time_limit:  # The rule of Hansen et al. 2024 (TD-MPC2).
+    if (limit := game.time_limit) and wishes.may_set_gamma:
+        # The rule of Hansen et al. 2024 (TD-MPC2).
         choice.set_gamma(min(max(1 - 5 / limit, 0.95), 0.99), f"episodes last {limit} decisions")
 
 
@@ -129,7 +131,8 @@ def _on_policy(choice: Choice, wishes: Wishes, game: Probe) -> None:
     elif game.images or wishes.self_play:
         return
     elif game.continuous and limit >= _LONG_EPISODE and not game.can_end_early:
-        choice.set_gamma(min(1 - 1 / limit, 0.999), f"episodes always last {limit:,} decisions")
+        if wishes.may_set_gamma:
+            choice.set_gamma(min(1 - 1 / limit, 0.999), f"episodes always last {limit:,} decisions")
         # Nothing that it tries can end an episode, so it can explore widely.
         algo |= _updates(4096, 256, 8) | {"lambd": 0.99, "initial_std": 0.8, "beta": 0.0}
     elif game.continuous:

@@ -49,7 +49,8 @@ class Behavior(Stateful):
         self.members, self.policies = members_of(name, spec), policies_of(name, learner.policy)
         periods = (settings.algo_for(member).summary_freq for member in self.members)
         self.summary_freq = min(period or settings.summary_freq for period in periods)
-        self.outliers = Outliers(spec)
+        algo = settings.algo_for(next(iter(self.members)))
+        self.outliers = Outliers(spec, algo.scales_values, algo.network.normalize)
         self.opponents: OpponentPool | None = None  # with self-play
         self.metrics = MetricAccumulator()
         self.reported = 0  # the step of the latest report
@@ -58,7 +59,6 @@ class Behavior(Stateful):
         self.recent_phases: deque[int] = deque(maxlen=kept)  # and their curriculum tags
         self._first_phase = UNCOUNTED + 1  # of the episodes that count there
         self.grouped, self.endless = False, bool(settings.env and settings.env.endless_groups)
-        algo = settings.algo_for(next(iter(self.members)))
         self.evidence = Evidence(spec, learner, algo, self.outliers)
         self.ended = 0  # episodes, since it started or resumed
         self.updated = False  # since the run started or resumed

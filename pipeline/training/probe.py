@@ -25,6 +25,7 @@ _LEAST_TICKS, _MOST_TICKS = 32, 1024
 #: It stops at this many decisions once this many episodes have ended, or at a share of the budget.
 _ENOUGH_DECISIONS, _ENOUGH_EPISODES, _SHARE_OF_BUDGET = 2048, 8, 0.02
 _MOST_SECONDS = 5.0
+_FOR_THE_MEMORY_TEST = 512  # decisions
 #: A whole update of `sac` takes about this many times a gradient of its critics.
 _UPDATE_IN_GRADIENTS = 2.2
 
@@ -112,7 +113,8 @@ def probe(settings: RunSettings, env: Environment, steps: int, slow: float) -> P
         game.play()
     if game.seconds_a_decision >= slow:
         in_a_second = min(_ENOUGH_DECISIONS, 1 / game.seconds_a_decision)
-        most = _ENOUGH_DECISIONS if game.is_blind else in_a_second
+        for_memory = _FOR_THE_MEMORY_TEST * any(map(suits_memory_test, env.specs.values()))
+        most = _ENOUGH_DECISIONS if game.is_blind else max(in_a_second, for_memory)
     while len(game.seconds) < _MOST_TICKS and sum(game.seconds) < _MOST_SECONDS:
         has_enough = game.decisions >= _ENOUGH_DECISIONS and game.episodes >= _ENOUGH_EPISODES
         if has_enough or game.decisions >= most:

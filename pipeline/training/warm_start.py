@@ -76,6 +76,8 @@ def warm_start(
         if part != "policy" and behavior == next(iter(policies)):
             offered = saved.get(part, {}) if alike else {}
             layers[part] = load_weights(network, offered, old_spec, learner.table.spec, changes)
+    if isinstance(learner, PPO) and layers.get("critic", {}).get("head.layer"):
+        learner.critic.head.keep_units()
 
     loaded, fresh = (_listed(layers, wanted) for wanted in (True, False))
     if going_on:
@@ -132,6 +134,7 @@ def _has_the_same_scale(learner: Learner, saved: dict[str, Any], source: str) ->
         return False
     if theirs is not None and theirs["mean"].shape == scale.mean.shape:
         scale.load_state_dict(theirs)
+        scale.forget()
     return True
 
 

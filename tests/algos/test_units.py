@@ -1,12 +1,18 @@
 """The units of a game do not matter, and one outlier does no lasting harm."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from helpers import advance, learner_of, train, trainer
-from pipeline.data.outliers import PATIENCE, Guard
+from pipeline.data.outliers import Outliers, RewardGuard, SensorGuard
+from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
+from pipeline.data.step import Step
+from pipeline.data.teams import TeamSpec
+from pipeline.nets.preprocessing import Normalizer
 from pipeline.nets.value_scale import ValueScale
 
 ON_POLICY = " algo.buffer_size=128 algo.batch_size=64 "
@@ -71,49 +77,103 @@ def test_streams_keep_their_relative_strengths():
     assert scale.std[0] == scale.std[1] > 1
 
 
-def guard(patience=PATIENCE):
-    made = Guard(2, least=0.0, patience=patience)
-    made.limit(np.ones((100, 2), np.float32), np.arange(100))
-    return made
+def stored_rewards(*ticks, usual=1.0):
+    """What is stored of each tick's rewards, one for each of two arenas, after an ordinary tick."""
+    guard, stored = RewardGuard(), []
+    for rewards in ([usual, usual], *ticks):
+        both = np.float32([rewards, [0, 0]])
+        stored.append(guard.limit(both, np.arange(2))[0].tolist())
+        assert both[0].tolist() == rewards
+        guard, state = RewardGuard(), guard.state_dict()
+        guard.load_state_dict(state)
+    return stored[1:]
 
 
-def limited(made, values, arenas):
-    rows = np.stack([np.float32(values), np.ones(len(values), np.float32)], 1)
-    before = rows.copy()
-    result = made.limit(rows, np.array(arenas))
-    assert np.array_equal(rows, before) and (result[:, 1] == 1).all()
-    return result[:, 0].tolist()
+def test_a_huge_reward_is_cut_until_another_event_bears_it_out():
+    assert stored_rewards([-1e6, 1], [1e6, 1], [1, 2e5]) == [[-10, 1], [10, 1], [1, 2e5]]
+    assert stored_rewards([1e6, 5e5]) == [[1e6, 5e5]]
+    assert stored_rewards([1e6, 1], *[[1, 1]] * 16, [1e6, 1])[-1] == [1e6, 1]
 
 
-def test_an_outlier_is_limited_until_another_event_bears_it_out():
-    made = guard()
-    assert limited(made, [-1e6, 1], [0, 1]) == [-10, 1]
-    assert limited(made, [1e6, 1], [0, 1]) == [10, 1]  # The same blow-up goes on.
-    restored = guard()
-    restored.load_state_dict(made.state_dict())
-    assert restored.waiting[0].value == -1e6
-    assert limited(restored, [1, 2e5], [0, 1]) == [1, 2e5] and not restored.waiting
+def test_a_blow_up_that_grows_does_not_bear_itself_out():
+    assert stored_rewards([50, 1], [2500, 1], [1e5, 1]) == [[50, 1], [10, 1], [10, 1]]
 
 
-def test_what_two_arenas_see_at_once_is_real_and_so_is_steady_growth():
-    assert limited(guard(), [1e6, 5e5], [0, 1]) == [1e6, 5e5]
-    assert limited(guard(), [1e6, 1e6], [0, 0]) == [10, 10]
-    made = guard()
-    assert [limited(made, [size], [0]) for size in (50, 2500)] == [[50], [2500]]
+def test_the_first_prize_of_a_game_of_small_costs_counts_in_full():
+    cost = -(2**-10)
+    assert stored_rewards([2, cost], usual=cost) == [[2, cost]]
+    assert stored_rewards([1e6, cost], usual=cost) == [[-10 * cost, cost]]
 
 
-def test_two_glitches_of_a_sensor_that_are_far_apart_are_both_limited():
-    made = guard(patience=50)
-    limited(made, [1e6], [0])
-    limited(made, [1] * 60, range(60))
-    assert limited(made, [1e6], [3]) == [10]
+def ceilings(readings):
+    """Of one sensor in one arena."""
+    guard = SensorGuard(1)
+    found = [guard.watch(np.float32([[value]]), np.zeros(1, int)) for value in readings]
+    return [None if each is None else each.item() for each in found]
+
+
+def test_rare_huge_readings_are_cut_however_they_grow_and_however_often_they_recur():
+    blow_up = [1] * 500 + [40, 2500, 1e5, 1e6]
+    assert ceilings(blow_up * 20) == ([None] * 501 + [50] * 3) * 20
+
+
+def test_large_readings_count_in_full_once_they_are_common():
+    assert not any(ceilings([1000, 3000, 0] * 50))
+    assert not any(ceilings([0] * 100 + [1000, 0, 0, 0] * 100)[300:])
+
+
+@pytest.mark.parametrize("share", [0.001, 0.01, 0.02])
+def test_a_network_sees_the_same_whether_a_reading_was_cut_or_not(share):
+    rng, normalizer = np.random.default_rng(0), Normalizer(1)
+    readings = np.where(np.arange(5000) % round(1 / share) == 20, 700, rng.random(5000))
+    cut = [min(x, top or x) for x, top in zip(readings, ceilings(readings), strict=True)]
+    raw, stored = torch.tensor(np.float32([readings, cut])[:, :, None])
+    normalizer.update(stored.numpy())
+    assert stored.max() == 50 and torch.equal(normalizer(raw), normalizer(stored))
+
+
+@pytest.mark.parametrize("keeps_statistics", [True, False])
+def test_only_what_the_learner_keeps_statistics_of_is_cut(keeps_statistics):
+    spec = BehaviorSpec((Sensor("speed", (1,)),), ActionSpec(1, ()))
+    outliers = Outliers(spec, keeps_statistics, keeps_statistics)
+    for values in ([1, 1], [1e6, 1]):
+        step = Step.of(np.arange(2), [np.float32(values)[:, None]], reward=np.float32(values))
+        stored = outliers.limit(replace(step, arena=np.arange(2)))
+    reward = stored.reward[0] if stored.shaped is None else stored.shaped[0, 0]
+    assert (stored.obs[0][0, 0], reward) == ((50, 10) if keeps_statistics else (1e6, 1e6))
+
+
+def test_a_rare_member_of_a_team_is_no_outlier():
+    members = {name: BehaviorSpec((Sensor(name, (1,)),), ActionSpec(1, ())) for name in "ab"}
+    outliers, is_b = Outliers(TeamSpec.of(members), True, True), np.arange(100)[:, None] == 0
+    step = Step.of(np.arange(100), [np.float32(x) for x in (is_b, ~is_b, 1000 * is_b)])
+    assert outliers.limit(step).obs[2].max() == 1000
+
+
+def test_a_replay_learner_that_starts_from_a_run_in_other_units_takes_the_new_ones():
+    line = f"{MARKS} {LEARNERS['sac']} evaluation.interval=0"
+    source = train(f"{line} max_steps=500 env.kwargs.unit=1000").folder
+    made = trainer(f"{line} init_from={source}")
+    advance(made, 500)
+    assert 0.1 < learner_of(made).scale.std < 10
+
+
+def test_a_critic_that_was_trained_with_no_scale_keeps_its_values_under_one():
+    line = f"{MARKS} {LEARNERS['ppo']} evaluation.interval=0 env.kwargs.unit=1000"
+    source = train(f"{line} max_steps=300 algo.normalize_values=false").folder
+    made = trainer(f"{line} init_from={source} algo.learning_rate=0")
+    head, features = learner_of(made).critic.head, torch.randn(8, 16)
+    before = head.in_game_units(head.layer(features))
+    advance(made, 200)
+    assert head.std > 100
+    assert_close(head.in_game_units(head.layer(features)), before, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("glitch", "finding", "words"),
     [
-        ("sensor", "observation_outlier", "Value 0 of observation once read 1e+06"),
-        ("reward", "reward_outlier", "One reward was -1e+06, where none had been larger than 1."),
+        ("sensor", "observation_outlier", "Value 0 of observation reached a size of 1e+06"),
+        ("reward", "reward_outlier", "One reward was -1e+06, where no other was larger than 1."),
     ],
 )
 @pytest.mark.parametrize(

@@ -13,6 +13,9 @@ from pipeline.cli.main import run
 from pipeline.runs import checkpoints, migrations
 from pipeline.runs.folder import saved_config
 from pipeline.runs.journal import curves
+from pipeline.settings.groups import Groups
+from pipeline.settings.overrides import Override
+from pipeline.stages.command import Command
 from pipeline.system.files import read_json
 from pipeline.training.rollout import Lockstep
 
@@ -94,6 +97,25 @@ def test_the_later_jobs_of_a_stored_sweep_get_the_settings_of_its_first(stored):
         assert saved_config(folder / str(seed)) == first | {"seed": seed}
         summary = read_json(folder / str(seed) / "summary.json")
         assert summary["status"] == "FINISHED" and summary["steps"] >= 100
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [
+        ("algo=ppo", {"buffer_size": 4096, "batch_size": 512}),
+        ("algo=ppo algo.batch_size=128", {"buffer_size": 4096, "batch_size": 128}),
+        ("preset=mine", {"batch_size": 128, "n_step": 1, "tau": 0.01}),
+        ("preset=push", {"buffer_size": 2048}),
+        ("preset=hopper", {"num_epoch": 8, "beta": 0, "batch_size": 512}),
+    ],
+)
+def test_a_stored_sweep_keeps_what_its_files_set_even_where_that_is_todays_default(line, wanted):
+    Path("mine/preset").mkdir(parents=True)
+    Path("mine/preset/mine.yaml").write_text(
+        "# @package _global_\ndefaults: [{override /algo: sac}]\nalgo: {batch_size: 128, n_step: 1}"
+    )
+    algo = Command.of(Groups("mine"), list(map(Override.read, line.split())), 2).settings.algo
+    assert {key: getattr(algo, key) for key in wanted} == wanted
 
 
 @pytest.mark.parametrize("torn", [b"", b'{"op_code": 4, "worker_id": "1'])

@@ -158,3 +158,8 @@ def test_stored_settings_name_no_module_and_every_old_path_still_leads_somewhere
 def test_settings_are_composed_without_torch():
     code = "import sys, pipeline.settings.load, pipeline.settings.amend; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_behaviour_can_have_the_only_learner():
+    found = settings("~algo algo@behaviors.CartPole=ppo env=gym env.id=CartPole-v1")
+    assert found.algo is None and found.behaviors["CartPole"].name == "ppo"

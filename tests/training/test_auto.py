@@ -55,7 +55,7 @@ def test_the_rule(line, name):
 
 def choice_for(steps, update=4e-3, optimize="time", **measured):
     game = Probe(False, False, False, 4, 1, 1e-5, None, True, False, None, 100)
-    wishes = Wishes(steps, optimize, None, False, False, True)
+    wishes = Wishes(steps, optimize, None, False, False, True, True)
     return choose(wishes, replace(game, **measured), update).algo
 
 
@@ -113,6 +113,23 @@ def test_a_trainer_file_can_give_a_key_of_the_chosen_learner():
 @pytest.mark.parametrize(("typed", "copies"), [("", 4), ("env.num_envs=16", 16)])
 def test_replay_gets_fewer_copies_unless_their_number_was_given(typed, copies):
     assert chosen(f"{MATCH} max_steps=5e4 env.kwargs.act=open {typed}").env.num_envs == copies
+
+
+def test_it_prints_the_copies_that_it_keeps_and_no_reason_for_a_discount_that_was_given(said):
+    line = "algo=auto env=gym env.id=Pendulum-v1 max_steps=5e4 algo.choose_copies=false "
+    chosen(line + "algo.reward_signals.extrinsic.gamma=0.9")
+    assert "algo=sac " in said.text and "env.num_envs=16" in said.text
+    assert "discount" not in said.text
+
+
+def test_a_key_that_the_teams_learner_lacks_is_refused_with_the_reason():
+    with pytest.raises(PipelineError, match="algo.burn_in: only sac has this"):
+        chosen("algo=auto algo.burn_in=2")
+
+
+def test_a_slow_game_is_played_for_long_enough_to_show_a_need_of_memory(monkeypatch):
+    monkeypatch.setattr("pipeline.training.probe._RandomPlay.seconds_a_decision", 0.01)
+    assert chosen(f"algo=auto {toy('Recall')} env.num_envs=4").algo.network.memory
 
 
 @pytest.mark.parametrize(
