@@ -16,6 +16,8 @@ _RANDOM_FEATURES = 64
 _UNEXPLAINED, _REMOVED = 0.2, 0.5
 #: The action alone explains the reward if it leaves no more than this share.
 _LEFT_BY_THE_ACTION = 0.01
+#: This share of the rewards can come from a lucky start, and shows no way to them.
+_BY_LUCK = 0.02
 _RIDGE = 1e-3
 
 
@@ -28,10 +30,10 @@ def suits_memory_test(spec: BehaviorSpec) -> bool:
 
 
 def ignores_the_state(table: Table) -> bool:
-    """Whether every reward so far is a constant, or a cost of the action and its square."""
+    """Whether the rewards are nearly all one constant, or a cost of the action and its square."""
     rows = table.transitions()
     reward, action = _rewards(table, rows), _actions(table)[rows]
-    if len(rows) < 2 or reward.min() == reward.max():
+    if len(rows) < 2 or np.mean(reward != np.median(reward)) <= _BY_LUCK:
         return True
     features = np.concatenate([action, action**2], axis=1)
     error = _held_out_error(features, reward, np.arange(len(rows)) % 2 == 0)

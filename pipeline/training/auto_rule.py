@@ -122,14 +122,13 @@ def _on_policy(choice: Choice, wishes: Wishes, game: Probe) -> None:
     algo |= _updates(rollout, max(rollout // 16, 256), 8 if wishes.steps <= _SHORT else 4)
     algo |= {"learning_rate": 1e-3 if game.images else 2e-3, "beta": 0.01}
     limit = game.time_limit or 0
-    is_grid = game.images or (game.values >= _MANY_VALUES and not game.continuous)
     if game.grouped:  # Members must try things together, which takes more chance.
         algo |= {"beta": 0.03, "lambd": 0.9}
-    elif is_grid and wishes.steps > _SHORT:
-        algo |= _updates(2048, 256, 3) | {"learning_rate": 1e-3, "lambd": 0.8}
-        algo["network"] = {"hidden_units": 256}
     elif game.images or wishes.self_play:
         return
+    elif game.values >= _MANY_VALUES and not game.continuous and wishes.steps > _SHORT:
+        algo |= _updates(2048, 256, 3) | {"learning_rate": 2.5e-3, "lambd": 0.8}
+        algo["network"] = {"hidden_units": 256}
     elif game.continuous and limit >= _LONG_EPISODE and not game.can_end_early:
         if wishes.may_set_gamma:
             choice.set_gamma(min(1 - 1 / limit, 0.999), f"episodes always last {limit:,} decisions")

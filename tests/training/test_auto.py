@@ -1,11 +1,13 @@
 """`algo=auto`: what it chooses, and that the choice is a whole record of the run."""
 
+import itertools
 import re
 import time
 from dataclasses import replace
 
 import onnx
 import pytest
+from gymnasium.envs.classic_control import PendulumEnv
 
 import ordinary
 from helpers import command_of, settings, stage, toy, train
@@ -86,8 +88,9 @@ def test_the_discount_follows_the_time_limit():
     assert [gamma(10**6, 1000, can_end_early=ends) for ends in (True, False)] == [None, 0.999]
 
 
-def test_a_screen_that_comes_as_one_vector_gets_the_network_of_an_image():
-    assert choice_for(10**6, values=700) == choice_for(10**6, images=True) != choice_for(10**6)
+def test_a_screen_that_comes_as_one_vector_gets_a_wide_network():
+    assert choice_for(10**6, values=700)["network"] == {"hidden_units": 256}
+    assert "network" not in choice_for(10**6)
 
 
 def test_a_large_ring_is_no_larger_than_the_budget_and_the_user_can_size_it():
@@ -151,6 +154,18 @@ def test_it_finds_out_whether_the_game_needs_memory(game, needs_it, said):
 @pytest.mark.parametrize(("game", "hold"), [("MountainCarContinuous-v0", 64), ("Pendulum-v1", 1)])
 def test_it_holds_its_noise_only_where_random_play_finds_nothing(game, hold):
     assert chosen(f"algo=auto env=gym env.id={game} max_steps=5e4").algo.noise_hold == hold
+
+
+@pytest.mark.parametrize(("every", "hold"), [(500, 64), (5, 1)])
+def test_a_reward_that_comes_by_rare_luck_is_nothing_to_aim_for(every, hold, monkeypatch):
+    count = itertools.count()
+
+    def step(self, action, step=PendulumEnv.step):
+        seen, _, *rest = step(self, action)
+        return seen, float(next(count) % every == 0), *rest
+
+    monkeypatch.setattr(PendulumEnv, "step", step)
+    assert chosen("algo=auto env=gym env.id=Pendulum-v1 max_steps=5e4").algo.noise_hold == hold
 
 
 def test_what_the_user_gives_is_kept_and_checked():
