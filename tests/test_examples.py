@@ -80,6 +80,7 @@ def test_a_loss_and_a_critic_take_settings_of_their_own(said):
 @pytest.mark.slow
 def test_a_loss_can_ask_for_a_joint_ratio_itself():
     line = f"algo=ppo {SMALL} env=vmas env.id=navigation env.num_envs=4 fast_paths=false "
+    line += "algo.joint_ratio=false "
     own = policy_after(f"{line} algo.loss={__name__}.Joint", 600)
     assert torch.equal(own, policy_after(f"{line} algo.joint_ratio=true", 600))
     assert not torch.equal(own, policy_after(line, 600))

@@ -14,6 +14,7 @@ algo:
   batch_size: 256
   buffer_size: 500000
   n_step: 3
+  target_update_interval: 100
   exploration_fraction: 0.15
   network: {hidden_units: 128}
   reward_signals: {extrinsic: {gamma: 0.95}}

@@ -159,8 +159,12 @@ class SAC(OffPolicy[ReplayBatch]):
         """Minus the soft value of what the policy would do. Also the entropies [temperatures]."""
         sample, twin = self.sample_policy(batch.first), self.settings.policy_q
         with torch.no_grad():
-            state = batch.first.features(self.critics)
-        q = self.critics(state, sample.action, both=twin != "first")
+            state, beside = batch.first.features(self.critics), None
+            if sample.action is None and self.settings.critic_batch_norm:
+                # With no action among the inputs, a few like states have almost no variance, and
+                # running statistics would then magnify their own lag.
+                beside = batch.last.features(self.critics)
+        q = self.critics(state, sample.action, twin != "first", beside)
         bonus = sample.entropy @ (alpha * self.shares)
         value = soft.soft_value(q, sample, bonus, self.branches, twin)
         return -value.mean(), sample.entropy.detach().mean(0)

@@ -148,8 +148,9 @@ _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
         "q_learner": {
             "scale_rewards": (False, True),
             "mixer": ("monotonic", "bounded"),
-            "n_step": (1, 3),
+            "target_update_interval": (100, 25),
         },
+        "q_learner_reward": {"gamma": (0.99, 0.95)},
         "sac_in_gym": {"num_envs": (16, 4)},
         "auto": {"detect_memory": (False, True), "choose_copies": (False, True)},
         "vmas": {"shared_reward": ("none", "auto")},
@@ -180,6 +181,7 @@ _KNOWN_BY = {
     },
     "env": {"gym": "entities", "unity": "engine", "env": "restarts"},
 }
+_EXTRINSIC = ("reward_signals", "extrinsic")
 
 
 def migrate(stored: Block) -> Block:
@@ -231,6 +233,9 @@ def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
         elif isinstance(block, dict) and "_target_" in block:
             kinds = [kind for kind, key in _KNOWN_BY[group].items() if key in block]
             yield from ((kind, place, block) for kind in kinds[: 1 if group == "algo" else None])
+            reward = value_at(block, _EXTRINSIC)
+            if "q_learner" in kinds and isinstance(reward, dict):
+                yield "q_learner_reward", (*place, *_EXTRINSIC), reward
     if [value_at(values, (part, "_target_")) for part in ("algo", "env")] == ["sac", "gym"]:
         yield "sac_in_gym", ("env",), values["env"]
     if value_at(values, ("env", "_target_")) == "vmas":

@@ -38,7 +38,8 @@ def team_q(learner):
     with torch.no_grad():
         first, second = learner.policy.step(obs, torch.zeros(2, 0))[0]
         q = torch.cartesian_prod(first, second)
-        return learner.mixer(q, torch.ones(4, 2), [x.repeat(4, 1) for x in obs]).view(2, 2)
+        mixed = learner.mixer(q, torch.ones(4, 2), [x.repeat(4, 1) for x in obs])
+        return learner.scale.in_game_units(mixed).view(2, 2)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,11 @@ def test_the_teams_q_never_falls_as_a_members_rises_and_ignores_the_absent():
 def test_the_two_step_game(algo, best):
     line = LEARNERS[algo] + game("TwoStep") + RANDOM + "max_steps=6000"
     assert train(line).eval_return == best
+
+
+@pytest.mark.slow
+def test_qmix_finds_the_best_return_of_the_two_step_game_with_its_defaults():
+    assert train(f"algo=qmix {game('TwoStep')} env.agent_id=true max_steps=20000").eval_return == 8
 
 
 def test_the_target_is_the_target_networks_value_of_the_online_networks_allowed_choice():
@@ -160,7 +166,7 @@ def test_comas_critic_gives_the_payoff_of_each_own_choice_against_the_groupmates
     batch, credit = Batch.of(table, slice(None), learner.device), GroupCredit(table)
     actions = critic.actions(batch.continuous, batch.discrete)
     q = critic.all_q_values(CriticInputs(critic.inputs(batch.obs), actions, None, credit))
-    rows = table.transitions()
+    q, rows = learner.scale.in_game_units(q), table.transitions()
     assert len(rows) > 16
     for first, second in credit.members[credit.moment[rows]]:
         assert_allclose(q[first], payoff[:, table["discrete"][second, 0]], atol=0.25)

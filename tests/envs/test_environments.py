@@ -191,7 +191,7 @@ def test_vmas_restarts_only_the_copies_that_ended():
 
 @pytest.mark.slow
 def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
-    line = "env.num_envs=200 algo=ppo algo.num_epoch=1 algo.batch_size=4096"
+    line = "env.num_envs=200 algo=ppo algo.num_epoch=1 algo.batch_size=4096 algo.buffer_size=4096"
     made, blocks = trainer(f"{ZOO}third_party.Dropping {line}"), []
     behavior = made.behaviors["unit"]
     for tick in range(480):

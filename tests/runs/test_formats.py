@@ -105,6 +105,7 @@ def test_the_later_jobs_of_a_stored_sweep_get_the_settings_of_its_first(stored):
         ("algo=ppo", {"buffer_size": 4096, "batch_size": 512}),
         ("algo=ppo algo.batch_size=128", {"buffer_size": 4096, "batch_size": 128}),
         ("preset=mine", {"batch_size": 128, "n_step": 1, "tau": 0.01}),
+        ("algo=vdn", {"target_update_interval": 100, "n_step": 1}),
         ("preset=push", {"buffer_size": 2048}),
         ("preset=hopper", {"num_epoch": 8, "beta": 0, "batch_size": 512}),
     ],
@@ -116,6 +117,7 @@ def test_a_stored_sweep_keeps_what_its_files_set_even_where_that_is_todays_defau
     )
     algo = Command.of(Groups("mine"), list(map(Override.read, line.split())), 2).settings.algo
     assert {key: getattr(algo, key) for key in wanted} == wanted
+    assert line != "algo=vdn" or algo.reward_signals["extrinsic"].gamma == 0.99
 
 
 @pytest.mark.parametrize("torn", [b"", b'{"op_code": 4, "worker_id": "1'])

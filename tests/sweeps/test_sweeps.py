@@ -174,7 +174,7 @@ def test_a_job_that_was_steered_and_killed_stays_steered():
         process.wait()
     run([f"resume={sweep_folder()}", f"max_steps={max(checkpoints.listed(job)) + 300}"])
     rates = [values(sweep_folder() / job, "Policy/Learning Rate")[-1] for job in "01"]
-    assert rates == pytest.approx([0.02, 0.001])
+    assert rates == pytest.approx([0.02, 0.0005])
 
 
 def test_finished_jobs_go_on_for_any_larger_budget_and_keep_other_settings(said):

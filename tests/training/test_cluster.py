@@ -82,6 +82,7 @@ def test_a_run_outlives_a_node_scores_no_broken_episode_and_takes_up_a_new_node(
 def test_it_learns(node, line, key, least):
     build()
     more = "ray={collectors:2,cpus:0.5} algo.learning_rate=0.01 evaluation.final_episodes=200"
+    more += " algo.num_epoch=4"  # At so high a rate, more would overshoot.
     code, output = command(*f"{RAY} {line} {more}".split())
     assert code == 0, output
     assert values(next(Path("outputs").glob("*_ppo*")), key)[-1] > least
