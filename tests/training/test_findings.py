@@ -24,7 +24,7 @@ BROKEN = {
     "no_episode_end": MATCH + "env.kwargs.length=-1 env.num_envs=4",
     "ignored_group_reward": "algo=ppo env=dungeon curriculum=none env.kwargs={size:4,dragon_speed:0}",
     "actions_at_bounds": MATCH
-    + "env.kwargs={act:far,length:1} algo.learning_rate=0.01 algo.beta=0.05",
+    + "env.kwargs={act:far,length:1} algo.learning_rate=0.01 algo.num_epoch=4 algo.initial_std=0.5",
     "unstable_updates": MATCH + "env.kwargs.act=open algo.learning_rate=1",
     "entropy_collapse": MATCH + "env.kwargs.pay=noise algo.beta=0 algo.learning_rate=0.3",
     "uninformative_critic": MATCH + "env.kwargs={pay:noise,length:1}",
