@@ -149,7 +149,6 @@ TASKS: dict[str, Callable[[int, Path], Figures]] = {
         against_random, "env=gym env.id=lbforaging:Foraging-8x8-2p-2f-v3 max_steps=2.5e5"
     ),
     "baton": partial(against_random, "env=baton max_steps=3e5"),
-    "pendulum": partial(against_random, "algo=sac env=gym env.id=Pendulum-v1 max_steps=2e4"),
     "clone": clone,
     "gail": gail,
     "mountain-car": mountain_car,
@@ -158,7 +157,7 @@ TASKS: dict[str, Callable[[int, Path], Figures]] = {
     "soccer": partial(self_play, "preset=soccer"),
     **{
         f"published-{name}": partial(published, f"preset={name}")
-        for name in ("cartpole", "acrobot", "pendulum", "lunar_lander", "hopper")
+        for name in ("cartpole", "acrobot", "pendulum", "lunar_lander")
     },
     **{
         f"published-foraging-{algo}": partial(published, f"preset=foraging algo={algo}")
