@@ -33,7 +33,7 @@ def observation_scale(e: Evidence) -> str | None:
         return None
     for seen in e.sensors:
         sensor, size = seen.sensor, max(abs(seen.low), abs(seen.high))
-        can_be = sensor.kind == "vector" and not sensor.goal
+        can_be = sensor.is_normalized(by_default=True)
         unsampled = seen.low > seen.high  # As bytes always are.
         if unsampled or sensor.kind == "categories" or (can_be and e.algo.network.normalize):
             continue
