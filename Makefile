@@ -4,7 +4,7 @@ READY := .venv/.ready
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 ISOLATED := unshare --net --map-root-user
 
-.PHONY: train test test-all test-slow test-ray test-wine test-lowest test-newest lint setup docs fingerprint proto
+.PHONY: train test test-all test-slow test-ray test-wine test-lowest test-newest lint setup docs proto
 
 train: $(READY)
 	$(BIN)/python -m pipeline +algo=coma
@@ -39,11 +39,6 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 setup: $(READY)
-
-# After a change to code that a fast path bypasses: turn the fast paths on again, and test them.
-fingerprint: $(READY)
-	$(BIN)/python -m pipeline.fast.switch
-	$(BIN)/python -m pytest tests/fast
 
 docs: $(READY)
 	$(BIN)/python docs/make_settings.py

@@ -9,9 +9,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from pipeline.fast import acting, group_critic, learners, ppo, switch
 
 from pipeline.envs.unity import server, worker
-from pipeline.fast import acting, group_critic, learners, ppo, switch
 from pipeline.nets.adam import Adam
 from pipeline.nets.layers import HyperLayer
 from pipeline.training import trainer

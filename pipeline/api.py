@@ -12,10 +12,9 @@ from pipeline.data.arrays import Array
 from pipeline.data.specs import rounded
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
-from pipeline.fast.acting import make_actor
-from pipeline.fast.threads import restoring_threads
-from pipeline.nets.players import Script, ScriptedPlayer
+from pipeline.nets.players import Actor, Script, ScriptedPlayer
 from pipeline.nets.policy import Policy
+from pipeline.nets.threads import restoring_threads
 from pipeline.runs.sources import policy_in
 from pipeline.settings.groups import BUILT_IN_GROUPS, Groups
 from pipeline.settings.interpolation import escaped
@@ -95,7 +94,7 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy, deterministic: bool, seed: int) -> None:
         self.spec = policy.spec
-        self._actor = make_actor(policy, seed, deterministic)
+        self._actor = Actor(policy, seed, deterministic)
 
     def act(
         self,

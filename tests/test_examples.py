@@ -65,11 +65,10 @@ def policy_after(line, steps=300):
     return torch.cat([p.flatten() for p in learner.policy.parameters()])
 
 
-def test_a_loss_and_a_critic_take_settings_of_their_own(said):
+def test_a_loss_and_a_critic_take_settings_of_their_own():
     line = f"algo=coma {SMALL} env.num_envs=4 "
     usual, heavier = (policy_after(f"{line}{OWN[1]} algo.loss_kwargs.weight={w}") for w in (1, 9))
     assert (usual - heavier).abs().max() > 1e-4
-    assert "so that PenaltyLoss runs as it is written" in said.text
     line += f"algo.critic={__name__}.Wider max_steps=300 "
     assert len(learner_of(trainer(line + "algo.critic_kwargs.layers=3")).critic.mlp.layers) == 3
     folder = train(line + "algo.critic_kwargs.layers=3").folder

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pipeline.algos.base import Learner, LearnerContext, MinibatchMetrics, check_fits_in_memory
-from pipeline.algos.cloning import cloning_loss, predict, shuffled
+from pipeline.algos.cloning import CloningStep, cloning_loss, predict, shuffled
 from pipeline.algos.recording import DecisionRecord, RecordingActor
 from pipeline.algos.settings import AlgoSettings
 from pipeline.data.arrays import NONE, Array
@@ -16,6 +16,7 @@ from pipeline.data.step import Actions, Step
 from pipeline.data.table import Table
 from pipeline.demos.reading import load_demonstrations
 from pipeline.nets.adam import Adam
+from pipeline.nets.batch import Batch
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
@@ -48,7 +49,7 @@ def make(settings: BCSettings, context: LearnerContext) -> Learner:
 
 
 class _CloningLearner(Learner):
-    saved = (*Learner.saved, "adam")
+    saved = (*Learner.saved, "adam", "cloning_step")
 
     def __init__(
         self, settings: BCSettings, context: LearnerContext, policy: Policy, table: Table
@@ -56,15 +57,14 @@ class _CloningLearner(Learner):
         super().__init__(settings, context, policy, table)
         self.settings = settings
         self.adam = Adam(self.policy.parameters(), settings.max_grad_norm)
+        self.cloning_step = CloningStep(policy, self.adam, "Losses/Cloning Loss")
         self.size = settings.batch_size // settings.network.sequence_length
 
     def fit(self, table: Table, matrix: Array) -> dict[str, float]:
         """One pass over these sequences."""
         metrics, rate = MinibatchMetrics(), self.learning_rate
         for sequences in shuffled(matrix, self.size, self.rng):
-            loss = cloning_loss(self.policy, *predict(self.policy, table, sequences))
-            self.adam.minimise(loss, rate)
-            metrics.add({"Losses/Cloning Loss": loss.detach()})
+            metrics.add(self.cloning_step(table, sequences, rate))
         self.adam.check("the cloning loss")
         return metrics.read() | {"Policy/Learning Rate": rate}
 
@@ -125,7 +125,8 @@ class OfflineCloning(_CloningLearner):
         rows = self.validation[self.validation != NONE]
         for start in range(0, len(self.validation), self.size):
             sequences = Sequences.of(self.validation[start : start + self.size])
-            distribution, expert = predict(self.policy, self.demos, sequences)
+            expert = Batch.of(self.demos, sequences.rows, self.device)
+            distribution = predict(self.policy, expert, sequences)
             mean = cloning_loss(self.policy, distribution, expert, sample=False)
             loss += float(mean) * len(sequences.rows)
             for index, branch in enumerate(distribution.branches):

@@ -13,24 +13,24 @@ from pipeline.data.sequences import chunks
 from pipeline.data.state import Stateful
 from pipeline.data.table import Table
 from pipeline.demos.reading import load_demonstrations
-from pipeline.nets.adam import Adam
+from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.batch import Batch
 from pipeline.nets.distributions import Distribution
 from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import CLIP, Policy
 from pipeline.rewards.signal import Metrics
+from pipeline.tracing.traced import Traced
 
 
-def predict(policy: Policy, table: Table, sequences: Sequences) -> tuple[Distribution, Batch]:
+def predict(policy: Policy, batch: Batch, sequences: Sequences) -> Distribution:
     """What the policy would do on these rows. Each sequence starts with a blank memory."""
-    batch = Batch.of(table, sequences.rows, policy.device)
     memory = torch.zeros(len(sequences.first), policy.settings.memory_size, device=policy.device)
     outputs = policy(policy.inputs(batch.obs), sequences, memory)
     # A recorded mask can be stale. Whatever the expert did was evidently allowed.
     mask = batch.mask
     if mask is not None:
         mask = mask | policy.actions.one_hot(batch.discrete.float()).bool()
-    return Distribution(policy.spec.actions, outputs, mask), batch
+    return Distribution(policy.spec.actions, outputs, mask)
 
 
 def cloning_loss(
@@ -47,6 +47,26 @@ def cloning_loss(
     return sum(parts[1:], parts[0])
 
 
+class CloningStep(Stateful):
+    """One gradient step on the cloning loss."""
+
+    saved = ("traced",)
+
+    def __init__(self, policy: Policy, adam: Adam, metric: str) -> None:
+        self._policy, self._adam, self._metric = policy, adam, metric
+        self.traced = Traced(self._gradient_step, "The gradient step of cloning")
+
+    def __call__(self, table: Table, sequences: Sequences, rate: float) -> Metrics:
+        expert = Batch.of(table, sequences.rows, self._policy.device)
+        sequences = self._policy.routed(sequences, table.obs, sequences.rows)
+        return self.traced(expert, sequences, self._adam.next_step(rate))
+
+    def _gradient_step(self, expert: Batch, sequences: Sequences, step: AdamStep) -> Metrics:
+        loss = cloning_loss(self._policy, predict(self._policy, expert, sequences), expert)
+        self._adam.descend(loss, step)
+        return {self._metric: loss.detach()}
+
+
 def shuffled(matrix: Array, size: int, rng: np.random.Generator) -> Iterator[Sequences]:
     """One pass over the sequences in `matrix`, about `size` at a time."""
     for part in np.array_split(rng.permutation(len(matrix)), max(len(matrix) // size, 1)):
@@ -56,7 +76,7 @@ def shuffled(matrix: Array, size: int, rng: np.random.Generator) -> Iterator[Seq
 class Cloning(Stateful):
     """Behavioural cloning beside RL, as in ML-Agents: its own optimiser, at a decaying rate."""
 
-    saved = ("adam", "rng")
+    saved = ("adam", "rng", "step")
 
     def __init__(self, algo: ReinforcementSettings, policy: Policy, seed: int) -> None:
         assert algo.behavioral_cloning is not None
@@ -67,6 +87,7 @@ class Cloning(Stateful):
         self.table = load_demonstrations(self.settings.demo_path, policy.spec)
         self.sequences = chunks(self.table, self.length)
         self.adam = Adam(policy.parameters(), algo.max_grad_norm)
+        self.step = CloningStep(policy, self.adam, "Losses/Pretraining Loss")
         self.rng = np.random.default_rng(seed)
 
     def update(self, steps: int, once: bool = False) -> Metrics:
@@ -82,7 +103,5 @@ class Cloning(Stateful):
                 len(self.sequences), min(most, len(self.sequences)), replace=False
             )
             for sequences in shuffled(self.sequences[chosen], self.size, self.rng):
-                loss = cloning_loss(self.policy, *predict(self.policy, self.table, sequences))
-                self.adam.minimise(loss, rate)
-                metrics.add({"Losses/Pretraining Loss": loss.detach()})
+                metrics.add(self.step(self.table, sequences, rate))
         return metrics.means()

@@ -1,7 +1,8 @@
 """Counterfactual multi-agent policy gradients, as first published."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -11,21 +12,20 @@ from torch.nn import functional
 from pipeline.algos.base import (
     LearnerContext,
     MinibatchMetrics,
-    check_fits_in_memory,
     target_network,
 )
-from pipeline.algos.on_policy import OnPolicy
+from pipeline.algos.on_policy import OnPolicy, rollout_table
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
-from pipeline.algos.reinforcement import build_signals, in_chunks
+from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.settings import BaselineSettings, Schedule, scheduled
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import NONE, Array, in_chunks
 from pipeline.data.credit import GroupCredit
 from pipeline.data.returns import lambda_returns
 from pipeline.data.sequences import chunks
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE
 from pipeline.data.table import Table
-from pipeline.nets.adam import Adam
+from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.batch import Batch, select_rows, tensor
 from pipeline.nets.critics import CounterfactualCritic
 from pipeline.nets.distributions import Distribution
@@ -35,7 +35,7 @@ from pipeline.nets.players import Actor, best_allowed
 from pipeline.nets.policy import Policy
 from pipeline.nets.settings import NetworkSettings
 from pipeline.nets.value_scale import ValueScale
-from pipeline.rewards.signal import RewardSignal
+from pipeline.rewards.signal import Metrics, RewardSignal
 from pipeline.settings.base import Count, Fixed, NonNegative, Share, Steerable
 
 
@@ -60,8 +60,11 @@ def counterfactual_advantage(q: Tensor, probs: Tensor, taken: Tensor) -> Tensor:
     return q.gather(1, taken) - (probs * q).sum(1, keepdim=True)
 
 
-class CriticInputs(NamedTuple):
+@dataclass(slots=True)
+class CriticInputs:
     """For all R rows of the table."""
+
+    any_length: ClassVar[bool] = True  # For tracing: a loss reads only a minibatch's rows.
 
     obs: Sequence[Tensor]  # preprocessed
     actions: Tensor  # [R, choices] one-hot
@@ -80,7 +83,7 @@ class JointQCritic(CounterfactualCritic):
     def q_values(self, seen: CriticInputs, rows: Array) -> Tensor:
         """[rows, choices]."""
         group = self.members(seen.obs, seen.credit, rows)
-        features = self.counterfactual_baseline(group, seen.actions, seen.credit.position[rows])
+        features = self.counterfactual_baseline(group, seen.actions)
         if self.history is not None:
             memory = seen.memory[tensor(rows, features.device)]
             features = functional.silu(features + self.history(memory))
@@ -91,7 +94,12 @@ class JointQCritic(CounterfactualCritic):
     def all_q_values(self, seen: CriticInputs) -> Tensor:
         """[R, choices]."""
         order = np.argsort(seen.credit.moment, kind="stable")  # So that a chunk holds whole groups.
-        q = torch.cat([self.q_values(seen, rows) for rows in in_chunks(order)])
+        q = torch.cat(
+            [
+                self.q_values(seen, rows)
+                for rows in in_chunks(order, sum(x[0].nbytes for x in seen.obs))
+            ]
+        )
         return q[tensor(np.argsort(order), q.device)]
 
 
@@ -125,11 +133,13 @@ class COMA(OnPolicy):
     def build(cls, settings: COMASettings, context: LearnerContext) -> Self:
         spec, network = context.spec, settings.network
         settings.check_actions(spec.actions, one_branch=True)
-        policy, critic = context.new_policy(network, "clip"), JointQCritic(spec, network)
-        check_fits_in_memory(spec, settings.buffer_size, memory=network.memory_size)
-        table = Table(spec, None, memory=network.memory_size)
+        policy = context.new_policy(network, "clip")
+        critic = JointQCritic(spec, network).to(context.device)
+        table = rollout_table(
+            spec, settings.buffer_size, policy, critic, memory=network.memory_size
+        )
         signals = build_signals(settings, context)
-        return cls(settings, context, policy, table, signals, critic.to(context.device))
+        return cls(settings, context, policy, table, signals, critic)
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic, "target": self.target}
@@ -149,15 +159,23 @@ class COMA(OnPolicy):
         returns = self.td_targets(seen, discrete)
 
         for part in self.minibatches(rows, credit):
-            index = tensor(part, self.device)
-            q = self.critic.q_values(seen, part).gather(1, discrete[index])[:, 0]
-            loss = functional.mse_loss(q, returns[index])
-            self.critic_adam.minimise(loss, self.learning_rate)
+            index, step = tensor(part, self.device), self.critic_adam.next_step(self.learning_rate)
+            prepared = replace(seen, credit=credit.prepared_for(part))
+            metrics.add(self.traced(prepared, part, discrete[index], returns[index], step))
             if self.critic_adam.steps % self.settings.target_update_interval == 0:
                 self.target.load_state_dict(self.critic.state_dict())
-            value = self.scale.in_game_units(q.detach()).mean()
-            metrics.add({"Losses/Q Loss": loss.detach(), "Policy/Extrinsic Value": value})
+        self.traced.release()
         self.update_policy(batch, self.critic.all_q_values(seen), memory, metrics)
+
+    def gradient_step(
+        self, seen: CriticInputs, rows: Array, taken: Tensor, returns: Tensor, step: AdamStep
+    ) -> Metrics:
+        """Of the critic."""
+        q = self.critic.q_values(seen, rows).gather(1, taken)[:, 0]
+        loss = functional.mse_loss(q, returns)
+        self.critic_adam.descend(loss, step)
+        value = self.scale.in_game_units(q.detach()).mean()
+        return {"Losses/Q Loss": loss.detach(), "Policy/Extrinsic Value": value}
 
     @torch.no_grad()
     def complete_decisions(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -199,11 +217,11 @@ class COMA(OnPolicy):
 
     def minibatches(self, rows: Array, credit: GroupCredit) -> Iterator[Array]:
         """Shuffled, but with a group's moment kept together so that it is embedded once."""
+        size = min(self.settings.batch_size, len(rows))
         for _ in range(self.settings.num_epoch):
-            order = self.rng.permutation(len(credit.members))[credit.moment[rows]].argsort(
-                kind="stable"
-            )
-            yield from np.array_split(rows[order], max(len(rows) // self.settings.batch_size, 1))
+            places = self.rng.permutation(len(credit.members))[credit.moment[rows]]
+            shuffled = rows[places.argsort(kind="stable")]
+            yield from shuffled[: len(rows) // size * size].reshape(-1, size)
 
     def update_policy(
         self, batch: Batch, q: Tensor, memory: Tensor, metrics: MinibatchMetrics

@@ -12,12 +12,12 @@ from pipeline.algos import soft
 from pipeline.algos.base import LearnerContext, target_network
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
-from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
+from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings, TeamRows
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import NONE, Array, padded
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE
-from pipeline.nets.adam import Adam
+from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.batch import Batch, read, select_rows, tensor
 from pipeline.nets.critics import attend
 from pipeline.nets.encoders import Encoder
@@ -77,12 +77,16 @@ class TeamQCritics(nn.Module):
 
 
 class Moments(NamedTuple):
-    """The K places in each of M moments, and the D members among them that decide."""
+    """The K places in each of M moments, and the D members among them that decide.
+
+    The first deciders come again with no weight, to make D a round number.
+    """
 
     members: Tensor  # [K * M] each place's row among the batch's. Padding lands on any.
     present: Tensor  # [K, M] 1 for a member, and 0 for padding
     places: Tensor  # [D] the deciders', among the K * M
     rows: Tensor  # [D] their rows among the batch's
+    deciding: Tensor  # [K * M, 1] whether each place is among those
     moment: Tensor  # [D] from 0 to M
     weight: Tensor  # [D] each one's share of its moment
 
@@ -91,16 +95,28 @@ class Moments(NamedTuple):
         """`members` and `deciding` are [M, K], and `rows` are the batch's rows of the table."""
         index, present = rows.searchsorted(members.T.ravel()), members.T != NONE
         decides = deciding.T & present
-        places = np.flatnonzero(decides)
+        places = padded(np.flatnonzero(decides))
         moment = places % len(members)
         weight = (1 / decides.sum(0)[moment]).astype(np.float32)
-        fields = (index, present.astype(np.float32), places, index[places], moment, weight)
-        return cls(*(tensor(each, device) for each in fields))
+        weight[np.count_nonzero(decides) :] = 0
+        whole = (index, present.astype(np.float32), places, index[places], decides.reshape(-1, 1))
+        return cls(*(tensor(each, device) for each in (*whole, moment, weight)))
 
     def mean(self, values: Tensor) -> Tensor:
         """[D, features] to the mean [M, features] of each moment's deciders."""
         total = values.new_zeros(self.present.shape[1], values.shape[1])
         return total.index_add(0, self.moment, self.weight[:, None] * values)
+
+
+class SoftBatch(NamedTuple):
+    """M transitions of a group."""
+
+    rows: TeamRows
+    memory: Tensor  # [N, size] the policy's at each of those rows
+    now: Moments
+    later: Moments
+    reward: Tensor  # [M, streams] on the way
+    discount: Tensor  # [M, streams] of the later value
 
 
 class MASAC(TeamLearner):
@@ -156,14 +172,29 @@ class MASAC(TeamLearner):
         return GroupRecordingActor(actor, self.table, self.settings.noise_hold)
 
     def update(self, batch: TeamTransitions) -> Metrics:
-        """One gradient step of the critics, and perhaps of the policy and the temperatures."""
-        settings, spec, rows = self.settings, self.table.spec.actions, self.rows_of(batch)
-        data, memory = Batch.of(self.table, rows, self.device), self.memory_at(rows)
-        now = Moments.of(batch.members, batch.first_deciding, rows, self.device)
-        later = Moments.of(batch.next_members, batch.deciding, rows, self.device)
-        policy_is_due = self.critic_adam.steps % settings.policy_delay == 0
-        with torch.set_grad_enabled(policy_is_due):
-            sample = self.sample_policy(data, rows)
+        rows, device = self.rows_of(batch), self.device
+        seen = self.read_rows(rows)
+        prepared = SoftBatch(
+            seen,
+            self.memory_at(padded(rows, len(seen.data.discrete))),
+            Moments.of(batch.members, batch.first_deciding, rows, device),
+            Moments.of(batch.next_members, batch.deciding, rows, device),
+            *self.team_reward(batch),
+        )
+        steps = soft.next_steps(
+            self.critic_adam, self.actor_adam, self.settings, self.learning_rate
+        )
+        return self.traced(prepared, *steps)
+
+    def gradient_step(
+        self, batch: SoftBatch, critic_step: AdamStep, actor_step: AdamStep | None
+    ) -> Metrics:
+        """Of the critics, and perhaps of the policy and the temperatures."""
+        rows, memory, now, later, reward, discount = batch
+        settings, spec, data = self.settings, self.table.spec.actions, rows.data
+        with torch.set_grad_enabled(actor_step is not None):
+            outputs = rows.outputs(self.policy)
+            sample = soft.sample_policy(self.policy, outputs, data.mask, self.own_values(data))
         taken, fresh = (
             self.policy.actions(data.continuous, data.discrete),
             self.whole_action(sample),
@@ -175,7 +206,7 @@ class MASAC(TeamLearner):
         def state(critics: TeamQCritics, moments: Moments, decisions: Tensor) -> Tensor:
             """[D, features] if the deciders do as `decisions` says, and the rest keep on."""
             index, places = moments.members, moments.places
-            actions = taken[index].index_copy(0, places, decisions[moments.rows])
+            actions = torch.where(moments.deciding, decisions[index], taken[index])
             obs = select_rows(data.obs, index)
             return critics.state(obs, memory[index], actions, moments.present)[places]
 
@@ -185,18 +216,17 @@ class MASAC(TeamLearner):
             state_later, ahead = state(self.targets, later, fresh), sample.at(later.rows)
             q = self.targets(state_later, ahead.action, beside=joined(state_now, action))
             value = later.mean(soft.soft_value(q, ahead, bonus[later.rows], self.branches))
-            reward, discount = self.team_reward(batch)
             target = reward + discount * value
         q = self.critics(state_now, action, beside=joined(state_later, ahead.action))
         q = soft.q_of_taken(q, one_hot[:, :, None] if spec.branches else None, self.branches)
         weight = now.weight / len(target)
         errors = 0.5 * (q - target[now.moment]).square().mean(2) @ weight
-        self.critic_adam.minimise(errors.sum(), self.learning_rate)
+        self.critic_adam.descend(errors.sum(), critic_step)
         self.critics.twins.project()
         metrics = self.by_stream("Value", self.scale.in_game_units(value.mean(0)))
         metrics |= {"Losses/Q1 Loss": errors[0].detach(), "Losses/Q2 Loss": errors[1].detach()}
 
-        if policy_is_due:
+        if actor_step:
             with torch.no_grad():
                 state_now = state(self.critics, now, fresh)
             own = sample.at(now.rows)
@@ -204,7 +234,7 @@ class MASAC(TeamLearner):
             value = soft.soft_value(q, own, bonus[now.rows], self.branches, settings.policy_q)
             loss, entropy = -weight @ value.mean(1), weight @ own.entropy.detach()
             surplus = (entropy - weight @ self.target_entropy(data)[now.rows]) * self.shares
-            self.actor_adam.minimise(loss + log_alpha @ surplus, self.learning_rate)
+            self.actor_adam.descend(loss + log_alpha @ surplus, actor_step)
             metrics |= {
                 "Losses/Policy Loss": loss.detach(),
                 "Policy/Entropy": entropy @ self.shares,
@@ -218,10 +248,6 @@ class MASAC(TeamLearner):
         previous = self.table["previous"][rows]
         is_last = (self.table["status"][rows] != ACTIVE) & (previous != NONE)
         return read(self.table, ["memory"], np.where(is_last, previous, rows), self.device)[0]
-
-    def sample_policy(self, data: Batch, rows: Array) -> soft.PolicySample:
-        outputs = self.outputs(self.policy, data, rows)
-        return soft.sample_policy(self.policy, outputs, data.mask, self.own_values(data))
 
     def own_values(self, data: Batch) -> Tensor:
         """[N, continuous] 1 for a value of the member's own action, and 0 for a team's padding."""

@@ -8,10 +8,31 @@ from pipeline.algos.reinforcement import ReinforcementLearner
 from pipeline.algos.settings import ReinforcementSettings
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import Credit
+from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
 from pipeline.nets.batch import tensor
+from pipeline.nets.critics import Critic
 from pipeline.nets.policy import Policy
 from pipeline.rewards.signal import RewardSignal
+from pipeline.system.memory import check_fits
+
+#: A weight, its gradient twice, Adam's two moments and its step, and a checkpoint's or a model's.
+_COPIES_OF_A_WEIGHT = 8
+
+
+def rollout_table(
+    spec: BehaviorSpec, rows: int, policy: Policy, critic: Critic, **columns: int
+) -> Table:
+    """An empty one, if an update on so many rows will fit in memory."""
+    obs = [tensor(np.zeros((1, *each.shape), each.dtype), policy.device) for each in spec.sensors]
+    theirs = critic.inputs(obs)
+    seen = {*theirs, *policy.inputs.beside(critic.inputs, theirs, obs)}.difference(obs)
+    stored, preprocessed = Table.row_bytes(spec, **columns), sum(each.nbytes for each in seen)
+    weights = sum(each.nbytes for each in {*policy.parameters(), *critic.parameters()})
+    # As the table grows, it is held twice for a moment.
+    size = rows * (stored + max(stored, preprocessed)) + _COPIES_OF_A_WEIGHT * weights
+    check_fits(size, f"buffer_size: an update on {rows:,} rows", "Make it smaller.")
+    return Table(spec, None, **columns)
 
 
 class OnPolicy(ReinforcementLearner):

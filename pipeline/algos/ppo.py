@@ -1,7 +1,8 @@
 """The on-policy learner. `ppo`, `mappo` and `coma` differ only in their critic."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +10,11 @@ import torch
 from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
-from pipeline.algos.base import LearnerContext, MinibatchMetrics, check_fits_in_memory
-from pipeline.algos.on_policy import OnPolicy
+from pipeline.algos.base import LearnerContext, MinibatchMetrics
+from pipeline.algos.on_policy import OnPolicy, rollout_table
 from pipeline.algos.ppo_loss import PPOLoss, RolloutBatch
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
-from pipeline.algos.reinforcement import build_signals, in_chunks
+from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.settings import Schedule, TeamSettings, scheduled
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import Credit, GroupCredit
@@ -21,7 +22,7 @@ from pipeline.data.returns import gae, lambda_returns
 from pipeline.data.sequences import chunks
 from pipeline.data.table import Table
 from pipeline.errors import PipelineError, choices
-from pipeline.nets.adam import Adam
+from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.batch import Batch, tensor
 from pipeline.nets.critics import AgentCritic, CounterfactualCritic, Critic, GroupCritic
 from pipeline.nets.distributions import Distribution
@@ -158,8 +159,8 @@ class PPO(OnPolicy):
             "memory": network.memory_size,
             "critic_memory": network.memory_size * critic.outputs,
         }
-        check_fits_in_memory(spec, settings.buffer_size, **columns)
-        return cls(settings, context, policy, Table(spec, None, **columns), signals, critic)
+        table = rollout_table(spec, settings.buffer_size, policy, critic, **columns)
+        return cls(settings, context, policy, table, signals, critic)
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic}
@@ -184,16 +185,17 @@ class PPO(OnPolicy):
 
         batch = self.compute_advantages(metrics)
         for minibatch in self.minibatches(batch.credit):
-            metrics.add(self.compute_gradients(batch, minibatch, epsilon, beta))
-            self.adam.step(rate)
+            prepared = replace(batch, credit=batch.credit.prepared_for(minibatch.rows))
+            metrics.add(self.traced(prepared, minibatch, epsilon, beta, self.adam.next_step(rate)))
             metrics.add(self.update_signals(minibatch.rows))
+        self.traced.release()
 
-    def compute_gradients(
-        self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float
+    def gradient_step(
+        self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float, step: AdamStep
     ) -> Metrics:
         policy_loss, metrics = self.loss.policy_loss(batch, minibatch, epsilon, beta)
         value_loss, more = self.loss.value_loss(batch, minibatch)
-        self.adam.differentiate(policy_loss + value_loss)
+        self.adam.descend(policy_loss + value_loss, step)
         return metrics | more
 
     @torch.no_grad()
@@ -232,7 +234,7 @@ class PPO(OnPolicy):
         raw, outputs = tensor(table["raw"], device), tensor(table["outputs"], device)
         return RolloutBatch(
             credit,
-            self.policy.inputs(batch.obs),
+            self.policy.inputs.beside(self.critic.inputs, critic_inputs, batch.obs),
             critic_inputs,
             batch.mask,
             raw,
@@ -280,7 +282,7 @@ class PPO(OnPolicy):
                 )
             return features if critic.memory else head.layer(features)
 
-        results = torch.cat(self.map_chunks(evaluate, order))[place]
+        results = torch.cat([evaluate(rows) for rows in table.in_chunks(order)])[place]
         table["critic_memory"][table["age"] == 0] = 0.0
         memory = tensor(table["critic_memory"], self.device)
         if critic.memory is not None:
@@ -289,9 +291,6 @@ class PPO(OnPolicy):
             results = head.layer(critic.memory.unroll(results, table["next"], heads, memory))
             table["critic_memory"][:] = memory.flatten(1).cpu().numpy()  # For rows carried over.
         return head.in_game_units(results).cpu().numpy(), memory
-
-    def map_chunks(self, function: Callable[[Array], Tensor], rows: Array) -> list[Tensor]:
-        return [function(chunk) for chunk in in_chunks(rows)]
 
     def minibatches(self, credit: Credit) -> Iterator[Sequences]:
         """Shuffled, but with a group's moment kept together so that its value is computed once."""
@@ -305,4 +304,5 @@ class PPO(OnPolicy):
                 + np.arange(len(matrix))
             )
             for start in range(0, len(matrix) - size + 1, size):
-                yield Sequences.of(matrix[order[start : start + size]])
+                sequences = Sequences.rounded(matrix[order[start : start + size]])
+                yield self.policy.routed(sequences, self.table.obs, sequences.rows)

@@ -1,7 +1,7 @@
 """The losses of `ppo`, `mappo` and `coma`. `algo.loss` names a subclass to use instead."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from pipeline.rewards.signal import Metrics
 @dataclass(slots=True)
 class RolloutBatch:
     """The table's R rows on the device, with all that stays fixed during an update."""
+
+    any_length: ClassVar[bool] = True  # For tracing: a loss reads only a minibatch's rows.
 
     credit: Credit
     inputs: tuple[Tensor, ...]  # [R, ...] for each sensor, preprocessed for the policy

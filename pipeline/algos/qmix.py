@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,14 +13,14 @@ from pipeline.algos.base import LearnerContext
 from pipeline.algos.recording import DecisionRecord, GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.settings import BaselineSettings
-from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings
+from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings, TeamRows
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
-from pipeline.nets.adam import Adam
-from pipeline.nets.batch import Batch, select_rows, tensor
+from pipeline.nets.adam import Adam, AdamStep
+from pipeline.nets.batch import select_rows, tensor
 from pipeline.nets.encoders import Encoder
 from pipeline.nets.layers import MASKED, MLP, linear
 from pipeline.nets.players import Actor, best_allowed
@@ -103,6 +104,19 @@ class EpsilonGreedyActor(GroupRecordingActor):
         return actions, self.record_of(step, decision)
 
 
+class QBatch(NamedTuple):
+    """M transitions of groups that have at most K members."""
+
+    rows: TeamRows
+    now: Tensor  # [M * K] the members' places among those rows. Padding lands on any.
+    later: Tensor  # the same, up to n moments later
+    present: Tensor  # [M, K] 1 for a member, and 0 for padding
+    present_later: Tensor
+    deciding: Tensor  # [M * K, 1] who decides later; the rest keep to their actions
+    reward: Tensor  # [M, 1] on the way
+    discount: Tensor  # [M, 1] of the later value
+
+
 class QMIX(TeamLearner):
     """QMIX (Rashid et al. 2018), or with a `SumMixer` VDN (Sunehag et al. 2017).
 
@@ -169,27 +183,35 @@ class QMIX(TeamLearner):
     def update(self, batch: TeamTransitions) -> Metrics:
         if self.adam.steps % self.settings.target_update_interval == 0:
             self.targets.load_state_dict(self._online.state_dict())
-        loss, metrics = self.loss(batch)
-        self.adam.minimise(loss, self.learning_rate)
+        step = self.adam.next_step(self.learning_rate)
+        metrics = self.traced(self.prepare(batch), step)
         return metrics | {"Policy/Exploration Rate": self.exploration_rate()}
 
-    def loss(self, batch: TeamTransitions) -> tuple[Tensor, Metrics]:
-        """The squared TD error of the team's Q (Rashid et al. 2018, eq. 6)."""
-        device, spec = self.device, self.table.spec.actions
+    def prepare(self, batch: TeamTransitions) -> QBatch:
         wanted, rows = [batch.members, batch.next_members], self.rows_of(batch)
-        data, (reward, discount) = Batch.of(self.table, rows, device), self.team_reward(batch)
-        # [M * K] places among `rows`. Padding lands on any row, and `present` cancels it.
-        now, later = (tensor(rows.searchsorted(each.ravel()), device) for each in wanted)
-        present, present_later = (tensor(each != NONE, device).float() for each in wanted)
-        starts = torch.tensor([span.start for span in spec.spans], device=device)
-        q, taken = self.outputs(self.policy, data, rows), data.discrete + starts
+        places = [rows.searchsorted(each.ravel()) for each in wanted]
+        present = [(each != NONE).astype(np.float32) for each in wanted]
+        arrays = (*places, *present, batch.deciding.reshape(-1, 1))
+        tensors = (*(tensor(each, self.device) for each in arrays), *self.team_reward(batch))
+        return QBatch._make((self.read_rows(rows), *tensors))
+
+    def gradient_step(self, batch: QBatch, step: AdamStep) -> Metrics:
+        loss, metrics = self.loss(batch)
+        self.adam.descend(loss, step)
+        return metrics
+
+    def loss(self, batch: QBatch) -> tuple[Tensor, Metrics]:
+        """The squared TD error of the team's Q (Rashid et al. 2018, eq. 6)."""
+        rows, now, later, present, present_later, deciding, reward, discount = batch
+        data, spec = rows.data, self.table.spec.actions
+        starts = torch.tensor([span.start for span in spec.spans], device=self.device)
+        q, taken = rows.outputs(self.policy), data.discrete + starts
 
         with torch.no_grad():  # The online network chooses, and the target network values.
             allowed = q if data.mask is None else q.masked_fill(~data.mask, MASKED)
             best = torch.stack([allowed[:, span].argmax(1) for span in spec.spans], 1) + starts
-            deciding = tensor(batch.deciding.reshape(-1, 1), device)
             chosen = torch.where(deciding, best[later], taken[later])
-            q_later = self.outputs(self.target_policy, data, rows)[later].gather(1, chosen).mean(1)
+            q_later = rows.outputs(self.target_policy)[later].gather(1, chosen).mean(1)
             seen = select_rows(data.obs, later)
             value = self.target_mixer(q_later.view_as(present), present_later, seen)
             target = reward[:, 0] + discount[:, 0] * value

@@ -1,6 +1,7 @@
 """What every learner from rewards has: reward signals, and cloning on the side."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +17,7 @@ from pipeline.nets.batch import tensor
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import Preprocessor
 from pipeline.rewards.signal import Metrics, RewardSignal, SignalContext
-
-#: Rows in one forward pass outside training. More would fall out of the processor's cache.
-CHUNK = 1024
-
-
-def in_chunks(rows: Array) -> list[Array]:
-    return [rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK)]
+from pipeline.tracing.traced import Traced
 
 
 def build_signals(
@@ -39,7 +34,7 @@ def build_signals(
 class ReinforcementLearner(Learner):
     """Learns from one stream of rewards for each signal, and perhaps from demonstrations too."""
 
-    saved = (*Learner.saved, "signals", "cloning", "recent_lives")
+    saved = (*Learner.saved, "signals", "cloning", "recent_lives", "traced")
 
     def __init__(
         self,
@@ -56,6 +51,11 @@ class ReinforcementLearner(Learner):
         if settings.behavioral_cloning:
             self.cloning = Cloning(settings, policy, context.new_seed())
         self.recent_lives = np.zeros(2)  # decaying totals: their decisions, and their number
+        self.traced = Traced(self.gradient_step, f"The gradient step of {settings.name}")
+
+    def gradient_step(self, *args: Any, **kwargs: Any) -> Metrics:
+        """Losses, gradients and Adam's step, on tensors alone. Call it through `self.traced`."""
+        raise NotImplementedError
 
     def optimizers(self) -> dict[str, Adam]:
         """By what each trains, as a message names it."""
@@ -63,6 +63,7 @@ class ReinforcementLearner(Learner):
 
     def reconfigure(self, settings: AlgoSettings) -> None:
         super().reconfigure(settings)
+        self.traced.forget()
         if self.cloning:
             self.cloning.rate = settings.learning_rate * self.cloning.settings.strength
 
@@ -75,7 +76,7 @@ class ReinforcementLearner(Learner):
     def rewards(self, rows: Array) -> tuple[Tensor, Tensor]:
         """[rows, streams] twice: what each transition earns for the agent, and for its group."""
         table, signals = self.table, self.signals.values()
-        own = [signal.reward(table, part) for signal in signals for part in in_chunks(rows)]
+        own = [signal.reward(table, part) for signal in signals for part in table.in_chunks(rows)]
         shared = np.array([signal.group_reward(table, rows) for signal in signals])
         return torch.cat(own).view(len(signals), -1).T, tensor(shared.T, self.device)
 

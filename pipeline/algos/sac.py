@@ -17,7 +17,7 @@ from pipeline.algos.replay import ReplayBatch, ReplayBuffer, States, sample_batc
 from pipeline.data.arrays import Array
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
-from pipeline.nets.adam import Adam
+from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.batch import tensor
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
@@ -89,38 +89,38 @@ class SAC(OffPolicy[ReplayBatch]):
         return sample_batch(self.table, self.rng, self.policy, self.critics, *sizes)
 
     def update(self, batch: ReplayBatch) -> Metrics:
-        """One gradient step of the critics, and perhaps of the policy and the temperatures."""
-        rate, alpha = self.learning_rate, self.log_alpha.detach().exp()
         reward, discounts, metrics = self.n_step_rewards(batch)
-        errors, values = self.critic_gradients(batch, reward, discounts, alpha)
-        policy_is_due = self.critic_adam.steps % self.settings.policy_delay == 0
-        self.critic_adam.step(rate)
-        self.critics.twins.project()
-        metrics |= {"Losses/Q1 Loss": errors[0], "Losses/Q2 Loss": errors[1]}
-        if policy_is_due:
-            loss, entropies = self.policy_gradients(batch, alpha)
-            # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
-            surplus = (entropies - self.target_entropy(batch.first.mask)) * self.shares
-            self.actor_adam.gradient_of(self.log_alpha).copy_(surplus)
-            self.actor_adam.step(rate)
-            metrics |= {"Losses/Policy Loss": loss, "Policy/Entropy": entropies.sum()}
-            metrics |= soft.temperature_metrics(self.policy.spec.actions, alpha)
-        soft.polyak_average(self._target_weights, self.critic_adam.parameters, self.settings.tau)
-        return metrics | self.by_stream("Value", self.scale.in_game_units(values))
+        steps = soft.next_steps(
+            self.critic_adam, self.actor_adam, self.settings, self.learning_rate
+        )
+        return metrics | self.traced(batch, reward, discounts, *steps)
 
-    def critic_gradients(
-        self, batch: ReplayBatch, reward: Tensor, discounts: Array, alpha: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def gradient_step(
+        self,
+        batch: ReplayBatch,
+        reward: Tensor,
+        discounts: Array,
+        critic_step: AdamStep,
+        actor_step: AdamStep | None,
+    ) -> Metrics:
+        """Of the critics, and perhaps of the policy and the temperatures."""
+        alpha = self.log_alpha.detach().exp()
         errors, values = self.critic_loss(batch, reward, discounts, alpha)
         self._check_shapes("critic_loss", (errors, values), [[2], [len(self.signals)]])
-        self.critic_adam.differentiate(errors.sum())
-        return errors.detach(), values
-
-    def policy_gradients(self, batch: ReplayBatch, alpha: Tensor) -> tuple[Tensor | float, Tensor]:
-        loss, entropies = self.policy_loss(batch, alpha)
-        self._check_shapes("policy_loss", (loss, entropies), [[], [len(alpha)]])
-        self.actor_adam.differentiate(loss, list(self.policy.parameters()))
-        return loss.detach(), entropies
+        self.critic_adam.descend(errors.sum(), critic_step)
+        self.critics.twins.project()
+        metrics = self.by_stream("Value", self.scale.in_game_units(values))
+        metrics |= {"Losses/Q1 Loss": errors[0].detach(), "Losses/Q2 Loss": errors[1].detach()}
+        if actor_step:
+            loss, entropies = self.policy_loss(batch, alpha)
+            self._check_shapes("policy_loss", (loss, entropies), [[], [len(alpha)]])
+            # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
+            surplus = (entropies.detach() - self.target_entropy(batch.first.mask)) * self.shares
+            self.actor_adam.descend(loss + self.log_alpha @ surplus, actor_step)
+            metrics |= {"Losses/Policy Loss": loss.detach(), "Policy/Entropy": entropies.sum()}
+            metrics |= soft.temperature_metrics(self.policy.spec.actions, alpha)
+        soft.polyak_average(self._target_weights, self.critic_adam.parameters, self.settings.tau)
+        return metrics
 
     def _check_shapes(self, method: str, results: Iterable[Any], wanted: list[list[int]]) -> None:
         found = [list(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in results]

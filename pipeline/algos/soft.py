@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pipeline.algos.off_policy import OffPolicySettings
 from pipeline.data.specs import ActionSpec
+from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.distributions import Distribution, tanh_log_jacobian
 from pipeline.nets.policy import Policy
 from pipeline.nets.twins import TwinShape
@@ -107,6 +108,14 @@ def soft_value(
     else:
         value = expected.amin(0)
     return value + bonus[:, None]
+
+
+def next_steps(
+    critics: Adam, actor: Adam, settings: SoftSettings, rate: float
+) -> tuple[AdamStep, AdamStep | None]:
+    """The policy has a step only at one in `policy_delay` of the critics'."""
+    is_due = critics.steps % settings.policy_delay == 0
+    return critics.next_step(rate), actor.next_step(rate) if is_due else None
 
 
 @torch.no_grad()

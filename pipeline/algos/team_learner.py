@@ -1,5 +1,7 @@
 """What the learners share that replay a whole group's moments: QMIX, VDN and MASAC."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from pipeline.algos.off_policy import OffPolicy, OffPolicySettings
 from pipeline.algos.settings import TeamSettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import NONE, Array, padded
 from pipeline.data.sequences import chains
 from pipeline.nets.batch import Batch, read, select_rows, tensor
 from pipeline.nets.lstm import Sequences
@@ -18,6 +20,22 @@ from pipeline.settings.base import Count, Fixed
 
 class TeamReplaySettings(OffPolicySettings, TeamSettings):
     buffer_size: Fixed[Count]
+
+
+class TeamRows(NamedTuple):
+    """The N rows of the table that a minibatch's networks must see."""
+
+    data: Batch
+    sequences: Sequences  # as places among the N
+    memory: Tensor | None  # [S, size] before each sequence
+    back: Tensor | None  # [N] each row's place among the sequences'
+
+    def outputs(self, policy: Policy) -> Tensor:
+        inputs = policy.inputs(self.data.obs)
+        if self.back is None:
+            return torch.as_tensor(policy(inputs, self.sequences, None))
+        in_order = select_rows(inputs, tensor(self.sequences.rows, self.back.device))
+        return torch.index_select(policy(in_order, self.sequences, self.memory), 0, self.back)
 
 
 class TeamLearner(OffPolicy[TeamTransitions]):
@@ -55,14 +73,15 @@ class TeamLearner(OffPolicy[TeamTransitions]):
         rows = np.unique(batch.context if self.settings.network.memory else ends)
         return np.asarray(rows[rows != NONE])
 
-    def outputs(self, policy: Policy, data: Batch, rows: Array) -> Tensor:
-        """A policy's, for N sorted rows of the table, which `data` holds."""
-        inputs = policy.inputs(data.obs)
-        if not policy.settings.memory:
-            return torch.as_tensor(policy(inputs, None, None))
-        sequences = Sequences.of(chains(self.table, rows))
-        (memory,) = read(self.table, ["memory"], rows[sequences.first], self.device)
-        order = tensor(sequences.rows, self.device)
-        return torch.index_select(
-            policy(select_rows(inputs, order), sequences, memory), 0, order.argsort()
-        )
+    def read_rows(self, rows: Array) -> TeamRows:
+        """Sorted `rows` keep their places. With no LSTM, more follow to make a round number."""
+        table, device, memory, back = self.table, self.device, None, None
+        if self.settings.network.memory:
+            sequences = Sequences.of(chains(table, rows))
+            (memory,) = read(table, ["memory"], rows[sequences.first], device)
+            back = tensor(sequences.rows.argsort(), device)
+        else:
+            rows = padded(rows)
+            sequences = Sequences.of(np.arange(len(rows))[:, None])
+        sequences = self.policy.routed(sequences, table.obs, rows[sequences.rows])
+        return TeamRows(Batch.of(table, rows, device), sequences, memory, back)

@@ -9,6 +9,7 @@ Array: TypeAlias = NDArray[Any]
 
 #: In an array of row numbers: there is no such row.
 NONE = -1
+_CHUNK_ROWS, _CHUNK_BYTES = 1024, 2**22
 
 
 def required_length(numbers: Array) -> int:
@@ -25,9 +26,29 @@ def grown(array: Array, length: int, fill: Any = 0) -> Array:
     """`array` with at least `length` rows. It doubles, so that growing costs constant time."""
     if length <= len(array):
         return array
-    larger = np.full((max(length, 2 * len(array)), *array.shape[1:]), fill, array.dtype)
+    shape = (max(length, 2 * len(array)), *array.shape[1:])
+    # Zeros take no memory until they are written.
+    larger = np.full(shape, fill, array.dtype) if fill else np.zeros(shape, array.dtype)
     larger[: len(array)] = array
     return larger
+
+
+def round_length(length: int | np.integer[Any], up: bool = True) -> int:
+    """The nearest of eight lengths an octave. A traced function needs a graph for each shape."""
+    step = 1 << max(int(length).bit_length() - 4, 0)
+    return int(length + (step - 1) * up) // step * step
+
+
+def padded(array: Array, length: int | None = None) -> Array:
+    """With its rows repeated from the first, up to `length` or else to a round length."""
+    length = round_length(len(array)) if length is None else length
+    return array if length == len(array) else array.take(np.arange(length), 0, mode="wrap")
+
+
+def in_chunks(rows: Array, row_bytes: int) -> list[Array]:
+    """Few enough rows at a time that work on them stays in the processor's cache."""
+    size = min(max(_CHUNK_BYTES // max(row_bytes, 1), 16), _CHUNK_ROWS)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def counts_up(lengths: Array) -> Array:

@@ -1,10 +1,11 @@
 """Credit assignment: whose rewards count for an agent, and whose future follows its decision."""
 
-from typing import Protocol
+import copy
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array, counts_up, discounted_sum
+from pipeline.data.arrays import NONE, Array, counts_up, discounted_sum, padded, round_length
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.data.table import Table
 
@@ -25,6 +26,9 @@ class Credit(Protocol):
     def pooled(self, own: Array, shared: Array) -> Array:
         """[R, ...] the reward on the way to `next`, from what each row's own transition earned."""
 
+    def prepared_for(self, rows: Array) -> Self:
+        """With what a critic will ask of these rows worked out, since a graph runs no NumPy."""
+
 
 class AgentCredit:
     """Each agent is credited with its own rewards and its copy of the group's, until it ends."""
@@ -36,6 +40,24 @@ class AgentCredit:
 
     def pooled(self, own: Array, shared: Array | float = 0.0) -> Array:
         return own + shared
+
+    def prepared_for(self, rows: Array) -> Self:
+        return self
+
+
+class Places(NamedTuple):
+    """The K places for a member in each of the M moments that N rows belong to.
+
+    At most Q of those rows are in one moment, which in a large group can be far fewer than K. All
+    three numbers are rounded up, and what pads them belongs to no row.
+    """
+
+    rows: Array  # [N] of the table
+    moment: Array  # [N] from 0 to M
+    members: Array  # [K, M] each member's latest row in the table; any row for padding
+    present: Array  # [K, M] 1.0 for a member, and 0.0 for padding
+    askers: Array  # [Q, M] the rows' own places, from 0 to K
+    asker: Array  # [N] each row's index among the Q * M
 
 
 class GroupCredit:
@@ -49,7 +71,10 @@ class GroupCredit:
     with NONE. A group's last moment holds the final observations to bootstrap from.
     """
 
+    traced_fields = ("_places",)
+
     def __init__(self, table: Table) -> None:
+        self._places: Places | None = None
         following, episode, deciding = table["next"], table["episode"], table["status"] == ACTIVE
         tick = table["tick"] - table["tick"].min()
         stride = tick.max() + 2
@@ -121,6 +146,30 @@ class GroupCredit:
         gained = arrived[self._after] * self._goes_on.reshape(column)
         total = discounted_sum(gained, self._passing.reshape(column), self._after)
         return np.asarray(total[self.moment], own.dtype)
+
+    def prepared_for(self, rows: Array) -> Self:
+        prepared = copy.copy(self)
+        prepared._places = self.places_of(rows)
+        return prepared
+
+    def places_of(self, rows: Array) -> Places:
+        if self._places is not None and np.array_equal(self._places.rows, rows):
+            return self._places
+        order = np.argsort(self.moment[rows], kind="stable")
+        in_order = self.moment[rows[order]]
+        is_first = np.append(True, in_order[1:] != in_order[:-1])
+        moment, rank = np.empty_like(order), np.empty_like(order)
+        moment[order] = is_first.cumsum() - 1
+        rank[order] = np.arange(len(rows)) - np.flatnonzero(is_first)[moment[order]]
+
+        members = self.members[padded(in_order[is_first])].T
+        members = members[: round_length(np.count_nonzero((members != NONE).any(axis=1)))]
+        size, count = members.shape
+        askers = np.zeros((round_length(rank.max() + 1), count), np.int64)
+        askers[rank, moment] = np.minimum(self.position[rows], size - 1)
+        present = (members != NONE).astype(np.float32, order="C")
+        filled = np.maximum(members, 0, order="C")
+        return Places(rows, moment, filled, present, askers, rank * count + moment)
 
     def _any(self, moments: Array) -> Array:
         return np.bincount(moments, minlength=self._count) > 0

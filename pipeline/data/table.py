@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array, grown, required_length
+from pipeline.data.arrays import NONE, Array, grown, in_chunks, required_length
 from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, Actions, Step
@@ -34,6 +34,7 @@ class Table:
         self._pending = np.zeros(0, np.int64)  # [slots] the row that awaits its outcome
         self._changed = np.zeros(ring or 0, bool)
         self._size = self._cursor = self._tick = 0
+        self._row_bytes = self.row_bytes(spec)
 
     @staticmethod
     def row_bytes(spec: BehaviorSpec, **extra: int) -> int:
@@ -63,6 +64,10 @@ class Table:
     def transitions(self) -> Array:
         """The rows whose outcome is known, and that have not been learnt from yet."""
         return np.flatnonzero((self["next"] != NONE) & ~self["spent"])
+
+    def in_chunks(self, rows: Array) -> list[Array]:
+        """For a pass over many rows, outside training."""
+        return in_chunks(rows, self._row_bytes)
 
     def latest(self, count: int) -> Array:
         """The newest rows."""

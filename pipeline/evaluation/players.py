@@ -13,8 +13,7 @@ from pipeline.data.state import Stateful
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
 from pipeline.evaluation.matches import PlayerFactory
-from pipeline.fast.acting import make_actor
-from pipeline.nets.players import OnnxPlayer, Player, RandomPlayer, act_by_player
+from pipeline.nets.players import Actor, OnnxPlayer, Player, RandomPlayer, act_by_player
 from pipeline.nets.policy import Policy
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.system.files import safe_name
@@ -31,7 +30,7 @@ def player_factory(policies: Mapping[str, Policy], seed: int, deterministic: boo
             raise PipelineError(f"The policy does not fit the behaviour '{name}': {difference}.")
         # Teammates with one seed would explore in step with each other.
         own_seed = derived_seed(seed, name) if len(policies) > 1 else seed
-        return make_actor(policy, own_seed, deterministic)
+        return Actor(policy, own_seed, deterministic)
 
     return make
 

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.data.arrays import NONE, Array, counts_up
-from pipeline.data.credit import AgentCredit, Credit, GroupCredit
+from pipeline.data.arrays import Array
+from pipeline.data.credit import AgentCredit, Credit, GroupCredit, Places
 from pipeline.data.specs import BehaviorSpec
 from pipeline.nets.batch import select_rows, tensor
 from pipeline.nets.encoders import Body, Encoder
@@ -23,6 +22,7 @@ from pipeline.nets.value_scale import ValueScale
 
 #: As shares of the size of returns: a new critic's guesses, and the least deviation.
 _FIRST_GUESS, _LEAST_STD = 0.1, 1e-3
+_FEW_PAIRS = 64  # of a query and a token
 
 
 class ValueHead(ValueScale):
@@ -67,7 +67,8 @@ class ValueHead(ValueScale):
         std = variance.sqrt().clamp(min=_LEAST_STD * self.unit)
         self.layer.weight *= (self.std / std)[:, None]
         self.layer.bias.copy_((self.layer.bias * self.std + self.mean - mean) / std)
-        self.mean, self.std = mean, std
+        self.mean.copy_(mean)
+        self.std.copy_(std)
 
 
 class Critic(nn.Module):
@@ -138,6 +139,12 @@ def attend(queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
     `visible` [K, Q, M] is 1 where a query may see a token. One that sees none gets zeros.
     """
     _, count, width = tokens.shape
+    if len(queries) * len(tokens) <= _FEW_PAIRS:
+        # A few long products are far faster than thousands of tiny matrices.
+        heads = torch.eye(HEADS, device=tokens.device).repeat_interleave(width // HEADS, 0)
+        scores = (tokens[:, None] * queries) @ (heads / math.sqrt(width))  # [K, Q, M, heads]
+        weights = (scores + MASKED * (1 - visible[..., None])).softmax(0) * visible[..., None]
+        return ((weights @ heads.T) * tokens[:, None]).sum(0)
     q, k = (x.view(len(x), count, HEADS, -1).permute(1, 2, 0, 3) for x in (queries, tokens))
     mask = (MASKED * (1 - visible)).permute(2, 1, 0)[:, None]
     mixed = functional.scaled_dot_product_attention(q, k, k, mask, scale=1 / math.sqrt(width))
@@ -145,9 +152,10 @@ def attend(queries: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
 
 
 class Members(NamedTuple):
-    """The K places for a member in each of the M moments that N rows belong to."""
+    """What is in the K places of each of the M moments that N rows belong to."""
 
-    moment: Array  # [N] each row's moment, from 0 to M
+    places: Places
+    moment: Tensor  # [N] each row's moment, from 0 to M
     rows: Tensor  # [K * M] the member's latest row in the table
     present: Tensor  # [K, M] 1 for a member, and 0 for padding
     size: Tensor  # [M, 1] how many are present
@@ -182,14 +190,12 @@ class GroupCritic(Critic):
 
     def members(self, inputs: Sequence[Tensor], credit: GroupCredit, rows: Array) -> Members:
         """Embeds each member once, however many of its groupmates are among `rows`."""
-        moments, moment = np.unique(credit.moment[rows], return_inverse=True)
-        members, device = credit.members[moments].T, inputs[0].device
-        members = members[: np.count_nonzero((members != NONE).any(axis=1))]
-        index = tensor(members.clip(0).ravel(), device)
-        present = tensor((members != NONE).astype(np.float32), device)
+        places, device = credit.places_of(rows), inputs[0].device
+        moment, present = tensor(places.moment, device), tensor(places.present, device)
+        index = tensor(places.members, device).flatten()
         encoded = self.encoder(select_rows(inputs, index))
-        embedded = self.obs_embed(encoded).view(*members.shape, -1)
-        return Members(moment, index, present, present.sum(0)[:, None], encoded, embedded)
+        embedded = self.obs_embed(encoded).view(*present.shape, -1)
+        return Members(places, moment, index, present, present.sum(0)[:, None], encoded, embedded)
 
     def value(self, group: Members) -> Tensor:
         """[N, hidden] for V(s), from all the members' observations."""
@@ -197,7 +203,7 @@ class GroupCritic(Critic):
         mixed = attend(self.query(mean)[None], group.embedded, group.present[:, None])[0]
         # Attention averages, so the group's size goes in beside it.
         value: Tensor = self.mlp(torch.cat([mean, mixed, group.size.log()], 1))
-        return value.index_select(0, tensor(group.moment, value.device))
+        return value.index_select(0, group.moment)
 
 
 class CounterfactualCritic(GroupCritic):
@@ -213,30 +219,25 @@ class CounterfactualCritic(GroupCritic):
         self, inputs: Sequence[Tensor], actions: Tensor, credit: GroupCredit, rows: Array
     ) -> Tensor:
         group = self.members(inputs, credit, rows)
-        value = self.value(group)
-        baseline = self.counterfactual_baseline(group, actions, credit.position[rows])
-        return torch.stack([value, baseline], 1)
+        return torch.stack([self.value(group), self.counterfactual_baseline(group, actions)], 1)
 
-    def counterfactual_baseline(self, group: Members, actions: Tensor, position: Array) -> Tensor:
+    def counterfactual_baseline(self, group: Members, actions: Tensor) -> Tensor:
         """[N, hidden] for the expected return, given every action but the agent's own.
 
-        The agent, at `position` [N] in its group, attends from its own observation g(o) over its
-        groupmates' observations and actions f(o, a).
+        The agent attends from its own observation g(o) over its groupmates' observations and
+        actions f(o, a).
         """
         (places, count), device = group.present.shape, actions.device
         pairs = torch.cat([group.encoded, actions.index_select(0, group.rows)], 1)
         tokens = self.obs_action_embed(pairs).view_as(group.embedded)
-        # Only these N agents ask, at most Q in a moment. In a large group, Q can be far below K.
-        order, rank = np.argsort(group.moment, kind="stable"), np.empty_like(position)
-        rank[order] = counts_up(np.bincount(group.moment))
-        askers = np.zeros((rank.max() + 1, count), np.int64)  # [Q, M] their positions
-        askers[rank, group.moment] = position.clip(max=places - 1)
-        index = tensor((askers * count + np.arange(count)).ravel(), device)
-        own = group.embedded.flatten(0, 1).index_select(0, index)
-        others = group.present[:, None] * tensor(np.arange(places)[:, None, None] != askers, device)
-        mixed = attend(self.query(own).view(*askers.shape, -1), tokens, others)
-        parts = select_rows((own, mixed.flatten(0, 1)), tensor(rank * count + group.moment, device))
+        askers, asker = tensor(group.places.askers, device), tensor(group.places.asker, device)
+        index = askers * count + torch.arange(count, device=device)  # [Q, M] among the K * M
+        own = group.embedded.flatten(0, 1).index_select(0, index.flatten())
+        is_other = torch.arange(places, device=device)[:, None, None] != askers  # [K, Q, M]
+        queries = self.query(own).view(*askers.shape, -1)
+        mixed = attend(queries, tokens, group.present[:, None] * is_other)
+        parts = select_rows((own, mixed.flatten(0, 1)), asker)
         # The size is negated here, which tells the shared layers that this is a baseline.
-        size = -1 - group.size[tensor(group.moment, device)].log()
+        size = -1 - group.size.index_select(0, group.moment).log()
         baseline: Tensor = self.mlp(torch.cat([*parts, size], 1))
         return baseline

@@ -9,7 +9,17 @@ from torch.nn import functional
 
 from pipeline.data.specs import Sensor
 from pipeline.errors import PipelineError, choices
-from pipeline.nets.layers import HEADS, MASKED, MLP, HyperLayer, concat, layer_norm, linear
+from pipeline.nets.layers import (
+    HEADS,
+    MASKED,
+    MLP,
+    HyperLayer,
+    concat,
+    layer_norm,
+    linear,
+    may_take_shortcuts,
+)
+from pipeline.nets.precision import precision_for
 from pipeline.nets.settings import BodySettings
 from pipeline.settings.names import locate_maker
 
@@ -29,8 +39,8 @@ def encoder_that_fits(sensor: Sensor, chosen: str) -> str:
     return next(kind for kind in kinds if _CONVOLUTIONS[kind][0] <= min(sensor.shape[1:]))
 
 
-def _as_floats(x: Tensor) -> Tensor:
-    return x / 255.0 if x.dtype == torch.uint8 else x
+def _as_floats(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return x.to(dtype).div_(255.0) if x.dtype == torch.uint8 else x.to(dtype)
 
 
 class _Residual(nn.Module):
@@ -71,8 +81,14 @@ class ImageEncoder(nn.Module):
         self.register_buffer("slope", torch.tensor(0.01) if kind == "resnet" else None)
 
     def forward(self, image: Tensor) -> Tensor:
-        features = self.convolutions(_as_floats(image)).reshape(-1, self.flat)
-        x: Tensor = self.dense(features)
+        dtype = precision_for(image) if self.convolutions else torch.float32
+        if self.convolutions and may_take_shortcuts(
+            image
+        ):  # oneDNN would reorder it at every layer.
+            image = image.contiguous(memory_format=torch.channels_last)
+        with torch.autocast("cpu", torch.bfloat16, dtype == torch.bfloat16):
+            features = self.convolutions(_as_floats(image, dtype)).reshape(-1, self.flat)
+            x: Tensor = self.dense(features).float()
         if self.slope is None:
             return functional.leaky_relu(x)
         return x.relu() + self.slope * (x - x.relu())
@@ -94,8 +110,7 @@ class EntityEncoder(nn.Module):
         )
 
     def forward(self, lists: Sequence[Tensor], context: Tensor | None) -> Tensor:
-        # Asking a GPU would mean a wait.
-        if lists[0].is_cpu and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        if may_take_shortcuts(lists[0]):
             lists = [_without_padding(x) for x in lists]
         width, count = self.width, sum(int(x.shape[1]) for x in lists)
         tokens = torch.cat([embed(x) for embed, x in zip(self.embeddings, lists, strict=True)], 1)

@@ -26,6 +26,11 @@ def concat(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
+def may_take_shortcuts(values: Tensor) -> bool:
+    """An export must hold the general way, and a GPU would wait to be asked about the values."""
+    return values.is_cpu and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+
+
 class MLP(nn.Module):
     """Layers of (linear, Swish)."""
 
@@ -56,5 +61,16 @@ class HyperLayer(nn.Module):
         return weights.reshape(-1, self.inputs, self.outputs)
 
     def forward(self, x: Tensor, goal: Tensor) -> Tensor:
-        y = x.reshape(-1, 1, self.inputs) @ self.weights_for(goal)
+        if self._has_few_kinds(goal):  # Then weights are made for each kind, and not for each row.
+            placed = (goal[:, :, None] * x[:, None]).flatten(1)  # [N, goals * inputs]
+            y = placed @ self.weights_for(torch.eye(goal.shape[1])).flatten(0, 1)
+        else:
+            y = x.reshape(-1, 1, self.inputs) @ self.weights_for(goal)
         return functional.silu(y.reshape(-1, self.outputs) + self.bias)
+
+    def _has_few_kinds(self, goal: Tensor) -> bool:
+        """Whether it is one-hot, with fewer kinds than rows."""
+        count, kinds = goal.shape
+        if not may_take_shortcuts(goal) or goal.requires_grad or kinds >= min(count, self.outputs):
+            return False
+        return torch.equal(goal, torch.eye(kinds)[goal.argmax(1)])

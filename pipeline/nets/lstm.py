@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import NONE, Array, round_length
 from pipeline.nets.batch import select_rows, tensor
 
 
@@ -28,6 +28,16 @@ class Sequences:
         length = int(np.count_nonzero(filled.any(axis=0)))
         place = np.flatnonzero(filled[:, :length])
         return cls(matrix[filled], matrix[:, 0], place, length)
+
+    @classmethod
+    def rounded(cls, matrix: Array) -> Self:
+        """The same in one of a few shapes. Where some are short, the last rows may be left out."""
+        filled = matrix != NONE
+        if not filled.all():
+            wanted = round_length(np.count_nonzero(filled), up=False)
+            filled &= filled.cumsum().reshape(filled.shape) <= wanted
+        length = min(round_length(np.count_nonzero(filled.any(axis=0))), matrix.shape[1])
+        return cls(matrix[filled], matrix[:, 0], np.flatnonzero(filled[:, :length]), length)
 
     def among(self, chosen: Array) -> tuple["Sequences", Array]:
         """The whole sequences that the `chosen` of the N rows make, and their numbers here."""

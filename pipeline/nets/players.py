@@ -9,13 +9,18 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from pipeline.data.arrays import Array, grown, required_length
+from pipeline.data.arrays import Array, grown, padded, required_length, round_length
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
 from pipeline.nets.batch import tensor
 from pipeline.nets.policy import Policy
+from pipeline.tracing.recording import Results
+from pipeline.tracing.traced import Traced
+
+#: Up to this many agents, padding to a power of two costs next to nothing.
+_FEW = 32
 
 
 class Player(Protocol):
@@ -98,6 +103,7 @@ class Actor(_PlayerWithMemory):
         super().__init__(policy.spec, seed, policy.settings.memory_size)
         self.policy, self.deterministic = policy, deterministic or policy.greedy
         self._device = policy.device
+        self._traced = Traced(self._policy_step, "Acting", at_once=True)
 
     def act(self, step: Step, age: Array) -> Actions:
         return self.decide(step, age).actions
@@ -121,10 +127,20 @@ class Actor(_PlayerWithMemory):
         )
 
     def _step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
-        with torch.inference_mode():
-            seen = [tensor(values, self._device) for values in obs]
-            outputs, after = self.policy.step(seen, tensor(memory, self._device))
-        return outputs.cpu().numpy(), after.cpu().numpy()
+        count = len(memory)
+        if self._traced.is_plain or self._device.type != "cpu":
+            results: Any = self._policy_step(obs, memory)
+            return results["outputs"].cpu().numpy(), results["memory"].cpu().numpy()
+        # The number of agents that decide may change with every tick.
+        length = max(round_length(count), min(1 << (count - 1).bit_length(), _FEW))
+        results = self._traced([padded(values, length) for values in obs], padded(memory, length))
+        return results["outputs"].numpy()[:count], results["memory"].numpy()[:count]
+
+    @torch.no_grad()
+    def _policy_step(self, obs: Sequence[Array], memory: Array) -> Results:
+        seen = [tensor(values, self._device) for values in obs]
+        outputs, after = self.policy.step(seen, tensor(memory, self._device))
+        return {"outputs": outputs, "memory": after}
 
 
 class RandomPlayer(_PlayerWithMemory):

@@ -86,6 +86,10 @@ class Policy(nn.Module):
             features = self.memory(features, sequences, memory)
         return self._outputs(features)
 
+    def routed(self, sequences: Sequences, obs: Sequence[Array], rows: Array) -> Sequences:
+        """With what `forward` would work out in NumPy, for those `rows` of `obs`, worked out."""
+        return sequences
+
     def step(self, obs: Sequence[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs for one decision of each agent, from raw observations, and the next memory."""
         features = self.body(self.inputs(obs))

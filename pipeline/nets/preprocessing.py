@@ -13,6 +13,7 @@ from pipeline.data.teams import TeamSpec
 #: The least deviation, in itself and as a share of the mean. Below it, variation is taken for
 #: rounding error, which must not be magnified to the size of a signal.
 _LEAST_STD, _LEAST_RELATIVE_STD = 1e-4, 1e-6
+_BYTES_AT_ONCE = 2**24
 
 
 class Normalizer(nn.Module):
@@ -33,7 +34,12 @@ class Normalizer(nn.Module):
         self.register_buffer("totals", torch.zeros(3, size, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp(-5.0, 5.0)
+        return (x - self.mean).div_(self.std).clamp_(-5.0, 5.0)
+
+    def see(self, column: Array, rows: Array) -> None:
+        """Those rows of a table's column, without a copy of them all."""
+        for chunk in np.array_split(rows, 1 + len(rows) * self.totals[0].nbytes // _BYTES_AT_ONCE):
+            self.update(column[chunk])
 
     def update(self, rows: Array) -> None:
         """Merge these rows' moments into the totals (Chan et al. 1979)."""
@@ -88,10 +94,25 @@ class Preprocessor(nn.Module):
     def forward(self, obs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return tuple(part(x) for part, x in zip(self.parts, obs, strict=False))
 
+    def beside(
+        self, other: "Preprocessor", theirs: Sequence[Tensor], obs: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """Its results, which share the memory of `other`'s wherever they would be the same."""
+        if type(self) is not Preprocessor or type(other) is not Preprocessor:
+            return tuple(self(obs))
+        sensors = zip(self.parts, other.parts, theirs, obs, strict=False)
+        return tuple(done if _alike(ours, its) else ours(x) for ours, its, done, x in sensors)
+
     def update(self, obs: Sequence[Array], rows: Array) -> None:
         for part, values in zip(self.parts, obs, strict=False):
             if isinstance(part, Normalizer):
-                part.update(values[rows])
+                part.see(values, rows)
+
+
+def _alike(first: nn.Module, second: nn.Module) -> bool:
+    if not (isinstance(first, Normalizer) and isinstance(second, Normalizer) and first.mean.is_cpu):
+        return False
+    return torch.equal(first.mean, second.mean) and torch.equal(first.std, second.std)
 
 
 class TeamPreprocessor(Preprocessor):
@@ -115,7 +136,7 @@ class TeamPreprocessor(Preprocessor):
         owned = self._owned[obs[0][rows, 0].astype(int)]
         for i, part in enumerate(self.parts):
             if isinstance(part, Normalizer):
-                part.update(obs[i][rows[owned[:, i]]])
+                part.see(obs[i], rows[owned[:, i]])
 
 
 def preprocessor_for(spec: BehaviorSpec, normalize: bool) -> Preprocessor:

@@ -49,8 +49,6 @@ class NormalizedTwinMLP(TwinMLP):
     together with the other (Bhatt et al. 2024). Rows alone get the running statistics.
     """
 
-    #: Of the hidden layers' products. Weights, statistics and the head are always float32.
-    precision = torch.float32
     means: Tensor  # [layers, 2 * hidden]
     variances: Tensor
 
@@ -69,17 +67,17 @@ class NormalizedTwinMLP(TwinMLP):
         *shifts, bias = self.biases.parameters()
         hidden = zip(weights, shifts, self.gains.parameters(), strict=True)
         for layer, (weight, shift, gain) in enumerate(hidden):
-            if layer == 0:  # The twins have the same input, which keeps all its digits.
-                x = (weight.flatten(0, 1) @ x.T).to(self.precision).view(2, -1, len(x))
+            if layer == 0:  # The twins have the same input.
+                x = (weight.flatten(0, 1) @ x.T).view(2, -1, len(x))
             else:  # [twins, features, rows]
-                x = torch.bmm(weight.to(self.precision), x)
+                x = torch.bmm(weight, x)
             channels = x.view(1, len(gain), -1)  # Each unit of each twin has its own statistics.
             running = self.means[layer], self.variances[layer]
             channels = functional.batch_norm(
                 channels, *running, gain, shift.view(-1), jointly, _MOMENTUM, _EPSILON
             )
             x = channels.relu_().view_as(x)
-        q = torch.baddbmm(bias, head, x[:, :, :count].float()).mT
+        q = torch.baddbmm(bias, head, x[:, :, :count]).mT
         return q if both else q[:1]
 
     @torch.no_grad()

@@ -68,6 +68,9 @@ def _on_the_shared_core(state: State, algo: State) -> State:
             head = ValueScale(len(state[part]["head.mean"]))
             head.unit += _OLD_UNIT * state[part]["head.updates"].sign()
             state[part] = head.state_dict(prefix="head.") | state[part]
+    state = {"traced": None, "cloning_step": None} | state  # Nothing was traced.
+    if isinstance(state.get("cloning"), dict):
+        state["cloning"] = {"step": None} | state["cloning"]
     if "scale_rewards" not in algo:
         return state
     # The critics are in the units of the divisor that they had reached, so it stays as it is.

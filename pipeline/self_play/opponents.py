@@ -12,7 +12,6 @@ import numpy as np
 
 from pipeline.algos.settings import SelfPlaySettings
 from pipeline.data.state import Stateful
-from pipeline.fast.acting import make_actor
 from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
 
@@ -78,7 +77,7 @@ class OpponentPool(Stateful):
         return number
 
     def _frozen(self) -> Actor:
-        return make_actor(copy.deepcopy(self._policy).cpu(), int(self.rng.integers(2**63)))
+        return Actor(copy.deepcopy(self._policy).cpu(), int(self.rng.integers(2**63)))
 
     def refresh(self, steps: int, playing: Callable[[], set[int]]) -> None:
         """Take the copies that have fallen due. `playing` gives the opponents in mid-game."""

@@ -13,8 +13,7 @@ from pipeline.envs.teams import Teams
 from pipeline.envs.workers import make_environment
 from pipeline.evaluation.matches import Match
 from pipeline.evaluation.players import player_factory
-from pipeline.fast.acting import make_actor
-from pipeline.nets.players import Player
+from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
 from pipeline.runs.sources import policy_in
 from pipeline.stages.sources import Sources
@@ -46,7 +45,7 @@ def play_until_stopped(settings: RunSettings, source: str | None) -> None:
             policies = {name: policy_in(checkpoint, name)}
             return player_factory(policies, settings.seed, deterministic)(name, spec)
         log.warning("%s is untrained. Add --resume to play a run's weights.", name)
-        return make_actor(Policy(spec, algo.network, "clip"), settings.seed, deterministic)
+        return Actor(Policy(spec, algo.network, "clip"), settings.seed, deterministic)
 
     assert settings.env is not None
     env = make_environment(settings.env, EnvContext(settings.seed, settings.curriculum.names))

@@ -12,10 +12,9 @@ from typing import Self
 
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
-from pipeline.fast.acting import make_actor
 from pipeline.mlagents import pt_files
 from pipeline.nets.export import stamp_of
-from pipeline.nets.players import OnnxPlayer, Player, RandomPlayer, ScriptedPlayer
+from pipeline.nets.players import Actor, OnnxPlayer, Player, RandomPlayer, ScriptedPlayer
 from pipeline.runs import checkpoints, trust
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.folder import is_run
@@ -122,7 +121,7 @@ class Sources:
         policy = policy_in(self.read(source, behavior, spec), behavior)
         if difference := spec.difference(policy.spec):
             raise PipelineError(f"{source} does not fit the behaviour '{behavior}': {difference}.")
-        return make_actor(policy, seed, deterministic)
+        return Actor(policy, seed, deterministic)
 
     def check(self, source: str) -> None:
         """Refuse weights that are missing or unreadable now, and not once the game has started."""

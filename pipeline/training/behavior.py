@@ -16,9 +16,9 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import Step
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
-from pipeline.fast.acting import make_actor
 from pipeline.findings.evidence import Evidence
 from pipeline.nets.model_check import Examples
+from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 from pipeline.nets.teams import policies_of
 from pipeline.self_play.opponents import OpponentPool
@@ -66,7 +66,7 @@ class Behavior(Stateful):
 
     def recording_actor(self, policy: Policy) -> RecordingActor:
         """One that plays the learner's policy, or a copy of it."""
-        actor = make_actor(policy, self._seed, policy.settings.deterministic)
+        actor = Actor(policy, self._seed, policy.settings.deterministic)
         recording = self.learner.recording_actor(actor)
         self.evidence.credits_groups = isinstance(recording, GroupRecordingActor)
         return recording

@@ -15,9 +15,9 @@ from pipeline.data.seeds import derived_seed
 from pipeline.envs.protocol import EnvContext, Environment
 from pipeline.envs.workers import make_environment
 from pipeline.errors import PipelineError
-from pipeline.fast import switch
-from pipeline.fast.threads import choose_threads
+from pipeline.nets.threads import choose_threads
 from pipeline.system.console import show_log
+from pipeline.tracing import traced
 from pipeline.training.asynchronous import Asynchronous, Link
 from pipeline.training.remote import RemoteCollector, Request, Segment
 from pipeline.training.settings import TeamRule
@@ -48,7 +48,7 @@ class RayCollector:
         return str(ray.util.get_node_ip_address())
 
     def start(self, may_team: TeamRule, seed: int, logs: Path, fast_paths: bool) -> None:
-        settings, switch.enabled = may_team.settings, fast_paths
+        settings, traced.enabled = may_team.settings, fast_paths
         assert settings.env is not None
         choose_threads(max(int(settings.ray.cpus), 1))
         self.close()
@@ -168,7 +168,7 @@ class Cluster(Asynchronous):
             log.info("Collector %d plays on %s.", index, answer)
             seed = derived_seed(trainer.settings.seed, "collector", index, trainer.steps)
             logs = self._logs / f"collector-{index}"
-            self._call(index, "start", trainer.may_team, seed, logs, switch.enabled)
+            self._call(index, "start", trainer.may_team, seed, logs, traced.enabled)
         elif method == "start":
             self.ask(self.connect(index))
         elif answer is None:

@@ -8,9 +8,9 @@ import torch
 from pipeline.algos.settings import AlgoSettings
 from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import PipelineError
-from pipeline.fast import switch
-from pipeline.fast.threads import choose_threads
 from pipeline.nets.policy import Policy
+from pipeline.nets.threads import choose_threads
+from pipeline.tracing import traced
 from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def configure(settings: RunSettings) -> None:
             f"device: torch finds {torch.cuda.device_count()} CUDA devices, so there is no "
             f"'{settings.device}'. Use device=cpu, or install a CUDA build of torch."
         )
-    switch.enabled = settings.fast_paths
+    traced.enabled = settings.fast_paths
     choose_threads(settings.threads)
     # glibc hands freed arrays back to the system, to be paged in again at each gradient step, until
     # it has seen a larger one freed. That would take two fifths of the group critic's time.

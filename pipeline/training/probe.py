@@ -15,7 +15,6 @@ from pipeline.data.step import TRUNCATED, Actions
 from pipeline.data.table import Table
 from pipeline.envs.protocol import Environment
 from pipeline.envs.teams import Teams
-from pipeline.fast.precision import lower_precision
 from pipeline.nets.players import RandomPlayer
 from pipeline.nets.q_critics import QCritics, joined
 from pipeline.training.collector import Collector, Experience, Observed
@@ -144,7 +143,6 @@ def update_seconds(spec: BehaviorSpec, settings: SoftSettings) -> float:
         critics = QCritics(spec, settings.network, 1, settings.twins)
         obs = critics.inputs([torch.ones(size, *sensor.shape) for sensor in spec.sensors])
         action = torch.rand(size, spec.actions.continuous)
-    lower_precision(critics)
     seconds = []
     for _ in range(6):
         began = time.perf_counter()

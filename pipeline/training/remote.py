@@ -19,8 +19,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.teams import TeamSpec
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Environment, Tick
-from pipeline.fast.acting import make_actor
-from pipeline.nets.players import Player
+from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
 from pipeline.self_play.league import League
 from pipeline.self_play.opponents import Odds, OpponentPool
@@ -181,7 +180,7 @@ class RemoteCollector:
             collector.teams.add(spec)  # Another collector has found it, or a checkpoint had it.
             collector.actions = self._waiting = None
         seed = derived_seed(self._seed, name)
-        blueprint.recording.actor = make_actor(policy, seed, policy.settings.deterministic)
+        blueprint.recording.actor = Actor(policy, seed, policy.settings.deterministic)
         collector.add(name, blueprint.recording)
         self._weights[name] = [each.detach().numpy() for each in weights_of(policy)]
 

@@ -17,11 +17,11 @@ from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.errors import PipelineError, choices
-from pipeline.fast.learners import accelerate
-from pipeline.fast.threads import choose_threads
 from pipeline.nets.encoders import encoder_that_fits
 from pipeline.nets.policy import Policy
+from pipeline.nets.precision import allowing_bfloat16
 from pipeline.nets.teams import policies_of
+from pipeline.nets.threads import choose_threads
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.sources import SourceReader
 from pipeline.runs.tasks import Task
@@ -56,7 +56,6 @@ class Trainer(Stateful):
         self.seconds = dict.fromkeys(("Environment", "Inference", "Update"), 0.0)
         self.seen: set[str] = set()  # the behaviours that the environment has declared
         self._restored: dict[str, str] = {}  # the part of `team_of` that a checkpoint gave
-        self._helper_has_work = True
         self.same_game = True  # whether the settings of `env` are those of the checkpoint
         self.same_task = True  # whether the checkpoint's was this one
         self.task = Task.of(_without_evaluation(settings))  # that which training leads to
@@ -183,8 +182,9 @@ class Trainer(Stateful):
             log.info("Step %s: %s.", f"{self.steps:,}", "; ".join(self.lessons()))
 
         began = time.perf_counter()
-        for behavior in learning.values():
-            behavior.learn()
+        with allowing_bfloat16(self.settings.fast_paths):
+            for behavior in learning.values():
+                behavior.learn()
         self.seconds["Update"] += time.perf_counter() - began
         self.league.change_team()
         return changes
@@ -252,7 +252,6 @@ class Trainer(Stateful):
         if len(members) > 1:
             log.info("%s are one team, with one critic and one score.", " and ".join(members))
             self._take_over(name, learner)
-        self._helper_has_work &= accelerate(learner)
 
         behavior = self.behaviors[name] = builder.behavior(learner)
         own_sources = any(algo.init_from for algo in members.values())
@@ -263,7 +262,7 @@ class Trainer(Stateful):
             self._restored |= dict.fromkeys(members, name)
         policies = self.live_policies.values()
         weights = max(sum(p.numel() for p in policy.parameters()) for policy in policies)
-        choose_threads(settings.threads, weights, self._helper_has_work)
+        choose_threads(settings.threads, weights)
 
     def _difference(self, trained: BehaviorSpec, found: BehaviorSpec) -> str | None:
         """A policy keeps the range of its actions, so a setting that changes that is refused."""

@@ -91,7 +91,9 @@ def test_the_target_is_the_target_networks_value_of_the_online_networks_allowed_
     q = 1 + table["discrete"][batch.members[:, 0], 0]
     for value in (20, 30):
         target = np.where(last, 1 + value / 2, 1.5 + value / 4)
-        assert learner.loss(batch)[0].item() == pytest.approx(np.mean((q - target) ** 2))
+        assert learner.loss(learner.prepare(batch))[0].item() == pytest.approx(
+            np.mean((q - target) ** 2)
+        )
         table["mask"][:, 1] = False
 
 
@@ -147,7 +149,7 @@ def test_sequences_of_moments_are_drawn_uniformly_and_give_the_q_that_acting_wou
     data = Batch.of(table, rows, learner.device)
     acting = learner.policy.step(data.obs, torch.from_numpy(table["memory"][rows]))[0]
     decided = table["next"][rows] >= 0
-    q = learner.outputs(learner.policy, data, rows)
+    q = learner.read_rows(rows).outputs(learner.policy)
     torch.testing.assert_close(q[decided], acting[decided])
 
 

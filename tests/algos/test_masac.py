@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from helpers import ROOT, advance, learner_of, recent_score, toy, trainer
+from pipeline.algos import soft
 from pipeline.data.arrays import NONE
 from pipeline.data.step import ACTIVE
-from pipeline.nets.batch import Batch
 from team_games import game
 
 QUICK = " algo=masac algo.buffer_init_steps=300 algo.steps_per_update=8 algo.batch_size=32 algo.network.hidden_units=32 algo.learning_rate=0.005 algo.entropy_share=0.1 "
@@ -37,8 +37,8 @@ def test_the_critics_loss_is_that_of_a_loop_over_moments_and_members(monkeypatch
     table, alpha = learner.table, float(learner.temperature["log_alpha"].detach().exp()[1])
     batch = table.sample(np.random.default_rng(0), 64, 1, 3)
     rows = learner.rows_of(batch)
-    data = Batch.of(table, rows, learner.device)
-    sample = learner.sample_policy(data, rows)
+    data = (seen := learner.read_rows(rows)).data
+    sample = soft.sample_policy(learner.policy, seen.outputs(learner.policy), data.mask)
     fresh = learner.whole_action(sample)
     monkeypatch.setattr(learner, "whole_action", lambda _: fresh)
     taken = learner.policy.actions(data.continuous, data.discrete)

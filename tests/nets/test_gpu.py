@@ -52,8 +52,8 @@ class Bus(TorchDispatchMode):
 def bus(monkeypatch):
     monkeypatch.setattr(machine, "choose_device", lambda *_: GPU)
     monkeypatch.setattr("pipeline.training.build.to_onnx", lambda policy: None)
-    made, step = Bus(), Adam.step
-    monkeypatch.setattr(Adam, "step", lambda *given: (step(*given), made.events.append("step")))
+    made, step = Bus(), Adam.descend
+    monkeypatch.setattr(Adam, "descend", lambda *given: (step(*given), made.events.append("step")))
     return made
 
 

@@ -12,11 +12,13 @@ from lives import SPEC, Lives
 from pipeline.data.arrays import NONE
 from pipeline.data.credit import GroupCredit
 from pipeline.data.sequences import chunks
-from pipeline.data.specs import ActionSpec
-from pipeline.nets import critics
+from pipeline.data.specs import ActionSpec, Sensor
+from pipeline.nets import critics, precision
 from pipeline.nets.adam import Adam
 from pipeline.nets.critics import CounterfactualCritic, ValueHead
 from pipeline.nets.distributions import Distribution
+from pipeline.nets.encoders import ImageEncoder
+from pipeline.nets.layers import HyperLayer
 from pipeline.nets.lstm import LSTM, Sequences
 from pipeline.nets.policy import Policy
 from pipeline.nets.preprocessing import Normalizer
@@ -141,3 +143,36 @@ def test_the_three_ways_to_run_the_lstm_agree(seed):
         lstm(x[sequences.rows], sequences, memory[sequences.first, 0]), whole[sequences.rows]
     )
     assert_close(lstm.step(x, memory[:, 0])[0], whole)
+
+
+@pytest.mark.parametrize("kind", ["one-hot", "soft", "blank", "learnt"])
+def test_one_hot_goals_give_the_general_outputs_and_gradients(kind, monkeypatch):
+    layer, x, goal = HyperLayer(5, 8, 3), torch.randn(40, 5), torch.eye(3)[torch.arange(40) % 3]
+    goal[7] = {"soft": 1 / 3, "blank": 0}.get(kind, goal[7])
+    wrt = [x.requires_grad_(), *layer.parameters()]
+    wrt += [goal.requires_grad_()] if kind == "learnt" else []
+    made, weights_for = [], layer.weights_for
+    monkeypatch.setattr(layer, "weights_for", lambda g: made.append(len(g)) or weights_for(g))
+    at_once = layer(x, goal)
+    assert made == [3 if kind == "one-hot" else 40]
+    by_row = torch.cat([layer(x[[row]], goal[[row]]) for row in range(40)])
+    assert_close(at_once, by_row)
+    assert_close(*(torch.autograd.grad(y.square().mean(), wrt) for y in (at_once, by_row)))
+
+
+@pytest.mark.parametrize("kind", ["simple", "nature_cnn", "resnet"])
+def test_convolutions_are_in_bfloat16_only_where_allowed_and_then_nearly_the_same(
+    kind, monkeypatch
+):
+    monkeypatch.setattr(precision, "HAS_BFLOAT16", True)
+    encoder = ImageEncoder(Sensor("camera", (3, 40, 44), "image"), kind, 16)
+    image = torch.randint(256, (4, 3, 40, 44), dtype=torch.uint8)
+    flat = encoder.convolutions(image / 255).flatten(1)
+    exact = torch.nn.functional.leaky_relu(encoder.dense(flat))
+    assert_close(encoder(image), exact)
+    with precision.allowing_bfloat16(True):
+        rough = encoder(image)
+    assert rough.dtype == torch.float32 and 1e-4 < (rough - exact).norm() / exact.norm() < 0.03
+    first = encoder.convolutions[0].weight
+    ours, theirs = (torch.autograd.grad(y.square().sum(), first)[0] for y in (rough, exact))
+    assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.98

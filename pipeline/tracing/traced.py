@@ -1,0 +1,171 @@
+"""When a function runs as a graph, and how that graph is held to the function."""
+
+import logging
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.data.state import Stateful
+from pipeline.tracing.arguments import Arguments
+from pipeline.tracing.recording import Recording, Results
+from pipeline.tracing.session import Session
+from pipeline.tracing.views import UntraceableError
+
+log = logging.getLogger(__name__)
+
+#: The setting `fast_paths`. Like torch's count of threads, it holds for the whole process.
+enabled = True
+#: A graph costs about as much to build as it saves in this many calls.
+PATIENCE = 32
+_MOST_GRAPHS, _MOST_SHAPES = 24, 512
+#: The function is recorded again at these calls of a graph, and then this often.
+_FIRST_CHECKS, _CHECK_EVERY = (2, 128), 2048
+#: The most that graph and function may differ: in a result, and in a state as a share of its move.
+#: They round differently, and now and then that takes one row across a kink, such as a clip's.
+_RESULT_ERROR, _STATE_ERROR, _WRONG_SHARE = 1e-2, 0.1, 0.1
+
+
+class Traced(Stateful):
+    """Stands in for a function that takes `Arguments`, and returns tensors or floats by name.
+
+    The function may differentiate, draw random numbers, and change tensors in place, as an
+    optimiser does. Once it has been called often enough with the same shapes, a graph does the
+    same. If no graph can, the function goes on running as it is.
+
+    The two round differently. So which one runs depends only on counts that a checkpoint holds,
+    and never on the clock.
+    """
+
+    saved = ("counts", "traced", "obstacle")
+
+    def __init__(self, function: Callable[..., Results], name: str, at_once: bool = False) -> None:
+        """`at_once` is for a small function whose state is not saved. It is traced from its first
+        call, whatever the shapes, and gives up without a word."""
+        self._function, self._name, self._at_once = function, name, at_once
+        self.counts: dict[str, int] = {}  # the calls with each set of shapes
+        self.traced: list[str] = []  # the sets of shapes that have a graph
+        self.obstacle: str | None = None
+        self._names: dict[Any, str] = {}
+        self._sessions: dict[str, Session] = {}
+        self._runs: dict[str, int] = {}  # of each session
+
+    @property
+    def is_plain(self) -> bool:
+        return self.obstacle is not None or not enabled
+
+    def __call__(self, *args: Any) -> Results:
+        if self.is_plain:
+            return self._function(*args)
+        arguments = Arguments(args)
+        if (shapes := self._names.get(arguments.key)) is None:
+            shapes = self._names[arguments.key] = f"{zlib.crc32(repr(arguments.key).encode()):x}"
+        if shapes not in self._sessions and not self._is_due(shapes, arguments):
+            return self._function(*args)
+        try:
+            return self._run(shapes, arguments)
+        except UntraceableError as error:
+            self._give_up(str(error))
+            return self._function(*args)
+
+    def _is_due(self, shapes: str, arguments: Arguments) -> bool:
+        if any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in arguments.leaves):
+            return False
+        if shapes not in self.traced and not self._at_once:
+            self.counts[shapes] = self.counts.get(shapes, 0) + 1
+            if len(self.counts) > _MOST_SHAPES:
+                self._give_up("the shapes of its batches keep changing")
+            elif self.counts[shapes] > PATIENCE and len(self.traced) < _MOST_GRAPHS:
+                self.traced.append(shapes)
+        return self._at_once or shapes in self.traced
+
+    def _run(self, shapes: str, arguments: Arguments) -> Results:
+        """Raises only before the call has had any effect."""
+        session = self._sessions.get(shapes)
+        if session is None or session.states_have_moved():
+            self._runs[shapes], session = 1, None
+        elif name := session.guards.changed():
+            raise UntraceableError(f"it reads '{name}', which changes and is no tensor")
+        else:
+            runs = self._runs[shapes] = self._runs[shapes] + 1
+            if runs not in _FIRST_CHECKS and runs % _CHECK_EVERY:
+                results = session.run(arguments)
+                session.commit()
+                return results
+        recording = Recording(self._function, arguments)
+        if recording.obstacle:
+            self._give_up(recording.obstacle)
+            return recording.results
+        after = {number: recording.states[number].clone() for number in recording.before}
+        try:
+            return self._checked(shapes, session, recording, arguments, after)
+        except Exception as error:  # Whatever the translation or ONNX Runtime cannot do.
+            log.debug("Tracing failed.", exc_info=True)
+            for number, values in after.items():
+                recording.states[number].copy_(values)
+            self._give_up(str(error) if isinstance(error, UntraceableError) else repr(error))
+            return recording.results
+
+    def _checked(
+        self,
+        shapes: str,
+        session: Session | None,
+        recording: Recording,
+        arguments: Arguments,
+        after: dict[int, Tensor],
+    ) -> Results:
+        """Make the recorded call again as a graph. `after` is how plain torch left the states."""
+        if session and recording.program != session.program:
+            raise UntraceableError("it does not do the same at each call")
+        session = self._sessions[shapes] = session or Session(recording)
+        recording.undo()
+        results = session.run(arguments, [drawn for _, drawn in recording.draws])
+        if self._runs[shapes] <= 2:
+            for name, plain in recording.results.items():
+                _check_result(name, torch.as_tensor(results[name]), torch.as_tensor(plain))
+            for number, plain in after.items():
+                _check_state(session.next_states[number], plain, recording.before[number])
+        session.commit()
+        return results
+
+    def _give_up(self, obstacle: str) -> None:
+        self.obstacle = obstacle
+        self.forget()
+        level = logging.DEBUG if self._at_once else logging.INFO
+        log.log(level, "%s runs as plain torch, since %s.", self._name, obstacle)
+
+    def forget(self) -> None:
+        """Trace it afresh, as is needed when a setting that it reads has changed."""
+        self._sessions.clear()
+
+    def release(self) -> None:
+        """Let go of the `any_length` arguments, so that their memory can be freed."""
+        for session in self._sessions.values():
+            session.release()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.forget()
+        if self.obstacle:
+            self._give_up(self.obstacle)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other tensors, so it builds graphs of its own."""
+        return vars(self) | {"_sessions": {}}
+
+
+def _check_result(name: str, traced: Tensor, plain: Tensor) -> None:
+    plain = plain.detach().double()
+    if ((traced - plain).abs() > _RESULT_ERROR * (1 + plain.abs())).any():
+        raise UntraceableError(f"its traced form gave another '{name}'")
+
+
+def _check_state(traced: Tensor, plain: Tensor, before: Tensor) -> None:
+    """Adam makes a whole step of a gradient that is only rounding error, so a few may differ."""
+    traced, plain = traced.double(), plain.double()
+    move = (plain - before).square().mean().sqrt()
+    right = (traced - plain).abs() <= _STATE_ERROR * move + 1e-6 * plain.abs()
+    if move.isfinite() and right.double().mean() < 1 - _WRONG_SHARE:
+        raise UntraceableError("its traced form took another gradient step")
