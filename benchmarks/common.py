@@ -89,7 +89,7 @@ def measured(command: Sequence[Any], **options: Any) -> tuple[str, float, float]
         while process.poll() is None:
             peak = max(peak, resident_mb(process))
             with suppress(psutil.TimeoutExpired):
-                process.wait(0.5)
+                process.wait(0.2)
         seconds = time.perf_counter() - began
         output.seek(0)
         text = output.read()

@@ -65,7 +65,7 @@ def main() -> None:
     for name, line in WORK.items():
         rollout = start(line, fast_paths=True)
         seconds, steps = min(one_update(rollout) for _ in range(4))
-        rollout = start(line, fast_paths=False)  # The counter cannot see NumPy's products.
+        rollout = start(line, fast_paths=False)  # The counter cannot see inside a graph.
         one_update(rollout)
         with FlopCounterMode(display=False) as counter:
             counted = one_update(rollout)[1]

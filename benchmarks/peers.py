@@ -145,6 +145,15 @@ WORK: dict[str, Callable[[Peers, int], Pair]] = {
 }
 
 
+def compare(name: str, peers: Peers, repeats: int) -> None:
+    pairs = [WORK[name](peers, seed) for seed in range(repeats)]
+    ratios = [theirs["us"] / mine["us"] for mine, theirs in pairs]
+    print(f"{name}: {spread(ratios)} times faster")
+    for side, results in zip(("ours", "peer"), zip(*pairs, strict=True), strict=True):
+        figures = (f"{key} {spread([r[key] for r in results], '.4g')}" for key in results[0])
+        print(f"  {side}: {', '.join(figures)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"by default all of: {', '.join(WORK)}")
@@ -153,13 +162,7 @@ def main() -> None:
     parser.add_argument("--home", type=Path, default=HERE / ".peers", help="where peers go")
     options = parser.parse_args()
     for name in options.work or WORK:
-        peers = Peers(options.home.absolute(), options.threads)
-        pairs = [WORK[name](peers, seed) for seed in range(options.repeats)]
-        ratios = [theirs["us"] / mine["us"] for mine, theirs in pairs]
-        print(f"{name}: {spread(ratios)} times faster")
-        for side, results in zip(("ours", "peer"), zip(*pairs, strict=True), strict=True):
-            figures = (f"{key} {spread([r[key] for r in results], '.4g')}" for key in results[0])
-            print(f"  {side}: {', '.join(figures)}", flush=True)
+        compare(name, Peers(options.home.absolute(), options.threads), options.repeats)
 
 
 if __name__ == "__main__":

@@ -53,4 +53,6 @@ def auto_scene(name: str, seed: int) -> Figures:
     ((behavior, tuned),) = file["behaviors"].items()
     auto = {key: tuned[key] for key in tuned.keys() & {"max_steps", "self_play"}}
     file["behaviors"] = {behavior: auto | {"trainer_type": "auto"}}
-    return {"score": raced(file, name.split("-")[0], seed)["final_score"]}
+    # The player's score is of its last decisions, which must be training's and not an evaluation's.
+    trainer = f"{OURS} evaluation.final_episodes=0"
+    return {"score": raced(file, name.split("-")[0], seed, trainer)["final_score"]}

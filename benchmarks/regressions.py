@@ -2,7 +2,8 @@
 
     python benchmarks/regressions.py COMMIT [reach-ppo] [sac-128] ... [--repeats N]
 
-Each repeat has its own seed, and the two sides take turns to go first.
+Each repeat has its own seed, and the two sides take turns to go first. Whatever else the machine
+does can only add time, so the ratio is that of the two sides' best repeats.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from common import (
@@ -48,9 +51,17 @@ WORK = {
 }
 
 
+Measure = Callable[[Path, int], float]  # from a folder of source code and a seed
+
+
+def variables_for(source: Path) -> dict[str, str]:
+    """The games are always this tree's."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source, HERE)))}
+
+
 def microseconds(work: str, source: Path, seed: int) -> float:
     """Of training for each step, or that the Unity player waited for each decision."""
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source, source / "benchmarks")))}
+    env = variables_for(source)
     if "=" not in work:
         trainer = shlex.join([sys.executable, "-m", "pipeline.learn"])
         race = [sys.executable, PLAYER / "race.py", work, "--trainer", trainer, f"--seed={seed}"]
@@ -64,6 +75,19 @@ def microseconds(work: str, source: Path, seed: int) -> float:
     return 1e6 * summary["train_seconds"] / summary["steps"]
 
 
+def compare(row: str, earlier: Path, repeats: int, measure: Measure) -> None:
+    times: dict[Path, list[float]] = {earlier: [], HERE.parent: []}
+    for seed in range(repeats):
+        for source in list(times)[:: -1 if seed % 2 else 1]:
+            times[source].append(measure(source, seed))
+    before, now = times.values()
+    print(
+        f"{row:17} {min(now) / min(before):.2f} times as long: "
+        f"{spread(before, '.4g')}, and now {spread(now, '.4g')}",
+        flush=True,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
@@ -72,17 +96,7 @@ def main() -> None:
     options = parser.parse_args()
     with checked_out(options.commit) as earlier:
         for row in options.rows or WORK:
-            times: dict[Path, list[float]] = {earlier: [], HERE.parent: []}
-            for seed in range(options.repeats):
-                for source in list(times)[:: -1 if seed % 2 else 1]:
-                    times[source].append(microseconds(WORK[row], source, seed))
-            before, now = times.values()
-            ratios = [ours / theirs for theirs, ours in zip(before, now, strict=True)]
-            print(
-                f"{row:17} {spread(ratios, '.2f')} times as long: "
-                f"{spread(before, '.4g')} us, and now {spread(now, '.4g')}",
-                flush=True,
-            )
+            compare(row, earlier, options.repeats, partial(microseconds, WORK[row]))
 
 
 if __name__ == "__main__":

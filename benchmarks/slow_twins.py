@@ -1,4 +1,4 @@
-"""Runs a module with one fast path replaced by the plain way to do the same.
+"""Runs a module with one hand-written piece replaced by the plain way to do the same.
 
 python benchmarks/slow_twins.py http2 pipeline.learn config.yaml ...
 """
@@ -9,12 +9,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from pipeline.fast import acting, group_critic, learners, ppo, switch
 
 from pipeline.envs.unity import server, worker
 from pipeline.nets.adam import Adam
 from pipeline.nets.layers import HyperLayer
-from pipeline.training import trainer
 
 
 class GrpcioServer:
@@ -46,37 +44,20 @@ class GrpcioServer:
         self._server.stop(1).wait()
 
 
-def step_with_torch_optim(adam, rate):
-    if not adam.steps:
+def descend_with_torch_optim(adam, loss, step):
+    if not hasattr(adam, "library"):
         adam.library = torch.optim.Adam(adam.parameters, fused=True)
-        for parameter in adam.parameters:
-            parameter.grad = adam.gradient_of(parameter)
-    adam.steps, adam.library.param_groups[0]["lr"] = adam.steps + 1, rate
+    adam.library.zero_grad()
+    loss.backward(inputs=adam.parameters)
     if adam.max_norm is not None:
         torch.nn.utils.clip_grad_norm_(adam.parameters, adam.max_norm)
     adam.library.step()
 
 
-def no_helper(wanted, weights=0, helper_has_work=False, choose=trainer.choose_threads):
-    choose(wanted, weights)
-
-
-def with_no_lstm(policy, sensors, is_plain=ppo.is_plain):
-    return not policy.memory and is_plain(policy, sensors)
-
-
-#: For each path, the attribute to replace.
+#: For each piece, the attribute to replace.
 WITHOUT = {
-    "all": (switch, "applies_to", lambda *_: False),
-    "ppo-gradients": (ppo, "is_plain", lambda *_: False),
-    "lstm-gradients": (ppo, "is_plain", with_no_lstm),
-    "sac-gradients": (learners, "is_plain", lambda *_: False),
-    "helper-thread": (trainer, "choose_threads", no_helper),
-    "group-critic": (group_critic, "LARGEST_GROUP", 0),
-    "numpy-acting": (acting, "FEW", 0),
-    "numpy-lstm": (acting, "is_plain", with_no_lstm),
-    "one-hot-goals": (learners, "one_hot_forward", HyperLayer.forward),
-    "flat-adam": (Adam, "step", step_with_torch_optim),
+    "one-hot-goals": (HyperLayer, "_has_few_kinds", lambda *_: False),
+    "flat-adam": (Adam, "descend", descend_with_torch_optim),
     "http2": (worker, "Server", GrpcioServer),
 }
 
@@ -86,6 +67,5 @@ if __name__ == "__main__":
         setattr(*WITHOUT[path])
     if path == "flat-adam":  # Its first use imports for seconds, which is not the step's cost.
         torch.optim.Adam([torch.zeros(1)])
-    switch._is_patched = lambda: False  # Or replacing one path would turn off the others.
     sys.argv[:3] = [module]
     runpy.run_module(module, run_name="__main__")

@@ -13,6 +13,7 @@ from pipeline.settings.overrides import Override
 from pipeline.system.console import exit_code, show_log
 from pipeline.system.files import yaml_text
 from pipeline.system.processes import collect_garbage_seldom
+from pipeline.tracking.uploading import one_uploader
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,13 @@ def run(arguments: Sequence[str]) -> None:
         evaluate_with_flags(invocation, keys)
         return
     options.overrides = [each for each in options.overrides if Override.read(each).key != "stage"]
+    trains = not (options.dry_run or options.to_hydra)
+    with one_uploader(start_now=trains and "--offline" not in arguments):
+        _train(invocation)
+
+
+def _train(invocation: Invocation) -> None:
+    options = invocation.options
     # A dry run's stdout holds nothing but YAML.
     with contextlib.redirect_stdout(sys.stderr if options.dry_run else sys.stdout):
         document, resolved = invocation.read_files()

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pipeline.settings.overrides import Override
 from pipeline.system import shell
 from pipeline.system.console import exit_code, show_log
 from pipeline.system.processes import collect_garbage_seldom
+from pipeline.tracking.uploading import one_uploader
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,17 @@ def run(arguments: Sequence[str]) -> None:
     groups = Groups(options.config_dir)
     if answer_hydras_flags(options, groups):
         return
+    with one_uploader(start_now=will_upload(options.overrides)):
+        _dispatch(options, groups, shell.command(*arguments))
 
+
+def will_upload(overrides: Sequence[str]) -> bool:
+    """A guess from the command line alone. A wrong one costs only a little time."""
+    others = [each for each in overrides if each.startswith("stage=") and each != "stage=train"]
+    return not others and "tracking.mode=offline" not in overrides
+
+
+def _dispatch(options: Namespace, groups: Groups, typed: str) -> None:
     # Only now, since they import torch, which --help should not wait for.
     from pipeline.stages.command import Command
     from pipeline.stages.dispatch import run_stage
@@ -36,7 +48,7 @@ def run(arguments: Sequence[str]) -> None:
     from pipeline.sweeps import sweep
     from pipeline.sweeps.evaluations import evaluate_all
 
-    typed, overrides = shell.command(*arguments), list(map(Override.read, options.overrides))
+    overrides = list(map(Override.read, options.overrides))
     if folder := sweep.to_resume(groups, overrides):
         sweep.resume(folder, overrides, groups.config_dir, typed)
     elif options.multirun and ("stage", "evaluate") in [(o.key, o.text) for o in overrides]:

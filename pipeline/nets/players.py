@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from pipeline.tracing.traced import Traced
 
 #: Up to this many agents, padding to a power of two costs next to nothing.
 _FEW = 32
+#: The calls in which a graph of the policy saves about what it costs to build.
+_PATIENCE = 128
 
 
 class Player(Protocol):
@@ -54,7 +56,7 @@ def act_by_player(
 class _PlayerWithMemory(Stateful):
     """A player with a random generator, and a memory for each slot."""
 
-    saved = ("rng", "memories")
+    saved: ClassVar[tuple[str, ...]] = ("rng", "memories")
 
     def __init__(self, spec: BehaviorSpec, seed: int, memory_size: int = 0) -> None:
         self.spec, self.rng = spec, np.random.default_rng(seed)
@@ -99,11 +101,13 @@ class Decision:
 class Actor(_PlayerWithMemory):
     """Plays a policy. It samples in NumPy, which for a few agents is far faster than torch."""
 
+    saved = (*_PlayerWithMemory.saved, "traced")
+
     def __init__(self, policy: Policy, seed: int, deterministic: bool = False) -> None:
         super().__init__(policy.spec, seed, policy.settings.memory_size)
         self.policy, self.deterministic = policy, deterministic or policy.greedy
         self._device = policy.device
-        self._traced = Traced(self._policy_step, "Acting", at_once=True)
+        self.traced = Traced(self._policy_step, None, _PATIENCE)
 
     def act(self, step: Step, age: Array) -> Actions:
         return self.decide(step, age).actions
@@ -128,13 +132,17 @@ class Actor(_PlayerWithMemory):
 
     def _step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
         count = len(memory)
-        if self._traced.is_plain or self._device.type != "cpu":
+        if self.traced.is_plain or self._device.type != "cpu":
             results: Any = self._policy_step(obs, memory)
             return results["outputs"].cpu().numpy(), results["memory"].cpu().numpy()
         # The number of agents that decide may change with every tick.
         length = max(round_length(count), min(1 << (count - 1).bit_length(), _FEW))
-        results = self._traced([padded(values, length) for values in obs], padded(memory, length))
+        results = self.traced([padded(values, length) for values in obs], padded(memory, length))
         return results["outputs"].numpy()[:count], results["memory"].numpy()[:count]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Another kind of player may have had its place, or one from before format 3."""
+        super().load_state_dict({"traced": None} | state)
 
     @torch.no_grad()
     def _policy_step(self, obs: Sequence[Array], memory: Array) -> Results:

@@ -30,12 +30,12 @@ _STYLE: dict[Any, Any] = {
     "legend.handlelength": 1.5,
     "pdf.fonttype": 42,  # Publishers refuse matplotlib's default, Type 3.
     "text.parse_math": False,  # A dollar sign in a name is only that.
-    # Matplotlib's own font, then those that have Chinese, Japanese or Korean on common systems.
-    "font.family": [
-        *("DejaVu Sans", "Microsoft YaHei", "Yu Gothic", "Malgun Gothic", "Arial Unicode MS"),
-        *("Hiragino Sans", "Noto Sans CJK JP", "WenQuanYi Micro Hei", "Droid Sans Fallback"),
-    ],
 }
+#: Matplotlib's own font, then those that have Chinese, Japanese or Korean on common systems.
+_FONTS = (
+    *("DejaVu Sans", "Microsoft YaHei", "Yu Gothic", "Malgun Gothic", "Arial Unicode MS"),
+    *("Hiragino Sans", "Noto Sans CJK JP", "WenQuanYi Micro Hei", "Droid Sans Fallback"),
+)
 
 
 @contextlib.contextmanager
@@ -44,12 +44,13 @@ def new_figure(width: float, height: float, *files: Path | IO[bytes]) -> Iterato
 
     It is made without pyplot, so that it needs no display and leaves a notebook's figures alone.
     """
-    from matplotlib import rc_context
+    from matplotlib import font_manager, rc_context
     from matplotlib.figure import Figure
 
-    # It takes each letter from the first font that has it, and would list those that are absent.
+    # It takes each letter from the first font that has it. To look for an absent one is slow.
+    installed = font_manager.get_font_names()
     logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
-    with rc_context(_STYLE):
+    with rc_context(_STYLE | {"font.family": [name for name in _FONTS if name in installed]}):
         yield (figure := Figure(figsize=(width, height), dpi=160, layout="constrained"))
         for file in files:
             figure.savefig(file)

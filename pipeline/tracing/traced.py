@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 #: The setting `fast_paths`. Like torch's count of threads, it holds for the whole process.
 enabled = True
-#: A graph costs about as much to build as it saves in this many calls.
+#: A gradient step's graph costs about as much to build as it saves in this many calls.
 PATIENCE = 32
 _MOST_GRAPHS, _MOST_SHAPES = 24, 512
 #: The function is recorded again at these calls of a graph, and then this often.
@@ -41,10 +41,12 @@ class Traced(Stateful):
 
     saved = ("counts", "traced", "obstacle")
 
-    def __init__(self, function: Callable[..., Results], name: str, at_once: bool = False) -> None:
-        """`at_once` is for a small function whose state is not saved. It is traced from its first
-        call, whatever the shapes, and gives up without a word."""
-        self._function, self._name, self._at_once = function, name, at_once
+    def __init__(
+        self, function: Callable[..., Results], name: str | None, patience: int | None = None
+    ) -> None:
+        """With no `name`, it gives up without a word. `patience` is in place of `PATIENCE`."""
+        self._function, self._name = function, name
+        self._patience = PATIENCE if patience is None else patience
         self.counts: dict[str, int] = {}  # the calls with each set of shapes
         self.traced: list[str] = []  # the sets of shapes that have a graph
         self.obstacle: str | None = None
@@ -73,13 +75,13 @@ class Traced(Stateful):
     def _is_due(self, shapes: str, arguments: Arguments) -> bool:
         if any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in arguments.leaves):
             return False
-        if shapes not in self.traced and not self._at_once:
+        if shapes not in self.traced:
             self.counts[shapes] = self.counts.get(shapes, 0) + 1
             if len(self.counts) > _MOST_SHAPES:
                 self._give_up("the shapes of its batches keep changing")
-            elif self.counts[shapes] > PATIENCE and len(self.traced) < _MOST_GRAPHS:
+            elif self.counts[shapes] > self._patience and len(self.traced) < _MOST_GRAPHS:
                 self.traced.append(shapes)
-        return self._at_once or shapes in self.traced
+        return shapes in self.traced
 
     def _run(self, shapes: str, arguments: Arguments) -> Results:
         """Raises only before the call has had any effect."""
@@ -133,8 +135,8 @@ class Traced(Stateful):
     def _give_up(self, obstacle: str) -> None:
         self.obstacle = obstacle
         self.forget()
-        level = logging.DEBUG if self._at_once else logging.INFO
-        log.log(level, "%s runs as plain torch, since %s.", self._name, obstacle)
+        if self._name:
+            log.info("%s runs as plain torch, since %s.", self._name, obstacle)
 
     def forget(self) -> None:
         """Trace it afresh, as is needed when a setting that it reads has changed."""

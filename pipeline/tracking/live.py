@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Self
@@ -11,8 +10,9 @@ from pipeline.runs.folder import CURSOR, read_cursor, update_summary
 from pipeline.runs.run import Identity, Run, open_run
 from pipeline.settings.base import Positive, Settings
 from pipeline.settings.nested import Block
-from pipeline.system import processes, shell
+from pipeline.system import shell
 from pipeline.tracking.store import store_uri
+from pipeline.tracking.uploading import Uploader
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +39,11 @@ def tracked_run(
 @contextlib.contextmanager
 def _uploader(folder: Path, output_dir: Path, patience: float) -> Iterator[None]:
     earlier = read_cursor(folder).get("run_id")
-    with (folder / "uploader.log").open("ab") as errors:
-        uploader = processes.start_module(
-            "pipeline.tracking.uploader",
-            *(str(folder), str(output_dir)),
-            outlives=True,  # To record that a run was killed.
-            # Not an argument, since a URI can hold a password.
-            variables={"MLFLOW_TRACKING_URI": store_uri(output_dir)},
-            stdin=subprocess.PIPE,
-            stdout=errors,
-            stderr=errors,
-        )
+    uploader = Uploader.following(folder, store_uri(output_dir), output_dir)
     try:
         yield
     finally:
-        assert uploader.stdin is not None
-        uploader.stdin.close()
-        processes.stop(uploader, patience)
-        if uploader.returncode:
+        if not uploader.finish(patience):
             log.warning(
                 "Not all of this run has reached MLflow (see %s). Nothing is lost. To send the "
                 "rest: %s",

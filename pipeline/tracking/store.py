@@ -1,5 +1,6 @@
 """Where the MLflow store is, and opening it safely. MLflow is imported only when it is needed."""
 
+import importlib
 import logging
 import os
 import re
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from pipeline.tracking.relocation import ARTIFACTS, follow_move
-from pipeline.tracking.upgrades import upgrade
+from pipeline.tracking.upgrades import known_revisions, upgrade
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -79,9 +80,20 @@ def creation_lock(uri: str, output_dir: Path) -> FileLock:
     return FileLock(folder / "mlflow.lock")
 
 
-def connect(uri: str, output_dir: Path) -> "MlflowClient":
+def _set_environment() -> None:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def load_ahead() -> None:
+    """What the first `connect` to the usual store would spend seconds on. It opens nothing."""
+    _set_environment()
+    importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
+    known_revisions()
+
+
+def connect(uri: str, output_dir: Path) -> "MlflowClient":
+    _set_environment()
     import mlflow
 
     for name in ("mlflow", "alembic"):

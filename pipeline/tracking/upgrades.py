@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def upgrade(store: Path, is_ours: bool) -> None:
     """The work is done on a copy, so a failure or a kill leaves the store as it was."""
     found = _revision_of(store)
-    if found is None or found == (revisions := _known_revisions())[0]:
+    if found is None or found == (revisions := known_revisions())[0]:
         return
     if found not in revisions:
         raise PipelineError(f"{store} was written by a newer MLflow. Upgrade mlflow to open it.")
@@ -66,7 +66,7 @@ def _revision_of(store: Path) -> str | None:
 
 
 @cache
-def _known_revisions() -> list[str]:
+def known_revisions() -> list[str]:
     """Newest first."""
     from alembic.script import ScriptDirectory
     from mlflow.store.db.utils import _get_alembic_config

@@ -1,10 +1,12 @@
 """The process that follows a run's journal, so that MLflow never takes time from training.
 
-Its standard input closes when the run's process ends, however that happens.
+Each run is two lines of its standard input: one that names it, and one when it has ended. That
+input closes when the trainer's process ends, however that happens.
 """
 
 import contextlib
 import functools
+import json
 import os
 import sys
 import threading
@@ -12,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from queue import SimpleQueue
 
 from pipeline.runs.folder import (
     has_unsent_events,
@@ -22,6 +25,8 @@ from pipeline.runs.folder import (
 from pipeline.system.processes import collect_garbage_seldom
 from pipeline.system.secrets import hidden
 from pipeline.tracking.delivery import Delivery
+from pipeline.tracking.store import load_ahead
+from pipeline.tracking.uploading import DELIVERED
 
 _PERIOD, _FILE_RETRY_PERIOD = 2.0, 60.0
 _LAST_TRIES = 3
@@ -81,23 +86,38 @@ def _close_dead_runs(uri: str, output_dir: Path) -> None:
                 delivery.catch_up()
 
 
+def _listen(pipe: int, runs: "SimpleQueue[tuple[list[str], threading.Event] | None]") -> None:
+    with open(pipe, "rb") as lines:
+        while named := lines.readline():
+            runs.put((json.loads(named), ended := threading.Event()))
+            lines.readline()
+            ended.set()
+    runs.put(None)
+
+
 def _main() -> None:
     # On Windows, loading a DLL waits behind any read of the standard input itself.
-    ended, pipe = threading.Event(), os.dup(0)
+    pipe, answers = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(pipe, 1)
-        ended.set()
-
+    os.dup2(2, 1)
     collect_garbage_seldom()
     if sys.platform != "win32":
         os.nice(5)
-    threading.Thread(target=watch, daemon=True).start()
-    folder, output_dir = map(Path, sys.argv[1:])
-    delivered = follow(folder, os.environ["MLFLOW_TRACKING_URI"], output_dir, ended)
-    sys.stderr.flush()
-    os._exit(not delivered)  # The run is waiting, and unloading MLflow takes a second.
+    runs: SimpleQueue[tuple[list[str], threading.Event] | None] = SimpleQueue()
+    threading.Thread(target=_listen, args=(pipe, runs), daemon=True).start()
+    with contextlib.suppress(Exception):  # It comes again, where a run's log can hold it.
+        load_ahead()
+    while run := runs.get():
+        (folder, uri, output_dir), ended = run
+        os.environ["MLFLOW_TRACKING_URI"] = uri
+        with Path(folder, "uploader.log").open("ab") as log:
+            os.dup2(log.fileno(), 2)
+        delivered = follow(Path(folder), uri, Path(output_dir), ended)
+        sys.stderr.flush()
+        os.dup2(1, 2)  # On Windows, a folder with an open file cannot be moved.
+        with contextlib.suppress(OSError):
+            os.write(answers, DELIVERED if delivered else b"\n")
+    os._exit(0)  # Unloading MLflow takes a second.
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import toys
 from helpers import SMALL, SteerAt, advance, learner_of, slow_but, toy, train, trainer, weights
 from pipeline.algos.ppo_loss import PPOLoss
 from pipeline.algos.sac import SAC
+from pipeline.nets import players
 from pipeline.nets.batch import tensor
 from pipeline.nets.layers import MLP
 from pipeline.nets.players import Actor
@@ -45,6 +46,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def from_the_first_step(monkeypatch):
     monkeypatch.setattr(traced, "PATIENCE", 0)
+    monkeypatch.setattr(players, "_PATIENCE", 0)
 
 
 def trained(line, steps=600):
@@ -163,6 +165,7 @@ def test_a_steered_setting_reaches_the_graph(said):
 @pytest.mark.parametrize("patience", [3, 1000])
 def test_a_resume_is_exact_whenever_the_graph_was_built(patience, monkeypatch):
     monkeypatch.setattr(traced, "PATIENCE", patience)
+    monkeypatch.setattr(players, "_PATIENCE", 10 * patience)
     line = f"algo=coma env.num_envs=4 {SMALL} algo.num_epoch=1 algo.learning_rate_schedule=constant algo.beta_schedule=constant "
     whole, half = train(line + "max_steps=3000"), train(line + "max_steps=600")
     assert weights(train(f"resume={half.folder} max_steps=3000").folder).equal(
@@ -181,4 +184,4 @@ def test_traced_acting_is_the_policys_own_step_and_follows_its_weights(memory, a
         policy.body.mlp.layers[0].bias.data += 0.1
         expected = policy.step([*map(torch.from_numpy, obs)], torch.from_numpy(state))
         assert_close(actor._step(obs, state), [each.detach().numpy() for each in expected])
-    assert len(actor._traced._sessions) == 1
+    assert len(actor.traced._sessions) == 1

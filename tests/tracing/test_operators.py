@@ -45,7 +45,7 @@ x.double().exp() + torch.tensor([1.0, 2, 3, 4]) + torch.arange(4) + torch.eye(4)
 
 
 def held_to_torch(function, *shapes):
-    traced = Traced(function, "It", at_once=True)
+    traced = Traced(function, "It", patience=0)
     for _ in range(4):  # The first two calls are recorded too, and the others are not.
         inputs = [torch.randn(shape) for shape in shapes]
         for name, value in traced(*inputs).items():

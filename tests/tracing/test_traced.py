@@ -183,7 +183,7 @@ def test_one_graph_reads_rows_of_a_table_of_any_length():
         step.release()
     assert len(step._sessions) == 1
 
-    whole = Traced(lambda table: {"mean": table.values.mean()}, "It", at_once=True)
+    whole = Traced(lambda table: {"mean": table.values.mean()}, "It", patience=0)
     assert whole(Rollout(torch.ones(3)))["mean"] == 1 and "whole rollout" in whole.obstacle
 
 
@@ -203,7 +203,7 @@ def test_a_copy_reads_its_own_weights():
             return {"y": self(x).detach()}
 
     first = Net(2, 2)
-    first.traced, x = Traced(first.step, "It", at_once=True), torch.ones(1, 2)
+    first.traced, x = Traced(first.step, "It", patience=0), torch.ones(1, 2)
     first.traced(x)
     second = copy.deepcopy(first)
     second.bias.data += 1

@@ -37,7 +37,7 @@ def older_store(tmp_path_factory):
     with engine.begin() as connection:
         config = _get_alembic_config(uri)
         config.attributes["connection"] = connection
-        command.upgrade(config, upgrades._known_revisions()[3])
+        command.upgrade(config, upgrades.known_revisions()[3])
     engine.dispose()
     with contextlib.closing(sqlite3.connect(file)) as database, database:
         database.execute(

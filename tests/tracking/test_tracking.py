@@ -11,6 +11,7 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -19,6 +20,7 @@ from pipeline.runs.journal import Journal, curves, safe_key
 from pipeline.system.files import read_json, safe_name
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.store import store_uri
+from pipeline.tracking.uploading import Uploader, one_uploader
 from stores import (
     assert_every_point_arrived_once,
     client_of,
@@ -136,6 +138,21 @@ def test_a_torn_journal_line_costs_only_itself():
 
 
 @pytest.mark.slow
+def test_the_runs_of_one_command_take_turns_at_one_uploader():
+    def children():
+        return {each.pid for each in psutil.Process().children()} - others
+
+    others = {each.pid for each in psutil.Process().children()}
+    with one_uploader(start_now=True):
+        started = children()
+        for seed in range(2):
+            train(f"{toy('Echo')} algo=ppo max_steps=32 seed={seed} tracking.mode=live")
+            assert children() == started and len(runs_in(client_of())) == seed + 1
+    assert len(started) == 1 and not children()
+    assert [run.info.status for run in runs_in(client_of())] == ["FINISHED"] * 2
+
+
+@pytest.mark.slow
 def test_eight_uploaders_at_once_make_one_store_and_one_experiment():
     folders = [
         train(f"{toy('Echo')} algo=ppo max_steps=32 seed={seed}").folder for seed in range(8)
@@ -143,18 +160,10 @@ def test_eight_uploaders_at_once_make_one_store_and_one_experiment():
     for folder in folders:  # The race is in creating the store, and models only make it slow.
         for model in folder.rglob("*.onnx"):
             model.unlink()
-    variables = os.environ | {"MLFLOW_TRACKING_URI": store_uri(Path("outputs").absolute())}
-    uploaders = [
-        start(
-            folder,
-            folder.parent,
-            module="pipeline.tracking.uploader",
-            env=variables,
-            stdin=subprocess.DEVNULL,
-        )
-        for folder in folders
-    ]
-    assert [(each.communicate()[0], each.returncode) for each in uploaders] == [("", 0)] * 8
+    uri = store_uri(Path("outputs").absolute())
+    uploaders = [Uploader.following(folder, uri, folder.parent) for folder in folders]
+    assert all([each.finish(600) for each in uploaders])  # noqa: C419
+    assert not any((folder / "uploader.log").read_bytes() for folder in folders)
     client = client_of()
     assert sorted(each.name for each in client.search_experiments()) == ["Default", "pipeline"]
     assert [run.info.status for run in runs_in(client)] == ["FINISHED"] * 8

@@ -1,5 +1,6 @@
 """What the built-in games share: episodes, parameters, reports and a canvas."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -180,8 +181,9 @@ class Canvas:
         self._draw.polygon((corners * self._scale).ravel().tolist(), fill=colour)
 
     def tiles(self, size: int, colour: str) -> None:
-        for cell in np.ndindex(size, size):
-            self.box(np.add(cell, 0.5), 0.47, colour)
+        edges = [((cell + 0.03) * self._scale, (cell + 0.97) * self._scale) for cell in range(size)]
+        for (left, right), (top, bottom) in itertools.product(edges, edges):
+            self._draw.rectangle((left, top, right, bottom), fill=colour)
 
     def picture(self) -> Array:
         return np.asarray(self._image.reduce(self._SMOOTHING))

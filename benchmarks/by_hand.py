@@ -1,6 +1,6 @@
-"""What each fast path buys: the same work with and without it, in turn. Keep the machine idle.
+"""What each hand-written piece buys: the same work with and without it. Keep the machine idle.
 
-python benchmarks/fast_paths.py [http2] [helper-thread] ... [--repeats N]
+python benchmarks/fast_paths.py [http2] [flat-adam] ... [--repeats N]
 """
 
 import argparse
@@ -8,29 +8,15 @@ import json
 import shlex
 import sys
 
-from common import BARE, FEW_UPDATES, HERE, PLAIN_SAC, PLAYER, measured, scratch, spread
+from common import BARE, FEW_UPDATES, HERE, PLAYER, measured, scratch, spread
 from slow_twins import WITHOUT
 
 sys.path.append(str(PLAYER))
 from race import race
 
 CARTPOLE = f"algo=ppo env=gym env.id=CartPole-v1 {FEW_UPDATES} max_steps=1e5"
-DUNGEON = "algo=coma max_steps=5e4"
-PENDULUM = f"algo=sac env=gym env.id=Pendulum-v1 env.num_envs=16 {PLAIN_SAC} max_steps=2200"
-#: For each path, the rows on which it should matter most: overrides, or a Unity player's config.
-WORK = {
-    "all": [DUNGEON, CARTPOLE, PENDULUM],
-    "ppo-gradients": [CARTPOLE],
-    "lstm-gradients": ["recall-lstm"],
-    "sac-gradients": [PENDULUM],
-    "helper-thread": [DUNGEON, "sensors-ppo"],
-    "group-critic": [DUNGEON],
-    "numpy-acting": [CARTPOLE],
-    "numpy-lstm": ["recall-lstm"],
-    "one-hot-goals": ["sensors-ppo", "sensors-wide"],
-    "flat-adam": [CARTPOLE, PENDULUM],
-    "http2": ["reach-ppo", "recall-lstm"],
-}
+#: For each piece, the rows on which it should matter most: overrides, or a Unity player's config.
+WORK = {"one-hot-goals": ["sensors-wide"], "flat-adam": [CARTPOLE], "http2": ["recall-lstm"]}
 
 
 def microseconds(work: str, without: str, seed: int) -> float:
