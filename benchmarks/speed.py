@@ -34,8 +34,8 @@ from regressions import compare, microseconds, variables_for
 
 RELEASE = "0094362"
 UPDATES = {
-    "masac": "algo=masac max_steps=20000",
-    "qmix": "algo=qmix max_steps=60000",
+    "masac": "algo=masac max_steps=40000",
+    "qmix": "algo=qmix max_steps=100000",
     "unlike team": "algo=coma env=pettingzoo env.id=mpe2.simple_speaker_listener_v4 "
     "env.groups=[[speaker_0,listener_0]] max_steps=50000",
     "own loss": "algo=coma algo.loss=my_project.loss.PenaltyLoss max_steps=200000",

@@ -14,7 +14,7 @@ from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings, TeamRows
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
-from pipeline.data.arrays import NONE, Array, padded
+from pipeline.data.arrays import NONE, Array, padded, round_length
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE
 from pipeline.nets.adam import Adam, AdamStep
@@ -91,11 +91,13 @@ class Moments(NamedTuple):
     weight: Tensor  # [D] each one's share of its moment
 
     @classmethod
-    def of(cls, members: Array, deciding: Array, rows: Array, device: torch.device) -> Self:
-        """`members` and `deciding` are [M, K], and `rows` are the batch's rows of the table."""
+    def of(
+        cls, members: Array, deciding: Array, count: int, rows: Array, device: torch.device
+    ) -> Self:
+        """`members` and `deciding` are [M, K], `count` is D, and `rows` are the batch's."""
         index, present = rows.searchsorted(members.T.ravel()), members.T != NONE
         decides = deciding.T & present
-        places = padded(np.flatnonzero(decides))
+        places = padded(np.flatnonzero(decides), count)
         moment = places % len(members)
         weight = (1 / decides.sum(0)[moment]).astype(np.float32)
         weight[np.count_nonzero(decides) :] = 0
@@ -173,12 +175,16 @@ class MASAC(TeamLearner):
 
     def update(self, batch: TeamTransitions) -> Metrics:
         rows, device = self.rows_of(batch), self.device
-        seen = self.read_rows(rows)
+        ends = [(batch.members, batch.first_deciding), (batch.next_members, batch.deciding)]
+        # One number of deciders, with the rows in step with it, makes for few graphs.
+        count = round_length(max(np.count_nonzero(asks & (who != NONE)) for who, asks in ends))
+        seen = self.read_rows(rows, 2 * count)
+        now, later = (Moments.of(*each, count, rows, device) for each in ends)
         prepared = SoftBatch(
             seen,
             self.memory_at(padded(rows, len(seen.data.discrete))),
-            Moments.of(batch.members, batch.first_deciding, rows, device),
-            Moments.of(batch.next_members, batch.deciding, rows, device),
+            now,
+            later,
             *self.team_reward(batch),
         )
         steps = soft.next_steps(

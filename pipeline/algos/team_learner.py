@@ -9,7 +9,7 @@ from torch import Tensor
 from pipeline.algos.off_policy import OffPolicy, OffPolicySettings
 from pipeline.algos.settings import TeamSettings
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
-from pipeline.data.arrays import NONE, Array, padded
+from pipeline.data.arrays import NONE, Array, padded, round_length
 from pipeline.data.sequences import chains
 from pipeline.nets.batch import Batch, read, select_rows, tensor
 from pipeline.nets.lstm import Sequences
@@ -73,7 +73,7 @@ class TeamLearner(OffPolicy[TeamTransitions]):
         rows = np.unique(batch.context if self.settings.network.memory else ends)
         return np.asarray(rows[rows != NONE])
 
-    def read_rows(self, rows: Array) -> TeamRows:
+    def read_rows(self, rows: Array, least: int = 0) -> TeamRows:
         """Sorted `rows` keep their places. With no LSTM, more follow to make a round number."""
         table, device, memory, back = self.table, self.device, None, None
         if self.settings.network.memory:
@@ -81,7 +81,7 @@ class TeamLearner(OffPolicy[TeamTransitions]):
             (memory,) = read(table, ["memory"], rows[sequences.first], device)
             back = tensor(sequences.rows.argsort(), device)
         else:
-            rows = padded(rows)
+            rows = padded(rows, max(round_length(len(rows)), least))
             sequences = Sequences.of(np.arange(len(rows))[:, None])
         sequences = self.policy.routed(sequences, table.obs, rows[sequences.rows])
         return TeamRows(Batch.of(table, rows, device), sequences, memory, back)

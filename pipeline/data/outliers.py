@@ -50,7 +50,7 @@ class SensorGuard(Stateful):
         above = sizes > self.usual
         if not np.count_nonzero(above):
             return None
-        self._follow(sizes, above, len(np.unique(arena)))
+        self._follow(sizes, above, len(set(arena.tolist())))
         ceiling = _CEILING * self.usual
         return ceiling if (sizes > ceiling).any() else None
 
@@ -102,7 +102,7 @@ class RewardGuard(Stateful):
     def limit(self, rewards: Array, arena: Array) -> Array:
         """`rewards` [2, N], the agents' and the groups', themselves or as a copy that is cut."""
         self.ticks, self.steps = self.ticks + 1, self.steps + len(arena)
-        high, low = float(rewards.max()), float(rewards.min())
+        high, low = rewards.item(rewards.argmax()), rewards.item(rewards.argmin())
         largest = high if high > -low else low
         if abs(largest) > self.usual:
             self._follow(largest, np.abs(rewards).max(axis=0), arena)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 
-from pipeline.data.arrays import Array, grown, padded, required_length, round_length
+from pipeline.data.arrays import Array, grown, required_length, round_length
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import Actions, Step
@@ -132,13 +132,15 @@ class Actor(_PlayerWithMemory):
 
     def _step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
         count = len(memory)
-        if self.traced.is_plain or self._device.type != "cpu":
-            results: Any = self._policy_step(obs, memory)
-            return results["outputs"].cpu().numpy(), results["memory"].cpu().numpy()
-        # The number of agents that decide may change with every tick.
-        length = max(round_length(count), min(1 << (count - 1).bit_length(), _FEW))
-        results = self.traced([padded(values, length) for values in obs], padded(memory, length))
-        return results["outputs"].numpy()[:count], results["memory"].numpy()[:count]
+        step: Callable[..., Results] = self._policy_step
+        if not self.traced.is_plain and self._device.type == "cpu":
+            # The number of agents that decide may change with every tick.
+            length = 1 << (count - 1).bit_length() if count <= _FEW else round_length(count)
+            *obs, memory = [_with_zeros(values, length) for values in (*obs, memory)]
+            step = self.traced
+        results: Any = step(obs, memory)
+        after = results["memory"].numpy() if "memory" in results else memory
+        return results["outputs"].numpy()[:count], after[:count]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Another kind of player may have had its place, or one from before format 3."""
@@ -148,7 +150,15 @@ class Actor(_PlayerWithMemory):
     def _policy_step(self, obs: Sequence[Array], memory: Array) -> Results:
         seen = [tensor(values, self._device) for values in obs]
         outputs, after = self.policy.step(seen, tensor(memory, self._device))
-        return {"outputs": outputs, "memory": after}
+        return {"outputs": outputs.cpu(), **({"memory": after.cpu()} if memory.size else {})}
+
+
+def _with_zeros(values: Array, length: int) -> Array:
+    if length == len(values):
+        return values
+    longer = np.zeros((length, *values.shape[1:]), values.dtype)
+    longer[: len(values)] = values
+    return longer
 
 
 class RandomPlayer(_PlayerWithMemory):

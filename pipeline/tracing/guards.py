@@ -6,6 +6,7 @@ as they were, and only if the function itself changes none of them.
 
 import copy
 import gc
+import operator
 import random
 import sys
 from collections import deque
@@ -63,6 +64,9 @@ class Guards:
             if space.get(name, _ABSENT) is not value and not _same(space.get(name), value):
                 return name
         for name, value, contents in self._contents.values():
+            is_list = type(value) is list and len(value) == len(contents)
+            if is_list and all(map(operator.is_, value, contents)):  # The usual case, made cheap.
+                continue
             if not _same_contents(_contents_of(value), contents):
                 return name
         return None

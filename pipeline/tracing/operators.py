@@ -42,6 +42,8 @@ def _is(condition: Value, like: Value) -> Value:
 
 
 def _clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    if isinstance(min, int | float) and isinstance(max, int | float):
+        return x.map("Clip", min, max)
     x = x if min is None else x.map("Max", min)
     return x if max is None else x.map("Min", max)
 

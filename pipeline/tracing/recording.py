@@ -62,7 +62,7 @@ class Recording(TorchDispatchMode):
         self.program, self.guards = Program(), Guards(getattr(function, "__self__", function))
         self.obstacle: str | None = None  # the first thing that a graph could not do
         self.owners: list[Tensor] = []  # a tensor of each state
-        self.states: dict[int, Tensor] = {}  # each one's whole storage, flat
+        self.states: dict[int, Tensor] = {}  # each one's whole storage
         self.before: dict[int, Tensor] = {}  # what those held that the function changed
         self.draws: list[tuple[Callable[[], Tensor], Tensor]] = []  # how, and what was drawn
         self._numbers: dict[int, int] = {}  # of the storages, by address
@@ -230,7 +230,9 @@ class Recording(TorchDispatchMode):
                 self.refuse("has weights so large that a graph would only cost memory")
             number = self._view(tensor).storage
             self.program.states[number] = storage.data_ptr()
-            self.states[number] = torch.empty(0, dtype=tensor.dtype).set_(storage)
+            whole = torch.empty(0, dtype=tensor.dtype).set_(storage)
+            # In the tensor's own shape, if it can be, which saves the graph a node.
+            self.states[number] = whole.view(tensor.shape if len(whole) == tensor.numel() else -1)
             self.owners.append(tensor)
         return self._numbers.get(storage.data_ptr(), -1)
 

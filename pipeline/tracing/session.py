@@ -30,7 +30,7 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = translation.graph.threads
         options.log_severity_level = 4
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         # Idle threads must not spin on the cores that the game needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(

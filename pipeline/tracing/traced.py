@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 #: The setting `fast_paths`. Like torch's count of threads, it holds for the whole process.
 enabled = True
 #: A gradient step's graph costs about as much to build as it saves in this many calls.
-PATIENCE = 32
+PATIENCE = 16
 _MOST_GRAPHS, _MOST_SHAPES = 24, 512
-#: The function is recorded again at these calls of a graph, and then this often.
-_FIRST_CHECKS, _CHECK_EVERY = (2, 128), 2048
+#: The function is recorded again at a graph's second call, and then this often.
+_CHECK_EVERY = 1024
 #: The most that graph and function may differ: in a result, and in a state as a share of its move.
 #: They round differently, and now and then that takes one row across a kink, such as a clip's.
 _RESULT_ERROR, _STATE_ERROR, _WRONG_SHARE = 1e-2, 0.1, 0.1
@@ -92,7 +92,7 @@ class Traced(Stateful):
             raise UntraceableError(f"it reads '{name}', which changes and is no tensor")
         else:
             runs = self._runs[shapes] = self._runs[shapes] + 1
-            if runs not in _FIRST_CHECKS and runs % _CHECK_EVERY:
+            if runs > 2 and runs % _CHECK_EVERY:
                 results = session.run(arguments)
                 session.commit()
                 return results

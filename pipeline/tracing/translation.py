@@ -48,11 +48,18 @@ def translate(recording: Recording, threads: int) -> Translation:
         return value
 
     def output(view: TensorView) -> Value:
-        """A node of its own, since two outputs may be the same value."""
+        """Each needs a node of its own that computes it."""
         value = storages.read(view)
-        return graph.node("Identity", [value], value.shape, value.dtype, _number=len(graph.nodes))
+        if value in outputs or value.kind in (INPUT, INITIALIZER):
+            value = value.shaped(value.shape, "Identity", _number=len(outputs))
+        outputs.add(value)
+        return value
 
-    whole = {n: TensorView(n, x.dtype, (len(x),), (1,), 0) for n, x in recording.states.items()}
+    outputs: set[Value] = set()
+    whole = {
+        number: TensorView(number, state.dtype, tuple(state.shape), state.stride(), 0)
+        for number, state in recording.states.items()
+    }
     inputs, states = list(map(fed, program.inputs)), {n: fed(view) for n, view in whole.items()}
     draws = []
     for call in program.calls:
