@@ -6,7 +6,7 @@ defaults:
 name: mappo
 critic: group
 # A group's critic costs more and a group's reward is noisier, so it takes fewer and larger steps.
-learning_rate: 1.0e-3
+learning_rate: 2.0e-3
 batch_size: 512
 buffer_size: 4096
 num_epoch: 4

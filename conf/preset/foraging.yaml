@@ -9,6 +9,7 @@ summary_freq: 50000
 evaluation: {interval: 200000, episodes: 100, target: 0.95}
 env: {id: "lbforaging:Foraging-8x8-2p-2f-coop-v3", num_envs: 32}
 algo:
+  learning_rate: 1.0e-3
   learning_rate_schedule: constant
   lambd: 0.9
   beta: 0.04 # With less, play can settle before it has found the reward.

@@ -9,4 +9,5 @@ summary_freq: 200000
 evaluation: {interval: 2000000, final_episodes: 100, gif: false}
 env: {id: "rware:rware-tiny-4ag-v2", num_envs: 16}
 algo:
+  learning_rate: 1.0e-3
   network: {hidden_units: 128}

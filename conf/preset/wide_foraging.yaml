@@ -9,6 +9,7 @@ summary_freq: 200000
 evaluation: {interval: 1000000, episodes: 100, gif: false}
 env: {id: "lbforaging:Foraging-15x15-4p-3f-v3", num_envs: 32}
 algo:
+  learning_rate: 1.0e-3
   buffer_size: 8192
   batch_size: 1024
   lambd: 0.9

@@ -145,6 +145,7 @@ _CHANGED: dict[int, dict[str, dict[str, tuple[Any, Any]]]] = {
             "num_epoch": (4, 10),
             "joint_ratio": (False, True),
         },
+        "group_ppo": {"learning_rate": (1e-3, 2e-3)},
         "q_learner": {
             "scale_rewards": (False, True),
             "mixer": ("monotonic", "bounded"),
@@ -233,6 +234,8 @@ def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
         elif isinstance(block, dict) and "_target_" in block:
             kinds = [kind for kind, key in _KNOWN_BY[group].items() if key in block]
             yield from ((kind, place, block) for kind in kinds[: 1 if group == "algo" else None])
+            if "ppo" in kinds and block.get("critic") != "agent":
+                yield "group_ppo", place, block
             reward = value_at(block, _EXTRINSIC)
             if "q_learner" in kinds and isinstance(reward, dict):
                 yield "q_learner_reward", (*place, *_EXTRINSIC), reward

@@ -90,7 +90,7 @@ def _replay(choice: Choice, wishes: Wishes, game: Probe, update: float) -> None:
     name = "masac" if game.grouped else "sac"
     defaults = defaults_of("algo", name)
     # An update learns from whole moments, each of which is a step of every member.
-    most_often = max(_power_of_two(game.agents), 1) if game.grouped else 1
+    most_often = _power_of_two(game.members)
     if wishes.optimize == "steps":
         period = most_often
     else:  # About as long learning as playing, which `overlap` then does at once.

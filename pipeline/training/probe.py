@@ -25,13 +25,13 @@ _LEAST_TICKS, _MOST_TICKS = 32, 1024
 _ENOUGH_DECISIONS, _ENOUGH_EPISODES, _SHARE_OF_BUDGET = 2048, 8, 0.02
 _MOST_SECONDS = 5.0
 _FOR_THE_MEMORY_TEST = 512  # decisions
-#: A whole update of `sac` takes about this many times a gradient of its critics.
-_UPDATE_IN_GRADIENTS = 2.2
+#: A whole update of `sac` takes about this many times a plain gradient of its critics.
+_UPDATE_IN_GRADIENTS = 1.8
 
 
 @dataclass(frozen=True)
 class Probe:
-    grouped: bool
+    members: float  # of a group, on average, when there were most
     continuous: bool  # whether any action is
     images: bool
     values: int  # in the largest behaviour's observation
@@ -43,6 +43,10 @@ class Probe:
     lag: int | None  # how many decisions back lies something that the reward depends on
     row_bytes: int  # of the largest behaviour's experience
 
+    @property
+    def grouped(self) -> bool:
+        return self.members > 1
+
 
 class _RandomPlay:
     def __init__(self, settings: RunSettings, env: Environment) -> None:
@@ -51,7 +55,7 @@ class _RandomPlay:
         self._shared = settings.env.groups_span_behaviors or not settings.env.share_policy
         self._groups: dict[tuple[str, int], tuple[str, int]] = {}  # of the living agents
         self.tables: dict[str, Table] = {}
-        self.grouped = self.can_end_early = False
+        self.members, self.can_end_early = 1.0, False
         self.decisions = self.ticks = self.episodes = self.time_limit = 0
         self.seconds: list[float] = []  # of each call to the game
         self._tick = self._collector.advance()
@@ -86,7 +90,7 @@ class _RandomPlay:
             if name not in self.tables:
                 self.tables[name] = Table(spec)
             self.tables[name].add(step, observed.info)
-        self.grouped |= len(set(self._groups.values())) < len(self._groups)
+        self.members = max(self.members, len(self._groups) / max(len({*self._groups.values()}), 1))
 
     def _decide(self, name: str, observed: Observed) -> Actions:
         asking, player = observed.step.deciding, RandomPlayer(self._env.specs[name], self.decisions)
@@ -122,7 +126,7 @@ def probe(settings: RunSettings, env: Environment, steps: int, slow: float) -> P
 
     specs = env.specs.values()
     return Probe(
-        game.grouped,
+        game.members,
         any(spec.actions.continuous for spec in specs),
         any(sensor.kind == "image" for spec in specs for sensor in spec.sensors),
         max(sum(math.prod(sensor.shape) for sensor in spec.sensors) for spec in specs),

@@ -56,7 +56,7 @@ def test_the_rule(line, name):
 
 
 def choice_for(steps, update=4e-3, optimize="time", **measured):
-    game = Probe(False, False, False, 4, 1, 1e-5, None, True, False, None, 100)
+    game = Probe(1, False, False, 4, 1, 1e-5, None, True, False, None, 100)
     wishes = Wishes(steps, optimize, None, False, False, True, True)
     return choose(wishes, replace(game, **measured), update).algo
 
@@ -222,3 +222,8 @@ def test_a_signal_that_a_trainer_file_leaves_out_does_not_come_back():
     shown = convert(resolve({"default_settings": trainer}), [])
     runs = with_choice(shown, defaults_of("algo", "ppo"))
     assert list(shown.algo.reward_signals) == list(runs.algo.reward_signals) == ["rnd"]
+
+
+def test_a_teams_updates_follow_the_size_of_a_group_and_not_the_number_of_groups():
+    chosen = choice_for(10**5, members=3, agents=48, seconds=0.01)
+    assert (chosen["name"], chosen["steps_per_update"]) == ("masac", 4)
