@@ -44,8 +44,8 @@ tracking:
   patience: 120 # seconds to wait for MLflow once training has ended
 
 device: auto # cpu, cuda or cuda:N; auto takes a GPU only where it is the faster
-threads: null # torch's threads; by default one or two, or one a core for a large network
-fast_paths: true # false runs only the readable torch code, which is slower
+threads: null # the networks' threads; by default one, or one a core for a large network
+fast_paths: true # false runs each gradient step as plain torch in float32, which is slower
 # lockstep takes turns at playing and learning, overlap plays on during an update, and ray plays
 # on the machines of a Ray cluster.
 rollout: lockstep
