@@ -79,7 +79,8 @@ class TeamQCritics(nn.Module):
 class Moments(NamedTuple):
     """The K places in each of M moments, and the D members among them that decide.
 
-    The first deciders come again with no weight, to make D a round number.
+    To make D a round number, the first deciders come again. They have no weight in a loss, and to
+    batch norm they are a few more rows of the same kind.
     """
 
     members: Tensor  # [K * M] each place's row among the batch's. Padding lands on any.

@@ -33,6 +33,8 @@ class Credit(Protocol):
 class AgentCredit:
     """Each agent is credited with its own rewards and its copy of the group's, until it ends."""
 
+    traced_fields = ()
+
     def __init__(self, table: Table) -> None:
         self.moment, self.next = np.arange(len(table)), table["next"]
         self.linked = (self.next != NONE) & (self.next[self.next] != NONE)

@@ -82,9 +82,8 @@ class ImageEncoder(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         dtype = precision_for(image) if self.convolutions else torch.float32
-        if self.convolutions and may_take_shortcuts(
-            image
-        ):  # oneDNN would reorder it at every layer.
+        if self.convolutions and may_take_shortcuts(image):
+            # In any other order, oneDNN would reorder it at every layer.
             image = image.contiguous(memory_format=torch.channels_last)
         with torch.autocast("cpu", torch.bfloat16, dtype == torch.bfloat16):
             features = self.convolutions(_as_floats(image, dtype)).reshape(-1, self.flat)

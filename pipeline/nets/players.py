@@ -98,6 +98,19 @@ class Decision:
     memory: Array  # [N, size] what the agent remembered before this decision
 
 
+class _PolicyStep:
+    """Apart from the actor, so that no cycle of references keeps a dropped one's graphs alive."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.device = policy, policy.device
+
+    @torch.no_grad()
+    def __call__(self, obs: Sequence[Array], memory: Array) -> Results:
+        seen = [tensor(values, self.device) for values in obs]
+        outputs, after = self.policy.step(seen, tensor(memory, self.device))
+        return {"outputs": outputs.cpu(), **({"memory": after.cpu()} if memory.size else {})}
+
+
 class Actor(_PlayerWithMemory):
     """Plays a policy. It samples in NumPy, which for a few agents is far faster than torch."""
 
@@ -106,8 +119,10 @@ class Actor(_PlayerWithMemory):
     def __init__(self, policy: Policy, seed: int, deterministic: bool = False) -> None:
         super().__init__(policy.spec, seed, policy.settings.memory_size)
         self.policy, self.deterministic = policy, deterministic or policy.greedy
-        self._device = policy.device
-        self.traced = Traced(self._policy_step, None, _PATIENCE)
+        self._policy_step = _PolicyStep(policy)
+        # A user's encoder might mix the rows, as batch norm does, and then padding would count.
+        self._is_traced = policy.device.type == "cpu" and not policy.settings.encoders
+        self.traced = Traced(self._policy_step.__call__, None, _PATIENCE)
 
     def act(self, step: Step, age: Array) -> Actions:
         return self.decide(step, age).actions
@@ -133,7 +148,7 @@ class Actor(_PlayerWithMemory):
     def _step(self, obs: Sequence[Array], memory: Array) -> tuple[Array, Array]:
         count = len(memory)
         step: Callable[..., Results] = self._policy_step
-        if not self.traced.is_plain and self._device.type == "cpu":
+        if self._is_traced and not self.traced.is_plain:
             # The number of agents that decide may change with every tick.
             length = 1 << (count - 1).bit_length() if count <= _FEW else round_length(count)
             *obs, memory = [_with_zeros(values, length) for values in (*obs, memory)]
@@ -145,12 +160,6 @@ class Actor(_PlayerWithMemory):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Another kind of player may have had its place, or one from before format 3."""
         super().load_state_dict({"traced": None} | state)
-
-    @torch.no_grad()
-    def _policy_step(self, obs: Sequence[Array], memory: Array) -> Results:
-        seen = [tensor(values, self._device) for values in obs]
-        outputs, after = self.policy.step(seen, tensor(memory, self._device))
-        return {"outputs": outputs.cpu(), **({"memory": after.cpu()} if memory.size else {})}
 
 
 def _with_zeros(values: Array, length: int) -> Array:

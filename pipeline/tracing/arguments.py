@@ -1,6 +1,7 @@
 """A traced function's arguments: the values that a graph is fed, and what it is built for."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -8,9 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from pipeline.data.arrays import Array
+from pipeline.tracing.views import UntraceableError
 
 Leaf: TypeAlias = Tensor | Array | float
 _STATIC = (bool, int, str, type(None))
+_FIELDS: dict[Any, tuple[str, ...]] = {}
 
 
 class Arguments:
@@ -61,7 +64,7 @@ def _rebuilt(value: Any, next_leaf: Callable[[], Any]) -> Any:
     if isinstance(value, tuple | list):
         items = [_rebuilt(item, next_leaf) for item in value]
         return getattr(value, "_make", type(value))(items)
-    if fields := _fields_of(type(value)):
+    if not isinstance(value, _STATIC) and (fields := _fields_of(type(value))):
         value = copy.copy(value)
         for name in fields:  # Not setattr, which a frozen dataclass refuses.
             object.__setattr__(value, name, _rebuilt(getattr(value, name), next_leaf))
@@ -69,6 +72,11 @@ def _rebuilt(value: Any, next_leaf: Callable[[], Any]) -> Any:
 
 
 def _fields_of(kind: Any) -> tuple[str, ...]:
-    if fields := getattr(kind, "__match_args__", ()):  # A dataclass lists its fields there.
-        return tuple(fields)
-    return tuple(getattr(kind, "traced_fields", ()))
+    if kind not in _FIELDS:
+        if dataclasses.is_dataclass(kind):
+            _FIELDS[kind] = tuple(field.name for field in dataclasses.fields(kind))
+        elif hasattr(kind, "traced_fields"):
+            _FIELDS[kind] = kind.traced_fields
+        else:
+            raise UntraceableError(f"it is given a {kind.__name__}")
+    return _FIELDS[kind]

@@ -9,12 +9,13 @@ import gc
 import operator
 import random
 import sys
+import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -22,11 +23,19 @@ from torch import Tensor, nn
 _LIBRARIES = {"numpy", "pydantic", "torch", *sys.stdlib_module_names}
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_WAYS_TO_CHANCE = {"numpy", "numpy.random", "random"}
+_PLAIN = (int, float, str)
 _ABSENT = object()
 
 
+class Space(Protocol):
+    """An object's attributes, or a module's globals."""
+
+    def get(self, name: str, default: Any, /) -> Any: ...
+
+
 class _Guard(NamedTuple):
-    space: Mapping[str, Any]  # an object's attributes, or a module's globals
+    space: Space
     name: str
     value: Any
 
@@ -39,7 +48,8 @@ class Guards:
     """
 
     def __init__(self, owner: object) -> None:
-        self._guards: dict[tuple[int, str], _Guard] = {}
+        self._guards: dict[tuple[int, str], _Guard] = {}  # by the space's id, and the name
+        self._spaces: dict[int, list[Space]] = {}  # of each object, by its id
         self._contents: dict[int, tuple[str, Any, Any]] = {}  # a name, a mutable value, its copy
         self._lasting: dict[int, object] = {id(owner): owner}
         self._inner: set[CodeType] = set()  # functions that the call itself defines
@@ -61,7 +71,7 @@ class Guards:
     def changed(self) -> str | None:
         """The name of a value that is no longer as it was."""
         for space, name, value in self._guards.values():
-            if space.get(name, _ABSENT) is not value and not _same(space.get(name), value):
+            if space.get(name, _ABSENT) is not value and not _same(space.get(name, _ABSENT), value):
                 return name
         for name, value, contents in self._contents.values():
             is_list = type(value) is list and len(value) == len(contents)
@@ -71,49 +81,70 @@ class Guards:
                 return name
         return None
 
+    def digest(self) -> str:
+        """Of the numbers and strings among them, so that it is the same in another process."""
+        plain = [(g.name, g.value) for g in self._guards.values() if isinstance(g.value, _PLAIN)]
+        return f"{zlib.crc32(repr(plain).encode()):x}"
+
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
+        code, seen = frame.f_code, set[int]()
         if frame.f_back in self._handlers:
             self._handlers.add(frame)
-            return
-        if _is_library(frame.f_globals.get("__name__", "")):
-            return
-        if any(value is frame.f_back for value in frame.f_locals.values()):
-            self._handlers.add(frame)  # A handler is given the frame that it interrupts.
-            return
-        code, seen = frame.f_code, set[int]()
-        self._inner.update(each for each in code.co_consts if isinstance(each, CodeType))
-        self._guard(frame.f_globals, code.co_names, seen)
-        for name, value in frame.f_locals.items():
-            is_enclosed = name in code.co_freevars and code not in self._inner
-            if is_enclosed or id(value) in self._lasting or isinstance(value, nn.Module):
-                self._follow(name, value, code.co_names, seen)
+        elif code is nn.Module.__call__.__code__:
+            self._guard(vars(frame.f_locals["self"]), ("training",), seen)
+        elif not _is_library(frame.f_globals.get("__name__", "")):
+            if any(value is frame.f_back for value in frame.f_locals.values()):
+                self._handlers.add(frame)  # A handler is given the frame that it interrupts.
+                return
+            names = _names_in(code)
+            self._inner.update(each for each in code.co_consts if isinstance(each, CodeType))
+            self._guard(frame.f_globals, names, seen)
+            for name, value in frame.f_locals.items():
+                is_enclosed = name in code.co_freevars and code not in self._inner
+                if is_enclosed or id(value) in self._lasting or isinstance(value, nn.Module):
+                    self._follow(name, value, names, seen)
 
-    def _guard(self, space: Mapping[str, Any], names: tuple[str, ...], seen: set[int]) -> None:
+    def _guard(self, space: Space, names: tuple[str, ...], seen: set[int]) -> None:
         for name in names:
-            if name not in space or name.startswith("__"):
+            if (value := space.get(name, _ABSENT)) is _ABSENT:
                 continue
-            value = space[name]
-            if not (isinstance(value, ModuleType | property) or callable(value)):
+            if not isinstance(value, ModuleType | property | MemberDescriptorType):
                 self._guards.setdefault((id(space), name), _Guard(space, name, value))
             self._follow(name, value, names, seen)
 
     def _follow(self, name: str, value: Any, names: tuple[str, ...], seen: set[int]) -> None:
-        if id(value) in seen or isinstance(value, Tensor):
+        if id(value) in seen or isinstance(value, (Tensor, *_PLAIN)):
             return
         seen.add(id(value))
         self._lasting[id(value)] = value
-        if isinstance(value, _CONTAINERS + _GENERATORS):
+        if callable(value) and isinstance(getattr(value, "__self__", None), _GENERATORS):
+            value = value.__self__  # As `random.random` and `np.random.rand` are.
+        if isinstance(value, (*_CONTAINERS, *_GENERATORS, Iterator)):
             self._contents.setdefault(id(value), (name, value, copy.copy(_contents_of(value))))
         if isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
                 self._follow(name, item, names, seen)
-        for space in _spaces_of(value):
+        if id(value) not in self._spaces:
+            self._spaces[id(value)] = _spaces_of(value)
+        for space in self._spaces[id(value)]:
             self._guard(space, names, seen)
         if hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
-            own = vars(value)  # A class's default may be given a value of the object's own later.
+            own = vars(value)  # What its class supplies may be given a value of its own later.
             for each in names:
-                if each not in own and _is_default(type(value), each):
+                is_asked_for = "getattr" in names or "hasattr" in names
+                if each not in own and (is_asked_for or hasattr(type(value), each)):
                     self._guards.setdefault((id(own), each), _Guard(own, each, _ABSENT))
+
+
+class _Slots:
+    """The attributes of an object that has `__slots__`."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def get(self, name: str, default: Any, /) -> Any:
+        is_slot = isinstance(getattr(type(self._owner), name, None), MemberDescriptorType)
+        return getattr(self._owner, name, default) if is_slot else default
 
 
 @cache
@@ -121,34 +152,38 @@ def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES or module.startswith(__package__)
 
 
-def _is_default(kind: type, name: str) -> bool:
-    value = getattr(kind, name, len)
-    return not (callable(value) or hasattr(value, "__get__") or name.startswith("__"))
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    """Its strings count too, since `getattr` may be given one."""
+    strings = [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+    return tuple(name for name in (*code.co_names, *strings) if not name.startswith("__"))
 
 
-def _spaces_of(value: Any) -> list[Mapping[str, Any]]:
+def _spaces_of(value: Any) -> list[Space]:
     """Where its attributes are kept."""
     if isinstance(value, ModuleType):
-        return [] if _is_library(value.__name__) else [vars(value)]
+        is_opaque = _is_library(value.__name__) and value.__name__ not in _WAYS_TO_CHANCE
+        return [] if is_opaque else [vars(value)]
     kinds = (value if isinstance(value, type) else type(value)).__mro__
-    spaces: list[Mapping[str, Any]] = [vars(k) for k in kinds if not _is_library(k.__module__)]
-    if hasattr(value, "__dict__") and not isinstance(value, type):
-        spaces.append(vars(value))
+    spaces: list[Space] = [vars(kind) for kind in kinds if not _is_library(kind.__module__)]
+    if not isinstance(value, type):
+        spaces += [vars(value)] if hasattr(value, "__dict__") else [_Slots(value)]
     if isinstance(value, nn.Module):
         spaces += [value._parameters, value._buffers, value._modules]
     return spaces
 
 
 def _contents_of(value: Any) -> Any:
+    if isinstance(value, Iterator):
+        return object()  # There is no telling where it is, so it counts as changed.
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
-        return hash(str(value.get_state()))
+        return repr(value.get_state(legacy=False))
     return value.getstate() if isinstance(value, random.Random) else value
 
 
 def _same(now: Any, before: Any) -> bool:
-    return now is before or (isinstance(before, int | float | str) and now == before)
+    return now is before or (isinstance(before, _PLAIN) and now == before)
 
 
 def _same_contents(now: Any, before: Any) -> bool:

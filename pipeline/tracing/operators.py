@@ -14,8 +14,6 @@ import torch
 from pipeline.tracing.values import Operand, Value
 from pipeline.tracing.views import UntraceableError
 
-#: A call whose one argument is the bytes of its result.
-CONSTANT = "constant"
 Rule = Callable[..., Any]
 Axes = Sequence[int] | None
 
@@ -59,6 +57,20 @@ def _expm1(x: Value) -> Value:
     return (x.to(torch.float64).map("Exp") - 1).to(x.dtype)
 
 
+def _sigmoid(x: Value) -> Value:
+    """ONNX Runtime's own is 0 far sooner, which matters where its logarithm is taken."""
+    return (x.map("Neg").map("Exp") + 1).map("Reciprocal")
+
+
+def _threshold_backward(gradient: Value, x: Value, least: float) -> Value:
+    """To multiply by 0 is fast, but keeps a NaN. One in a product reaches the weights anyway."""
+    source, is_above = gradient, x.test("Greater", least)
+    while source.kind in ("Pad", "Reshape", "Transpose"):
+        source = source.inputs[0]
+    is_a_product = source.kind in ("FusedMatMul", "Gemm")
+    return gradient * _is(is_above, x) if is_a_product else is_above.where(gradient, 0)
+
+
 def _silu_backward(gradient: Value, x: Value) -> Value:
     gate = x.map("Sigmoid")  # This and x * gate are the forward pass's own nodes.
     return gradient * (gate + x * gate * (1 - gate))
@@ -99,7 +111,7 @@ def _remainder(x: Value, y: Operand) -> Value:
 #: Their tensors all have one type, and are broadcast against each other.
 ELEMENTWISE: dict[str, Rule] = {
     **{name: _plain(name.title()) for name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log")},
-    **{name: _plain(name.title()) for name in ("neg", "reciprocal", "relu", "round", "sigmoid")},
+    **{name: _plain(name.title()) for name in ("neg", "reciprocal", "relu", "round")},
     **{name: _plain(name.title()) for name in ("sign", "sin", "sqrt", "tanh")},
     **{f"logical_{name}": _logical(name.title()) for name in ("and", "not", "or")},
     **{f"bitwise_{name}": _bitwise(name.title()) for name in ("and", "not", "or")},
@@ -137,6 +149,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "rsqrt": lambda x: x.map("Sqrt").map("Reciprocal"),
     "rsub": lambda x, y, alpha=1: x.like(y) - x * alpha,
     "sgn": _plain("Sign"),
+    "sigmoid": _sigmoid,
     "sigmoid_backward": lambda gradient, y: gradient * y * (1 - y),
     "silu": lambda x: x * x.map("Sigmoid"),
     "silu_backward": _silu_backward,
@@ -144,7 +157,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "softplus_backward": _softplus_backward,
     "sub": lambda x, y, alpha=1: x - y * alpha,
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
-    "threshold_backward": lambda gradient, x, least: gradient * _is(x.test("Greater", least), x),
+    "threshold_backward": _threshold_backward,
     "where": lambda condition, x, y: condition.where(x, y),
 }
 #: Of those, the place of an argument that is a mask whatever the others are.
@@ -305,7 +318,7 @@ def _attention_weights(q: Value, k: Value, attn_mask: Value | None, scale: float
 
 
 def _attention(
-    q: Value, k: Value, v: Value, attn_mask: Value | None = None, scale: float | None = None
+    q: Value, k: Value, v: Value, *, attn_mask: Value | None = None, scale: float | None = None
 ) -> tuple[Value, Value]:
     """Its second result serves only the backward pass, which here does without it."""
     weights = _attention_weights(q, k, attn_mask, scale or q.shape[-1] ** -0.5)
@@ -317,7 +330,11 @@ def _attention_backward(
     q: Value,
     k: Value,
     v: Value,
-    *unused: Any,
+    output: Value,
+    log_sums: Value,
+    dropout: float,
+    is_causal: bool,
+    *,
     attn_mask: Value | None = None,
     scale: float | None = None,
 ) -> tuple[Value, Value, Value]:
@@ -346,10 +363,17 @@ def _layer_norm(
 
 
 def _layer_norm_backward(
-    gradient: Value, x: Value, shape: Sequence[int], mean: Value, scale: Value, *rest: Any
+    gradient: Value,
+    x: Value,
+    shape: Sequence[int],
+    mean: Value,
+    scale: Value,
+    gain: Value | None,
+    shift: Value | None,
+    wanted: Sequence[bool],
 ) -> tuple[Value, Value, Value]:
     inner, outer = range(-len(shape), 0), range(len(x.shape) - len(shape))
-    y, gained = (x - mean) * scale, gradient * (1 if rest[0] is None else rest[0])
+    y, gained = (x - mean) * scale, gradient * (1 if gain is None else gain)
     to_input = (gained - gained.mean(inner) - y * (gained * y).mean(inner)) * scale
     return to_input, (gradient * y).sum(outer), gradient.sum(outer)
 

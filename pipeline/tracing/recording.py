@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.tracing.arguments import Arguments
 from pipeline.tracing.guards import Guards
-from pipeline.tracing.operators import CONSTANT, ELEMENTWISE, RULES
-from pipeline.tracing.views import ANY_LENGTH, Call, TensorView, UntraceableError
+from pipeline.tracing.operators import ELEMENTWISE, RULES
+from pipeline.tracing.views import ANY_LENGTH, CONSTANT, DRAW, Call, TensorView, UntraceableError
 
 Results = dict[str, Tensor | float]
 
@@ -40,6 +40,8 @@ _FACTORIES = _UNSET | {
 _DRAWS = {"exponential_", "normal_", "rand", "rand_like", "randn", "randn_like", "uniform_"}
 _READING = {"_local_scalar_dense", "equal", "masked_select", "nonzero"}
 _TO_PYTHON = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
+_SIZES = {Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
+_USES_THE_WHOLE = "computes with the whole rollout, and not with rows of it"
 _LARGEST_STATE = 2**24  # bytes
 
 
@@ -49,7 +51,6 @@ class Program:
 
     inputs: list[TensorView] = field(default_factory=list)  # one for each leaf of the arguments
     states: dict[int, int] = field(default_factory=dict)  # storages that were there, by address
-    draws: list[TensorView] = field(default_factory=list)  # random numbers
     calls: list[Call] = field(default_factory=list)
     results: dict[str, TensorView | float] = field(default_factory=dict)
 
@@ -67,6 +68,7 @@ class Recording(TorchDispatchMode):
         self.draws: list[tuple[Callable[[], Tensor], Tensor]] = []  # how, and what was drawn
         self._numbers: dict[int, int] = {}  # of the storages, by address
         self._alive: list[Tensor] = []  # So that no address is used twice.
+        self._unrecorded: set[int] = set()  # the addresses of what was made after an obstacle
         self._depth = 0  # of operators that are being run as simpler ones
         self._any_length: dict[int, TensorView] = {}
         leaves = [self._input(arguments, place) for place in range(len(arguments.leaves))]
@@ -92,6 +94,9 @@ class Recording(TorchDispatchMode):
 
     def refuse(self, what: str) -> None:
         self.obstacle = self.obstacle or f"{_caller()} {what}"
+
+    def has_any_length(self, tensor: Tensor) -> bool:
+        return self._numbers.get(tensor.untyped_storage().data_ptr()) in self._any_length
 
     def _input(self, arguments: Arguments, place: int) -> Any:
         """The leaf in a storage of its own, so that a use of that storage is a use of this leaf."""
@@ -124,13 +129,16 @@ class Recording(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        self._keep_what_changes(func, args, kwargs)
         if not self.obstacle:
             try:
-                self._keep_what_changes(func, args, kwargs)
                 return self._record(func, name, args, kwargs)
             except UntraceableError as error:
                 self.refuse(str(error))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and not (func.is_view or func._schema.is_mutable):
+            self._unrecorded.add(result.untyped_storage().data_ptr())
+        return result
 
     def _record(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises only before the operator has run."""
@@ -149,7 +157,8 @@ class Recording(TorchDispatchMode):
         operator = name.removesuffix("_")
         if operator not in RULES and operator not in ELEMENTWISE:
             return self._decompose(func, name, args, kwargs)
-        gathers_rows = name == "index" or (name == "index_select" and args[1] == 0)
+        by_rows = name == "index" and args[1][0] is not None
+        gathers_rows = by_rows or (name == "index_select" and args[1] == 0)
         described = (self._described(args[0], gathers_rows), *self._described(args[1:]))
         options = {key: self._described(value) for key, value in kwargs.items() if key != "out"}
         result = func(*args, **kwargs)
@@ -202,9 +211,7 @@ class Recording(TorchDispatchMode):
         result = func(*args, **kwargs)
         templates = [each.clone() if isinstance(each, Tensor) else each for each in args]
         self.draws.append((partial(func, *templates, **kwargs), result.clone()))
-        view = self._view(result)
-        self.program.draws.append(view)
-        self.program.calls.append(Call("draw", (len(self.draws) - 1,), {}, (view,)))
+        self.program.calls.append(Call(DRAW, (), {}, (self._view(result),)))
         return result
 
     def _keep_what_changes(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -213,9 +220,11 @@ class Recording(TorchDispatchMode):
             target = kwargs["out"] if "out" in kwargs else args[0]
             written += target if isinstance(target, list) else [target]
         for tensor in written:
-            number = self._register(tensor)
-            if number in self.states and number not in self.before and not self.obstacle:
-                self.before[number] = self.states[number].clone()
+            if tensor.untyped_storage().data_ptr() in self._unrecorded:
+                continue
+            state = self.states.get(number := self._register(tensor))
+            if state is not None and number not in self.before and state.nbytes <= _LARGEST_STATE:
+                self.before[number] = state.clone()
             if tensor.numel() and any(number == view.storage for view in self.program.inputs):
                 self.refuse("changes an argument in place")
 
@@ -258,7 +267,7 @@ class Recording(TorchDispatchMode):
         view = self._view(value)
         if view.size and view.storage in self._any_length:
             if not gathers_rows or view != self._any_length[view.storage]:
-                raise UntraceableError("computes with the whole rollout, and not with rows of it")
+                raise UntraceableError(_USES_THE_WHOLE)
             return view._replace(shape=(ANY_LENGTH, *view.shape[1:]))
         return view
 
@@ -281,6 +290,8 @@ class _PythonWatch(TorchFunctionMode):
     ) -> Any:
         if func in _TO_PYTHON:
             self._recording.refuse("reads a tensor's value")
+        if func in _SIZES and self._recording.has_any_length(args[0]):
+            self._recording.refuse(_USES_THE_WHOLE)
         if func is torch.lstm and not self._recording.obstacle:
             # oneDNN's LSTM is one closed operator. Without it, torch spells out each gate.
             with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):

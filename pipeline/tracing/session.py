@@ -23,7 +23,7 @@ class Session:
     def __init__(self, recording: Recording) -> None:
         import onnxruntime  # Only now, since it is slow to import.
 
-        self.program, self.guards = recording.program, recording.guards
+        self.program, self._guards, self.runs = recording.program, recording.guards, 0
         self._owners, self._draw = recording.owners, [draw for draw, _ in recording.draws]
         self._addresses = self._where_states_lie()
         translation = translate(recording, torch.get_num_threads())
@@ -70,13 +70,15 @@ class Session:
     def _where_states_lie(self) -> list[int]:
         return [tensor.data_ptr() for tensor in self._owners]
 
-    def states_have_moved(self) -> bool:
-        """As when a module is cast, or its `data` is replaced."""
-        return self._where_states_lie() != self._addresses
+    def changed(self) -> str | None:
+        """The name of something that the graph was built on, and that is no longer so."""
+        if self._where_states_lie() != self._addresses:  # As when a module is cast.
+            return "data"
+        return self._guards.changed()
 
     def run(self, arguments: Arguments, draws: list[Tensor] | None = None) -> Results:
         """By default, any random numbers are drawn afresh."""
-        leaves = arguments.leaves
+        leaves, self.runs = arguments.leaves, self.runs + 1
         for place, buffer in self._copied:
             leaf = leaves[place]
             buffer[...] = leaf.numpy() if isinstance(leaf, Tensor) else leaf

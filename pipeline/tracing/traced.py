@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 enabled = True
 #: A gradient step's graph costs about as much to build as it saves in this many calls.
 PATIENCE = 16
-_MOST_GRAPHS, _MOST_SHAPES = 24, 512
-#: The function is recorded again at a graph's second call, and then this often.
-_CHECK_EVERY = 1024
+_MOST_GRAPHS, _MOST_SHAPES, _MOST_CHANGES = 24, 512, 16
+#: A graph's first runs are compared with plain torch. Later the function is recorded this often.
+_COMPARED_RUNS, _CHECK_EVERY = 2, 1024
 #: The most that graph and function may differ: in a result, and in a state as a share of its move.
 #: They round differently, and now and then that takes one row across a kink, such as a clip's.
 _RESULT_ERROR, _STATE_ERROR, _WRONG_SHARE = 1e-2, 0.1, 0.1
@@ -39,7 +39,7 @@ class Traced(Stateful):
     and never on the clock.
     """
 
-    saved = ("counts", "traced", "obstacle")
+    saved = ("counts", "traced", "changes", "obstacle")
 
     def __init__(
         self, function: Callable[..., Results], name: str | None, patience: int | None = None
@@ -47,12 +47,12 @@ class Traced(Stateful):
         """With no `name`, it gives up without a word. `patience` is in place of `PATIENCE`."""
         self._function, self._name = function, name
         self._patience = PATIENCE if patience is None else patience
-        self.counts: dict[str, int] = {}  # the calls with each set of shapes
-        self.traced: list[str] = []  # the sets of shapes that have a graph
+        self.counts: dict[str, int] = {}  # the plain calls with each set of shapes
+        self.traced: dict[str, str] = {}  # those that have a graph, and its `Guards.digest`
+        self.changes = 0  # how often a graph was built again, since a Python value had changed
         self.obstacle: str | None = None
         self._names: dict[Any, str] = {}
         self._sessions: dict[str, Session] = {}
-        self._runs: dict[str, int] = {}  # of each session
 
     @property
     def is_plain(self) -> bool:
@@ -61,70 +61,68 @@ class Traced(Stateful):
     def __call__(self, *args: Any) -> Results:
         if self.is_plain:
             return self._function(*args)
-        arguments = Arguments(args)
-        if (shapes := self._names.get(arguments.key)) is None:
-            shapes = self._names[arguments.key] = f"{zlib.crc32(repr(arguments.key).encode()):x}"
-        if shapes not in self._sessions and not self._is_due(shapes, arguments):
-            return self._function(*args)
         try:
-            return self._run(shapes, arguments)
+            arguments = Arguments(args)
         except UntraceableError as error:
             self._give_up(str(error))
             return self._function(*args)
+        if (shapes := self._names.get(arguments.key)) is None:
+            shapes = self._names[arguments.key] = f"{zlib.crc32(repr(arguments.key).encode()):x}"
+
+        if (session := self._sessions.get(shapes)) is None:
+            is_due = self._is_due(shapes, arguments)
+            return self._recorded(shapes, arguments) if is_due else self._function(*args)
+        if changed := session.changed():
+            del self._sessions[shapes]
+            return self._recorded(shapes, arguments, changed)
+        if session.runs < _COMPARED_RUNS or session.runs % _CHECK_EVERY == 0:
+            return self._recorded(shapes, arguments)
+        results = session.run(arguments)
+        session.commit()
+        return results
 
     def _is_due(self, shapes: str, arguments: Arguments) -> bool:
         if any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in arguments.leaves):
             return False
-        if shapes not in self.traced:
-            self.counts[shapes] = self.counts.get(shapes, 0) + 1
-            if len(self.counts) > _MOST_SHAPES:
-                self._give_up("the shapes of its batches keep changing")
-            elif self.counts[shapes] > self._patience and len(self.traced) < _MOST_GRAPHS:
-                self.traced.append(shapes)
-        return shapes in self.traced
+        if shapes in self.traced:
+            return True
+        self.counts[shapes] = self.counts.get(shapes, 0) + 1
+        if len(self.counts) > _MOST_SHAPES:
+            self._give_up("the shapes of its batches keep changing")
+            return False
+        return self.counts[shapes] > self._patience and len(self.traced) < _MOST_GRAPHS
 
-    def _run(self, shapes: str, arguments: Arguments) -> Results:
-        """Raises only before the call has had any effect."""
-        session = self._sessions.get(shapes)
-        if session is None or session.states_have_moved():
-            self._runs[shapes], session = 1, None
-        elif name := session.guards.changed():
-            raise UntraceableError(f"it reads '{name}', which changes and is no tensor")
-        else:
-            runs = self._runs[shapes] = self._runs[shapes] + 1
-            if runs > 2 and runs % _CHECK_EVERY:
-                results = session.run(arguments)
-                session.commit()
-                return results
+    def _recorded(self, shapes: str, arguments: Arguments, changed: str | None = None) -> Results:
+        """Make the call plainly, and then in its place as a graph, if that passes the checks."""
         recording = Recording(self._function, arguments)
-        if recording.obstacle:
-            self._give_up(recording.obstacle)
-            return recording.results
-        after = {number: recording.states[number].clone() for number in recording.before}
-        try:
-            return self._checked(shapes, session, recording, arguments, after)
-        except Exception as error:  # Whatever the translation or ONNX Runtime cannot do.
-            log.debug("Tracing failed.", exc_info=True)
-            for number, values in after.items():
-                recording.states[number].copy_(values)
-            self._give_up(str(error) if isinstance(error, UntraceableError) else repr(error))
-            return recording.results
+        digest = recording.guards.digest()
+        # The digest shows a change that came while the run was stopped.
+        self.changes += bool(changed) or digest != self.traced.get(shapes, digest)
+        self.traced[shapes], obstacle = digest, recording.obstacle
+        if self.changes > _MOST_CHANGES:
+            obstacle = f"it reads '{changed or 'a value'}', which keeps changing and is no tensor"
+        if obstacle is None:
+            after = {number: recording.states[number].clone() for number in recording.before}
+            try:
+                return self._replayed(shapes, recording, arguments, after)
+            except Exception as error:  # Whatever the translation or ONNX Runtime cannot do.
+                log.debug("Tracing failed.", exc_info=True)
+                obstacle = str(error) if isinstance(error, UntraceableError) else repr(error)
+                for number, values in after.items():
+                    recording.states[number].copy_(values)
+        self._give_up(obstacle)
+        return recording.results
 
-    def _checked(
-        self,
-        shapes: str,
-        session: Session | None,
-        recording: Recording,
-        arguments: Arguments,
-        after: dict[int, Tensor],
+    def _replayed(
+        self, shapes: str, recording: Recording, arguments: Arguments, after: dict[int, Tensor]
     ) -> Results:
-        """Make the recorded call again as a graph. `after` is how plain torch left the states."""
-        if session and recording.program != session.program:
+        """`after` is how plain torch left the states."""
+        session = self._sessions[shapes] = self._sessions.get(shapes) or Session(recording)
+        if recording.program != session.program:
             raise UntraceableError("it does not do the same at each call")
-        session = self._sessions[shapes] = session or Session(recording)
         recording.undo()
         results = session.run(arguments, [drawn for _, drawn in recording.draws])
-        if self._runs[shapes] <= 2:
+        if session.runs <= _COMPARED_RUNS:
             for name, plain in recording.results.items():
                 _check_result(name, torch.as_tensor(results[name]), torch.as_tensor(plain))
             for number, plain in after.items():
@@ -139,7 +137,7 @@ class Traced(Stateful):
             log.info("%s runs as plain torch, since %s.", self._name, obstacle)
 
     def forget(self) -> None:
-        """Trace it afresh, as is needed when a setting that it reads has changed."""
+        """Trace it afresh, as after a change of settings."""
         self._sessions.clear()
 
     def release(self) -> None:
@@ -159,8 +157,8 @@ class Traced(Stateful):
 
 
 def _check_result(name: str, traced: Tensor, plain: Tensor) -> None:
-    plain = plain.detach().double()
-    if ((traced - plain).abs() > _RESULT_ERROR * (1 + plain.abs())).any():
+    traced, plain = traced.double(), plain.detach().double()
+    if not torch.allclose(traced, plain, _RESULT_ERROR, _RESULT_ERROR, equal_nan=True):
         raise UntraceableError(f"its traced form gave another '{name}'")
 
 
@@ -169,5 +167,6 @@ def _check_state(traced: Tensor, plain: Tensor, before: Tensor) -> None:
     traced, plain = traced.double(), plain.double()
     move = (plain - before).square().mean().sqrt()
     right = (traced - plain).abs() <= _STATE_ERROR * move + 1e-6 * plain.abs()
-    if move.isfinite() and right.double().mean() < 1 - _WRONG_SHARE:
+    is_alike = right.double().mean() >= 1 - _WRONG_SHARE and traced.isfinite().all()
+    if move.isfinite() and not is_alike:
         raise UntraceableError("its traced form took another gradient step")

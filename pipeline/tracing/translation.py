@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.tracing.operators import CONSTANT, ELEMENTWISE, MASKS, RULES
+from pipeline.tracing.operators import ELEMENTWISE, MASKS, RULES
 from pipeline.tracing.recording import Recording
 from pipeline.tracing.storages import Storages
 from pipeline.tracing.values import DTYPES, INITIALIZER, INPUT, Graph, Value
-from pipeline.tracing.views import ANY_LENGTH, Call, TensorView, UntraceableError
+from pipeline.tracing.views import ANY_LENGTH, CONSTANT, DRAW, Call, TensorView, UntraceableError
 
 #: These say how a result is stored, which its view already says.
 _STORAGE_OPTIONS = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
@@ -63,7 +63,7 @@ def translate(recording: Recording, threads: int) -> Translation:
     inputs, states = list(map(fed, program.inputs)), {n: fed(view) for n, view in whole.items()}
     draws = []
     for call in program.calls:
-        if call.operator == "draw":
+        if call.operator == DRAW:
             draws.append(fed(call.outputs[0]))
         elif call.operator == CONSTANT:
             (view,) = call.outputs

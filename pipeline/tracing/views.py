@@ -10,6 +10,8 @@ from pipeline.data.arrays import Array
 
 #: The length of a tensor of which only some rows are read, so that its length does not matter.
 ANY_LENGTH = -1
+#: Calls that are no operator: a tensor whose bytes are the one argument, and random numbers.
+CONSTANT, DRAW = "constant", "draw"
 
 
 class UntraceableError(Exception):

@@ -30,6 +30,9 @@ class Uploader:
     @classmethod
     def following(cls, folder: Path, uri: str, output_dir: Path) -> "Uploader":
         uploader = _idle.pop() if _idle else cls()
+        if uploader._process.poll() is not None:  # It died while it waited.
+            uploader.close()
+            uploader = cls()
         # Not as arguments, since a URI can hold a password.
         run = [str(folder.absolute()), uri, str(output_dir.absolute())]
         uploader._say(json.dumps(run).encode() + b"\n")

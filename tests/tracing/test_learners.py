@@ -1,5 +1,7 @@
 """Each learner's traced step against its plain one, and what users write against both."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -185,3 +187,13 @@ def test_traced_acting_is_the_policys_own_step_and_follows_its_weights(memory, a
         expected = policy.step([*map(torch.from_numpy, obs)], torch.from_numpy(state))
         assert_close(actor._step(obs, state), [each.detach().numpy() for each in expected])
     assert len(actor.traced._sessions) == 1
+
+
+def test_a_dropped_actor_frees_its_graphs_at_once():
+    policy = learner_of(trainer(CARTPOLE)).policy
+    actor = Actor(policy, 0)
+    for _ in range(3):
+        actor._step([np.zeros((2, 4), np.float32)], np.zeros((2, 0), np.float32))
+    (session,) = map(weakref.ref, actor.traced._sessions.values())
+    del actor
+    assert session() is None

@@ -40,6 +40,7 @@ F.batch_norm(x, None, None, y[0], y[1], True) + F.batch_norm(x, MASK[0] + 0.5, M
 F.mse_loss(x, y) + F.huber_loss(x, y, "none", 0.5) + F.huber_loss(x, y) + F.smooth_l1_loss(x, y)
 F.l1_loss(x, y) + F.binary_cross_entropy_with_logits(x, y.sigmoid()) + F.cross_entropy(x[:4], ROWS % 4)
 F.scaled_dot_product_attention(x[None, None], *[y[None, None]] * 2, (MASK.float() @ MASK.float().T))
+x.relu().sqrt() + (y - 22).sigmoid().log() + (x @ y.T).relu() @ y
 x.double().exp() + torch.tensor([1.0, 2, 3, 4]) + torch.arange(4) + torch.eye(4)[1] + x.new_ones(1)
 """.strip().splitlines()
 

@@ -1,8 +1,10 @@
 """A traced function does what the function does, or else is left to run as it is."""
 
 import copy
+import itertools
 import random
 import signal
+import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -23,6 +25,11 @@ def soon(monkeypatch):
     monkeypatch.setattr(traced, "PATIENCE", 2)
 
 
+@dataclass(slots=True)
+class Slots:
+    calls: int = 0
+
+
 class Step:
     """Moves its weights toward `target`."""
 
@@ -31,12 +38,14 @@ class Step:
     def __init__(self):
         self.weights, self.rng = torch.zeros(3), np.random.default_rng(0)
         self.options, self.table = SimpleNamespace(weight=1.0), {"weight": 1.0}
+        self.counter, self.slots, self.layer = itertools.count(), Slots(), nn.Dropout(1.0).eval()
 
     def step(self, x, rate):
         self.weights.lerp_(self.target(x), rate)
         return {"sum": self.weights.sum(), "fixed": 2.0}
 
     def target(self, x):
+        x = self.layer(x) * getattr(self, "more", 1.0)
         return x * self.weight * self.options.weight * self.table["weight"]
 
 
@@ -46,6 +55,7 @@ def played(kind, tracing, calls=12, meddle=lambda owner: None):
     step = Traced(owner.step, "The step") if tracing else owner.step
     torch.manual_seed(0)
     random.seed(0)
+    np.random.seed(0)
     sums = []
     for call in range(calls):
         if call == 8:
@@ -65,7 +75,11 @@ def with_target(target):
 def test_the_graph_changes_the_state_and_draws_as_the_function_does(target, said):
     results, step = played(with_target(target), True)
     assert_close(results, played(with_target(target), False)[0])
-    assert step.obstacle is None and list(step._runs.values()) == [10] and not said.text
+    assert (
+        step.obstacle is None
+        and [s.runs for s in step._sessions.values()] == [10]
+        and not said.text
+    )
 
 
 def counts_on_itself(self, x):
@@ -89,6 +103,22 @@ def keeps_a_list(self, x):
     return x * (len(SEEN) > 7)
 
 
+def counts_in_a_slot(self, x):
+    self.slots.calls += 1
+    return x * (self.slots.calls > 7)
+
+
+def attends_causally(self, x):
+    tokens = x.view(1, 1, 3, 1)
+    return nn.functional.scaled_dot_product_attention(*[tokens] * 3, is_causal=True).flatten()
+
+
+def fails_after_a_step(self, x):
+    x.sum().item()
+    self.weights.add_(1)
+    return wants_a_number(self, x)
+
+
 def wants_a_number(self, x):
     assert torch._C._len_torch_dispatch_stack() == 0
     return x
@@ -102,7 +132,13 @@ def wants_a_number(self, x):
         (counts_in_a_global, "it changes 'CALLS'"),
         (keeps_a_list, "it changes 'SEEN'"),
         (lambda self, x: x * (self.rng.random() > 0.1), "it changes 'rng'"),
-        (lambda self, x: x * random.random(), "does not do the same"),
+        (lambda self, x: x * (random.random() > 0.3), "it changes 'random'"),
+        (lambda self, x: x * (np.random.rand() > 0.3), "it changes 'rand"),
+        (lambda self, x: x * (next(self.counter) > 7), "it changes 'counter'"),
+        (counts_in_a_slot, "it changes 'calls'"),
+        (lambda self, x: x * (time.perf_counter_ns() / 1e30 + 1e-30), "does not do the same"),
+        (attends_causally, "no traced form"),
+        (fails_after_a_step, "raised AssertionError"),
         (lambda self, x: x if x.sum() > -1 else -x, "test_traced.py, line"),
         (lambda self, x: x * x.numpy().max(), "reads a tensor's value"),
         (lambda self, x: x * max(x.tolist()), "reads a tensor's value"),
@@ -130,17 +166,49 @@ def test_what_a_graph_cannot_do_runs_plainly_with_one_line(target, reason, said)
         lambda owner: setattr(owner, "weights", torch.ones(3)),
         lambda owner: setattr(owner.weights, "data", torch.ones(3)),
         lambda owner: owner.weights.fill_(5),
+        lambda owner: owner.layer.train(),
+        lambda owner: setattr(owner, "layer", nn.Tanh()),
+        lambda owner: setattr(owner, "more", 3.0),
+        lambda owner: setattr(owner, "target", torch.neg),
+        lambda owner: setattr(type(owner), "target", lambda self, x: -x),
     ],
 )
 def test_a_change_between_two_calls_counts_at_once(meddle):
-    kind = with_target(Step.target)
-    assert_close(played(kind, True, meddle=meddle)[0], played(kind, False, meddle=meddle)[0])
+    results, step = played(with_target(Step.target), True, meddle=meddle)
+    assert_close(results, played(with_target(Step.target), False, meddle=meddle)[0])
+    assert step._sessions
 
 
-def test_a_method_that_is_replaced_later_is_found_at_the_next_check(monkeypatch, said):
+def test_a_hook_that_is_added_later_is_found_at_the_next_check(monkeypatch, said):
+    def hook(owner):
+        owner.layer.register_forward_hook(lambda layer, inputs, output: -output)
+
     monkeypatch.setattr(traced, "_CHECK_EVERY", 8)
-    played(with_target(Step.target), True, meddle=lambda o: setattr(o, "target", torch.neg))
+    played(with_target(Step.target), True, meddle=hook)
     assert "runs as plain torch" in said.text
+
+
+@pytest.mark.parametrize("stop", [4, 10, 30])
+def test_a_value_that_keeps_changing_ends_tracing_at_the_same_call_across_a_resume(stop):
+    def last_traced_call(stop):
+        owner = Step()
+        step = Traced(owner.step, None)
+        for call in range(40):
+            if call == stop:
+                state, step = step.state_dict(), Traced(owner.step, None)
+                step.load_state_dict(state)
+            owner.weight = float(call)
+            step(torch.ones(3), 0.5)
+            if step.obstacle:
+                return call
+        return None
+
+    assert last_traced_call(stop) == last_traced_call(None) == 19
+
+
+def test_an_argument_of_an_unknown_kind_is_never_taken_for_a_constant():
+    step = Traced(lambda x, k: {"sum": x.sum() * k["k"]}, None, patience=0)
+    assert [float(step(torch.ones(1), {"k": k})["sum"]) for k in (1, 1, 1, 2)] == [1, 1, 1, 2]
 
 
 @pytest.mark.parametrize(("name", "wrong"), [("sum", "'sum'"), ("lerp", "gradient step")])
@@ -183,8 +251,16 @@ def test_one_graph_reads_rows_of_a_table_of_any_length():
         step.release()
     assert len(step._sessions) == 1
 
-    whole = Traced(lambda table: {"mean": table.values.mean()}, "It", patience=0)
-    assert whole(Rollout(torch.ones(3)))["mean"] == 1 and "whole rollout" in whole.obstacle
+
+@pytest.mark.parametrize(
+    "use", [torch.mean, lambda x: x[torch.tensor([0])] / len(x), lambda x: x[:, torch.tensor([0])]]
+)
+def test_any_other_use_of_such_a_table_runs_plainly(use):
+    step = Traced(lambda table: {"sum": use(table.values).sum()}, "It", patience=0)
+    for length in (3, 3, 3, 5):
+        values = torch.ones(length, 2)
+        assert step(Rollout(values))["sum"] == use(values).sum()
+    assert "whole rollout" in step.obstacle
 
 
 def test_only_shapes_that_keep_coming_get_a_graph(said):
