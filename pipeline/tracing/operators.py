@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.tracing import lstm
 from pipeline.tracing.values import Operand, Value
 from pipeline.tracing.views import UntraceableError
 
@@ -464,6 +465,8 @@ RULES: dict[str, Rule] = {
     "max": _extreme_and_place("Max"),
     "mean": lambda x, axes=None, keepdim=False: x.mean(_every(x, axes)),
     "min": _extreme_and_place("Min"),
+    "mkldnn_rnn_layer": lstm.forward,
+    "mkldnn_rnn_layer_backward": lstm.backward,
     "mm": lambda a, b: a @ b,
     "mse_loss": lambda x, target, reduction=1: _reduced((x - target) * (x - target), reduction),
     "mse_loss_backward": lambda *args: _huber_backward(*args) * 2,

@@ -292,10 +292,6 @@ class _PythonWatch(TorchFunctionMode):
             self._recording.refuse("reads a tensor's value")
         if func in _SIZES and self._recording.has_any_length(args[0]):
             self._recording.refuse(_USES_THE_WHOLE)
-        if func is torch.lstm and not self._recording.obstacle:
-            # oneDNN's LSTM is one closed operator. Without it, torch spells out each gate.
-            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-                return func(*args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 

@@ -138,7 +138,7 @@ def _on_policy(choice: Choice, wishes: Wishes, game: Probe) -> None:
         rollout = min(max(_power_of_two(wishes.steps / 512), 1024), 8192)
         algo |= _updates(rollout, max(rollout // 16, 128), 10)
         algo |= {"learning_rate": 5e-4, "beta": 0.005}
-    elif wishes.steps <= _SHORT:
+    elif wishes.steps <= _SHORT and not (wishes.memory or game.lag):
         algo |= _updates(1024, 128, 16) | {"learning_rate": 1e-3, "lambd": 0.98}
 
 

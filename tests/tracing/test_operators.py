@@ -69,13 +69,17 @@ def test_values_and_gradients_are_torchs(case, threads):
     held_to_torch(function, (6, 4), (6, 4))
 
 
-def test_an_lstm_is_traced_gate_by_gate():
+@pytest.mark.parametrize("one_operator", [True, False])
+def test_an_lstms_outputs_and_gradients_are_torchs(one_operator, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", one_operator)
     torch.manual_seed(0)
     lstm = nn.LSTM(3, 4, batch_first=True)
 
     def function(x, state):
-        outputs = lstm(x, tuple(state))[0]
-        gradients = torch.autograd.grad(outputs.sin().sum(), list(lstm.parameters()))
+        x, state = x.detach().requires_grad_(), state.detach().requires_grad_()
+        outputs, (last, cell) = lstm(x, tuple(state))
+        loss = outputs.sin().sum() + (last * cell).sum()
+        gradients = torch.autograd.grad(loss, [x, state, *lstm.parameters()])
         return {"outputs": outputs.detach()} | {str(i): each for i, each in enumerate(gradients)}
 
     held_to_torch(function, (2, 5, 3), (2, 1, 2, 4))
