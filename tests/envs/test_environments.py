@@ -190,7 +190,9 @@ def test_vmas_restarts_only_the_copies_that_ended():
 
 
 @pytest.mark.slow
-def test_a_hundred_thousand_agents_pass_through_in_flat_memory():
+def test_a_hundred_thousand_agents_pass_through_in_flat_memory(monkeypatch):
+    monkeypatch.setattr("pipeline.nets.players._PATIENCE", 0)  # So graphs are built early, once.
+    monkeypatch.setattr("pipeline.tracing.traced.PATIENCE", 0)
     line = "env.num_envs=200 algo=ppo algo.num_epoch=1 algo.batch_size=4096 algo.buffer_size=4096"
     made, blocks = trainer(f"{ZOO}third_party.Dropping {line}"), []
     behavior = made.behaviors["unit"]

@@ -129,7 +129,7 @@ def test_a_resume_applies_and_records_its_overrides_even_from_mlflow_alone():
     history = sorted(
         (m.step, m.value) for m in client.get_metric_history(run_id, "Policy/Learning Rate")
     )
-    assert history == [(256, 0.001), (512, 0.001), (768, 0.005), (1024, 0.005)]
+    assert history == [(256, 0.002), (512, 0.002), (768, 0.005), (1024, 0.005)]
     assert Path(stage(f"resume={run_id}")["folder"]) == folder
 
 

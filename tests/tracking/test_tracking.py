@@ -45,7 +45,7 @@ def test_a_run_is_recorded_whole(monkeypatch):
     client = client_of()
     (run,) = runs_in(client)
     assert (run.info.run_id, run.info.status) == (result.run_id, "FINISHED")
-    assert run.data.params["algo.learning_rate"] == "0.001"
+    assert run.data.params["algo.learning_rate"] == "0.002"
     assert run.data.params["curriculum.lessons.dungeon.0.completion_criteria.threshold"] == "0.8"
     assert {"command", "version.torch"} <= run.data.tags.keys()
     assert ("mlflow.source.git.commit" in run.data.tags) == bool(git)

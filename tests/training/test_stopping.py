@@ -177,6 +177,6 @@ def test_max_ticks_is_a_budget_in_environment_steps_and_drives_the_schedules():
     summary = read_json(result.folder / "summary.json")
     assert (summary["ticks"], summary["steps"]) == (256, 1024)
     assert values(result, "Policy/Learning Rate") == pytest.approx(
-        [75e-5, 50e-5, 25e-5, 0], abs=1e-9
+        [15e-4, 10e-4, 5e-4, 0], abs=1e-9
     )
     assert stage(f"resume={result.folder} max_ticks=300")["ticks"] == 300

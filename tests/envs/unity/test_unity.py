@@ -167,7 +167,8 @@ def test_a_message_beyond_grpcs_usual_limit_is_accepted(monkeypatch):
     usual = train(unity() + "max_steps=350")
     monkeypatch.setenv("ODD", "large")
     large = train(unity() + "max_steps=350")
-    assert large.steps >= 350 and untimed(large.folder) == untimed(usual.folder)
+    greedy = {"Evaluation/Greedy Return": None}  # It is played only if there is time.
+    assert large.steps >= 350 and untimed(large.folder) | greedy == untimed(usual.folder) | greedy
 
 
 @pytest.mark.slow
