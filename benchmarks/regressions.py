@@ -55,8 +55,9 @@ Measure = Callable[[Path, int], float]  # from a folder of source code and a see
 
 
 def variables_for(source: Path) -> dict[str, str]:
-    """The games are always this tree's."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source, HERE)))}
+    """A game that an earlier commit lacks is this tree's."""
+    paths = (source, source / "benchmarks", HERE)
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def microseconds(work: str, source: Path, seed: int) -> float:
