@@ -5,6 +5,7 @@ Ray places them, carries their segments, and starts them again where there is ro
 
 import logging
 import os
+import signal
 import sys
 import time
 from collections import deque
@@ -115,6 +116,7 @@ class Cluster(Asynchronous):
         address = self.trainer.settings.ray.address or os.environ.get("RAY_ADDRESS")
         local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address or "local", logging_level="warning", **({} if address else local))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -123,6 +125,9 @@ class Cluster(Asynchronous):
                 "be one of its nodes, and have its token (docs/speed.md)."
             ) from None
         self._ours = True
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:
+            # Ray's own handler exits at once, which in mid-update would leave half a checkpoint.
+            signal.signal(signal.SIGTERM, on_sigterm)
 
     def _add_actors(self) -> None:
         """Those that Ray has no room for wait until a node joins."""

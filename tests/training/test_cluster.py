@@ -54,6 +54,7 @@ def test_a_run_outlives_a_node_scores_no_broken_episode_and_takes_up_a_new_node(
     finally:
         process.terminate()
         process.wait()
+    assert "sys.exit" not in Path("log").read_text()  # SIGTERM stopped it between two ticks.
     steps = read_json(folder / "summary.json")["steps"]
     code, output = command(f"resume={folder}", f"max_steps={steps + 3000}")
     assert code == 0 and "Resuming from" in output, output
