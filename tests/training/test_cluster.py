@@ -72,7 +72,7 @@ def test_a_run_outlives_a_node_scores_no_broken_episode_and_takes_up_a_new_node(
             0.55,
         ),
         (
-            "env=unity env.path=Game env.args=[--scene,recall] algo.network.memory={memory_size:16,sequence_length:8} max_steps=25000",
+            "env=unity env.path=Game env.args=[--scene,recall] algo.network.memory={memory_size:16,sequence_length:8} max_steps=25000 algo.learning_rate=0.005",
             "Evaluation/Return",
             0.8,
         ),
@@ -84,7 +84,7 @@ def test_it_learns(node, line, key, least):
     build()
     more = "ray={collectors:2,cpus:0.5} algo.learning_rate=0.01 evaluation.final_episodes=200"
     more += " algo.num_epoch=4"  # At so high a rate, more would overshoot.
-    code, output = command(*f"{RAY} {line} {more}".split())
+    code, output = command(*f"{RAY} {more} {line}".split())
     assert code == 0, output
     assert values(next(Path("outputs").glob("*_ppo*")), key)[-1] > least
     assert not [
