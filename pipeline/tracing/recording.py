@@ -20,8 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pipeline.tracing.arguments import Arguments
+from pipeline.tracing.elementwise import ELEMENTWISE
 from pipeline.tracing.guards import Guards
-from pipeline.tracing.operators import ELEMENTWISE, RULES
+from pipeline.tracing.operators import RULES
 from pipeline.tracing.views import ANY_LENGTH, CONSTANT, DRAW, Call, TensorView, UntraceableError
 
 Results = dict[str, Tensor | float]

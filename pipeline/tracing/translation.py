@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.tracing.operators import ELEMENTWISE, MASKS, RULES
+from pipeline.tracing.elementwise import ELEMENTWISE, MASKS
+from pipeline.tracing.operators import RULES
 from pipeline.tracing.recording import Recording
 from pipeline.tracing.storages import Storages
 from pipeline.tracing.values import DTYPES, INITIALIZER, INPUT, Graph, Value

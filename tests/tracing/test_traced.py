@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from pipeline.tracing import operators, traced
+from pipeline.tracing import elementwise, operators, traced
 from pipeline.tracing.traced import Traced
 
 CALLS, SEEN = 0, []
@@ -216,7 +216,7 @@ def test_a_wrong_translation_is_caught_before_it_is_used(name, wrong, monkeypatc
     if name == "sum":
         monkeypatch.setitem(operators.RULES, "sum", operators.RULES["mean"])
     else:
-        monkeypatch.setitem(operators.ELEMENTWISE, "lerp", lambda x, end, weight: x * 2)
+        monkeypatch.setitem(elementwise.ELEMENTWISE, "lerp", lambda x, end, weight: x * 2)
         monkeypatch.setattr(traced, "_RESULT_ERROR", np.inf)
     assert_close(played(Step, True)[0], played(Step, False)[0], rtol=0, atol=0)
     assert wrong in said.text
