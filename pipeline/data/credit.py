@@ -158,13 +158,11 @@ class GroupCredit:
         if self._places is not None and np.array_equal(self._places.rows, rows):
             return self._places
         order = np.argsort(self.moment[rows], kind="stable")
-        in_order = self.moment[rows[order]]
-        is_first = np.append(True, in_order[1:] != in_order[:-1])
+        moments, sizes = np.unique(self.moment[rows], return_counts=True)
         moment, rank = np.empty_like(order), np.empty_like(order)
-        moment[order] = is_first.cumsum() - 1
-        rank[order] = np.arange(len(rows)) - np.flatnonzero(is_first)[moment[order]]
+        moment[order], rank[order] = np.repeat(np.arange(len(sizes)), sizes), counts_up(sizes)
 
-        members = self.members[padded(in_order[is_first])].T
+        members = self.members[padded(moments)].T
         members = members[: round_length(np.count_nonzero((members != NONE).any(axis=1)))]
         size, count = members.shape
         askers = np.zeros((round_length(rank.max() + 1), count), np.int64)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 
-from pipeline.data.arrays import Array, grown, required_length, round_length
+from pipeline.data.arrays import Array, grown, padded, required_length, round_length
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import Actions, Step
@@ -151,23 +151,15 @@ class Actor(_PlayerWithMemory):
         if self._is_traced and not self.traced.is_plain:
             # The number of agents that decide may change with every tick.
             length = 1 << (count - 1).bit_length() if count <= _FEW else round_length(count)
-            *obs, memory = [_with_zeros(values, length) for values in (*obs, memory)]
+            *obs, memory = [padded(values, length) for values in (*obs, memory)]
             step = self.traced
         results: Any = step(obs, memory)
         after = results["memory"].numpy() if "memory" in results else memory
         return results["outputs"].numpy()[:count], after[:count]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Another kind of player may have had its place, or one from before format 3."""
+        """Another kind of player, which traces nothing, may have had its place."""
         super().load_state_dict({"traced": None} | state)
-
-
-def _with_zeros(values: Array, length: int) -> Array:
-    if length == len(values):
-        return values
-    longer = np.zeros((length, *values.shape[1:]), values.dtype)
-    longer[: len(values)] = values
-    return longer
 
 
 class RandomPlayer(_PlayerWithMemory):

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.data.arrays import Array
+from pipeline.data.arrays import Array, in_chunks
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.teams import TeamSpec
 
 #: The least deviation, in itself and as a share of the mean. Below it, variation is taken for
 #: rounding error, which must not be magnified to the size of a signal.
 _LEAST_STD, _LEAST_RELATIVE_STD = 1e-4, 1e-6
-_BYTES_AT_ONCE = 2**24
 
 
 class Normalizer(nn.Module):
@@ -38,7 +37,7 @@ class Normalizer(nn.Module):
 
     def see(self, column: Array, rows: Array) -> None:
         """Those rows of a table's column, without a copy of them all."""
-        for chunk in np.array_split(rows, 1 + len(rows) * self.totals[0].nbytes // _BYTES_AT_ONCE):
+        for chunk in in_chunks(rows, self.totals[0].nbytes):
             self.update(column[chunk])
 
     def update(self, rows: Array) -> None:

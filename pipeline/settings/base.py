@@ -59,6 +59,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(
         frozen=True,
+        defer_build=True,  # A command uses few of the classes.
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         serialize_by_alias=True,

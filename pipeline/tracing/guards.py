@@ -149,7 +149,8 @@ class _Slots:
 
 @cache
 def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES or module.startswith(__package__)
+    """Python writes a named tuple's constructor in a module of its own."""
+    return module.partition(".")[0] in _LIBRARIES or module.startswith((__package__, "namedtuple_"))
 
 
 def _names_in(code: CodeType) -> tuple[str, ...]:
