@@ -1,6 +1,6 @@
 """What each hand-written piece buys: the same work with and without it. Keep the machine idle.
 
-python benchmarks/fast_paths.py [http2] [flat-adam] ... [--repeats N]
+python benchmarks/by_hand.py [http2] [flat-adam] ... [--repeats N]
 """
 
 import argparse

@@ -30,7 +30,8 @@ init_changes: {} # by sensor, the places of the values that it has gained or los
 continue_from: null # one of ML-Agents' runs, whose steps and lessons are taken too
 run: null # the run that another stage works on
 trust: false # lets a run that was fetched from a server import code and start programs
-demos: null # a .demo file or a folder of them, for algo=bc and stage=inspect
+demos: null # recordings for auto, sac, masac, offline, bc or stage=inspect: .demo files or Minari's
+steady_steering: false # models sample their buttons but not their sticks; max_action_change sets it
 
 checkpoint_interval: 500000 # steps between two checkpoints
 checkpoint_minutes: 10 # the most minutes between two checkpoints

@@ -85,6 +85,7 @@ trainer:
   keep_checkpoints: 5
   even_checkpoints: false
   init_path: null
+  demo_path: ours
   threaded: false
   hyperparameters: {}
   network_settings: {}
@@ -105,6 +106,7 @@ hyperparameters:
     lambd: 0.95
     num_epoch: 3
     shared_critic: false
+    max_action_change: ours
   poca: *on_policy
   sac:
     batch_size: 128
@@ -117,6 +119,7 @@ hyperparameters:
     reward_signal_steps_per_update: null
     init_entcoef: 1.0
     save_replay_buffer: true # false in ML-Agents
+    max_action_change: ours
 
 # Our own settings that ML-Agents lacks, at the values that match it.
 matching:

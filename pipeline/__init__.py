@@ -7,9 +7,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.api import Callback, Training, evaluate, load_policy, record, train
+    from pipeline.api import (
+        Callback,
+        Episode,
+        Training,
+        evaluate,
+        load_policy,
+        record,
+        save_demos,
+        train,
+    )
 
-__all__ = ["Callback", "Training", "evaluate", "load_policy", "record", "train"]
+__all__ = [
+    "Callback",
+    "Episode",
+    "Training",
+    "evaluate",
+    "load_policy",
+    "record",
+    "save_demos",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

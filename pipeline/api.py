@@ -1,6 +1,6 @@
 """Training, playing and recording from a script or a notebook."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike
 from pipeline.data.arrays import Array
 from pipeline.data.specs import rounded
 from pipeline.data.step import Actions, Step
+from pipeline.demos.episodes import Episode, demonstration_of
+from pipeline.demos.writing import write
+from pipeline.envs.gym.observations import Space
 from pipeline.errors import PipelineError
 from pipeline.nets.players import Actor, Script, ScriptedPlayer
 from pipeline.nets.policy import Policy
@@ -28,7 +31,16 @@ from pipeline.sweeps.sweep import is_asked_for
 from pipeline.system.console import show_log
 from pipeline.training.callbacks import Callback, Training
 
-__all__ = ["Callback", "Training", "evaluate", "load_policy", "record", "train"]
+__all__ = [
+    "Callback",
+    "Episode",
+    "Training",
+    "evaluate",
+    "load_policy",
+    "record",
+    "save_demos",
+    "train",
+]
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,20 @@ def record(
     return trained.record(
         eval_envs, lambda _, spec: ScriptedPlayer(player, spec), run.seed, episodes, Path(folder)
     )
+
+
+def save_demos(
+    path: str | Path,
+    episodes: Iterable[Episode],
+    observation_space: Space,
+    action_space: Space,
+) -> Path:
+    """Write arrays as a new `.demo` file, which `demos` then takes. The spaces are Gymnasium's."""
+    path = Path(path).expanduser()
+    if path.suffix != ".demo" or path.exists():
+        raise PipelineError(f"{path}: name a file that ends in .demo, and does not exist yet.")
+    write(demonstration_of(episodes, observation_space, action_space, path))
+    return path
 
 
 @restoring_threads()

@@ -27,3 +27,6 @@ noise_hold: 1 # the most decisions that exploration noise is kept for; 1 draws i
 critic_batch_norm: true # the twins have batch norm and ReLU; false gives them plain Swish layers
 critic_units: null # the width of the twins; by default network.hidden_units
 critic_layers: null # their hidden layers; null takes network.num_layers
+max_action_change: null # the most that a continuous action on -1..1 may move in a decision, on average
+demo_path: null # recordings to start from and to replay; by default the run's demos
+recorded_share: 0.25 # the share of each batch that is drawn from those

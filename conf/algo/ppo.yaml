@@ -25,4 +25,5 @@ beta_schedule: linear # constant, or linear to lower beta to 1e-5
 normalize_values: true # learn values on the scale of the returns (PopArt), so any rewards will do
 optimistic_critic: true # at first the critic values unusual states most, so agents explore
 initial_std: null # the first deviation of a continuous action on -1..1; by default a third
+max_action_change: null # the most that a continuous action on -1..1 may move in a decision, on average
 max_grad_norm: 1.0

@@ -28,3 +28,6 @@ critic_layers: 3 # their hidden layers; null takes network.num_layers
 n_step: 1 # rewards summed before bootstrapping
 burn_in: 8 # with an LSTM, the steps that warm it up before a sequence
 save_replay_buffer: true # keep it in checkpoints; otherwise a resumed run refills it
+max_action_change: null # the most that a continuous action on -1..1 may move in a decision, on average
+demo_path: null # recordings to start from and to replay; by default the run's demos
+recorded_share: 0.25 # the share of each batch that is drawn from those

@@ -31,7 +31,8 @@ class LearnerContext(SignalContext):
     """What the run tells a learner that it is about to make."""
 
     max_steps: int
-    demos: str | None
+    #: Reads the run's recordings of these agents, as their policy sees them, if there are any.
+    recordings: Callable[[], Table | None]
     load_player: Callable[[str], Player]  # from a run, an ONNX file or a function's name
     tick_progress: Callable[[], float] = lambda: 0.0  # the share of `max_ticks` that is used
     networks: Mapping[str, NetworkSettings] = field(default_factory=dict)  # of a team's members
@@ -68,6 +69,7 @@ class Learner(Stateful):
         self._tick_progress = context.tick_progress
         self._rate = (settings.learning_rate_schedule, settings.learning_rate)
         self.steps = 0
+        self.recorded: dict[str, float] = {}  # figures of its recordings, to log beside its own
         self.version = 0  # of the policy's weights and normaliser; it rises when they change
 
     @classmethod
@@ -96,6 +98,9 @@ class Learner(Stateful):
     def networks(self) -> dict[str, nn.Module]:
         """What `init_from` may fill."""
         return {"policy": self.policy}
+
+    def begin(self, has_weights: bool) -> None:
+        """Before a run's first step, and never on a resume. `has_weights` are another run's."""
 
     def recording_actor(self, actor: Actor) -> RecordingActor:
         """What a collector acts with, given an actor that plays the policy."""

@@ -1,6 +1,7 @@
 """Behavioural cloning: offline from demonstrations, or online from a teacher."""
 
 import copy
+import logging
 import math
 
 import numpy as np
@@ -14,7 +15,8 @@ from pipeline.data.arrays import NONE, Array
 from pipeline.data.sequences import chunks
 from pipeline.data.step import Actions, Step
 from pipeline.data.table import Table
-from pipeline.demos.reading import load_demonstrations
+from pipeline.demos.reading import figures_of
+from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import Batch
 from pipeline.nets.lstm import Sequences
@@ -22,7 +24,12 @@ from pipeline.nets.players import Actor, Player
 from pipeline.nets.policy import Policy
 from pipeline.settings.base import Count, Fixed, Share
 
+log = logging.getLogger(__name__)
+
 _HELD_OUT_LOSS = "Cloning/Held-out Loss"
+#: How often the likeliest actions make a choice, over how often the players did, for the worst one.
+_LEAST_KEPT = "Cloning/Least Kept Choice"
+_ENOUGH_PRESSES = 10
 
 
 class BCSettings(AlgoSettings):
@@ -37,6 +44,10 @@ class BCSettings(AlgoSettings):
 
     @property
     def takes_demos(self) -> bool:
+        return self.teacher is None
+
+    @property
+    def is_offline(self) -> bool:
         return self.teacher is None
 
 
@@ -81,8 +92,9 @@ class OfflineCloning(_CloningLearner):
         self, settings: BCSettings, context: LearnerContext, policy: Policy, table: Table
     ) -> None:
         super().__init__(settings, context, policy, table)
-        assert context.demos is not None
-        self.demos = load_demonstrations(context.demos, policy.spec)
+        if (demos := context.recordings()) is None:
+            raise PipelineError("demos: they are all of the game's other behaviours.")
+        self.demos, self.recorded = demos, figures_of(demos)
         matrix = chunks(self.demos, settings.network.sequence_length)
         held = self._held_out(self.demos["episode"][matrix[:, 0]])
         self.training, self.validation = matrix[~held], matrix[held]
@@ -114,6 +126,7 @@ class OfflineCloning(_CloningLearner):
             self.best_scores, self.epochs_since_best = scores, 0
         if self.finished:
             self.policy.load_state_dict(self.best.state_dict())
+            self._warn_about_lost_choices()
         return metrics | scores
 
     def results(self) -> dict[str, float]:
@@ -121,25 +134,45 @@ class OfflineCloning(_CloningLearner):
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        loss = right = 0.0
+        total, likeliest = 0.0, []
         rows = self.validation[self.validation != NONE]
         for start in range(0, len(self.validation), self.size):
             sequences = Sequences.of(self.validation[start : start + self.size])
             expert = Batch.of(self.demos, sequences.rows, self.device)
             distribution = predict(self.policy, expert, sequences)
-            mean = cloning_loss(self.policy, distribution, expert, sample=False)
-            loss += float(mean) * len(sequences.rows)
-            for index, branch in enumerate(distribution.branches):
-                right += float((branch.argmax(0) == expert.discrete[:, index]).sum())
-        scores = {_HELD_OUT_LOSS: loss / len(rows)}
+            mean = cloning_loss(self.policy, distribution, *expert.taken, sample=False)
+            total += float(mean) * len(sequences.rows)
+            likeliest.append([branch.argmax(0).cpu().numpy() for branch in distribution.branches])
+        scores = {_HELD_OUT_LOSS: total / len(rows)}
         if self.demos.spec.actions.branches:
-            chosen, trained_on = self.demos["discrete"][rows], self.training[self.training != NONE]
-            majority = [
-                np.bincount(branch).argmax() for branch in self.demos["discrete"][trained_on].T
-            ]
-            scores["Cloning/Held-out Accuracy"] = right / chosen.size
-            scores["Cloning/Majority Accuracy"] = float((chosen == majority).mean())
+            scores |= self._accuracies(self.demos["discrete"][rows], np.hstack(likeliest).T)
         return scores
+
+    def _accuracies(self, chosen: Array, likeliest: Array) -> dict[str, float]:
+        """Both are [held-out rows, branches]."""
+        trained_on = self.demos["discrete"][self.training[self.training != NONE]]
+        majority = [np.bincount(branch).argmax() for branch in trained_on.T]
+        scores = {
+            "Cloning/Held-out Accuracy": float((chosen == likeliest).mean()),
+            "Cloning/Majority Accuracy": float((chosen == majority).mean()),
+        }
+        kept = [
+            np.count_nonzero(likeliest[:, branch] == choice) / count
+            for branch, choices in enumerate(chosen.T)
+            for choice, count in enumerate(np.bincount(choices))
+            if count >= _ENOUGH_PRESSES
+        ]
+        return scores | ({_LEAST_KEPT: min(kept)} if kept else {})
+
+    def _warn_about_lost_choices(self) -> None:
+        if (kept := self.best_scores.get(_LEAST_KEPT, 1.0)) < 0.5:
+            log.warning(
+                "The clone's likeliest actions make one choice only %.0f%% as often as its players "
+                "did, since a rare button is seldom the likeliest. Sampled ones keep it, so leave "
+                "Deterministic Inference off in Unity. If the clone then twitches, export it with "
+                "stage=export steady_steering=true.",
+                100 * kept,
+            )
 
 
 class TeacherActor(RecordingActor):

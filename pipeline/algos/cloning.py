@@ -26,7 +26,7 @@ def predict(policy: Policy, batch: Batch, sequences: Sequences) -> Distribution:
     """What the policy would do on these rows. Each sequence starts with a blank memory."""
     memory = torch.zeros(len(sequences.first), policy.settings.memory_size, device=policy.device)
     outputs = policy(policy.inputs(batch.obs), sequences, memory)
-    # A recorded mask can be stale. Whatever the expert did was evidently allowed.
+    # A teacher may ignore the mask. Whatever the expert did was evidently allowed.
     mask = batch.mask
     if mask is not None:
         mask = mask | policy.actions.one_hot(batch.discrete.float()).bool()
@@ -34,16 +34,20 @@ def predict(policy: Policy, batch: Batch, sequences: Sequences) -> Distribution:
 
 
 def cloning_loss(
-    policy: Policy, distribution: Distribution, expert: Batch, sample: bool = True
+    policy: Policy,
+    distribution: Distribution,
+    continuous: Tensor,
+    discrete: Tensor,
+    sample: bool = True,
 ) -> Tensor:
     """Squared error in -1..1, plus cross-entropy. A sampled action also shrinks the deviation."""
     parts = []
     if distribution.spec.continuous:
         raw = distribution.sample()[0] if sample else distribution.mean
         unit = raw / CLIP if policy.squash == "clip" else policy.squashed(raw)  # Keeps a gradient.
-        parts.append((unit - policy.actions.unit(expert.continuous)).square().mean())
+        parts.append((unit - policy.actions.unit(continuous)).square().mean())
     if distribution.branches:
-        parts.append(-torch.cat(distribution.chosen(expert.discrete)).mean())
+        parts.append(-torch.cat(distribution.chosen(discrete)).mean())
     return sum(parts[1:], parts[0])
 
 
@@ -52,8 +56,8 @@ class CloningStep(Stateful):
 
     saved = ("traced",)
 
-    def __init__(self, policy: Policy, adam: Adam, metric: str) -> None:
-        self._policy, self._adam, self._metric = policy, adam, metric
+    def __init__(self, policy: Policy, adam: Adam, metric: str, sample: bool = True) -> None:
+        self._policy, self._adam, self._metric, self._sample = policy, adam, metric, sample
         self.traced = Traced(self._gradient_step, "The gradient step of cloning")
 
     def __call__(self, table: Table, sequences: Sequences, rate: float) -> Metrics:
@@ -62,7 +66,8 @@ class CloningStep(Stateful):
         return self.traced(expert, sequences, self._adam.next_step(rate))
 
     def _gradient_step(self, expert: Batch, sequences: Sequences, step: AdamStep) -> Metrics:
-        loss = cloning_loss(self._policy, predict(self._policy, expert, sequences), expert)
+        distribution, taken = predict(self._policy, expert, sequences), expert.taken
+        loss = cloning_loss(self._policy, distribution, *taken, self._sample)
         self._adam.descend(loss, step)
         return {self._metric: loss.detach()}
 
@@ -71,6 +76,21 @@ def shuffled(matrix: Array, size: int, rng: np.random.Generator) -> Iterator[Seq
     """One pass over the sequences in `matrix`, about `size` at a time."""
     for part in np.array_split(rng.permutation(len(matrix)), max(len(matrix) // size, 1)):
         yield Sequences.of(matrix[part])
+
+
+def clone(policy: Policy, recordings: Table, rng: np.random.Generator) -> None:
+    """Give a new policy the recorded players' habits, as a start for learning from rewards."""
+    import os
+
+    length, adam = policy.settings.sequence_length, Adam(policy.parameters())
+    step, matrix = (
+        CloningStep(policy, adam, "loss", os.environ.get("SAMPLE", "1") == "1"),
+        chunks(recordings, length),
+    )
+    for _ in range(int(os.environ.get("CLONE", 500))):
+        drawn = rng.integers(len(matrix), size=max(128 // length, 1))
+        step(recordings, Sequences.of(matrix[drawn]), 1e-3)
+    adam.check("the cloning loss")
 
 
 class Cloning(Stateful):
@@ -84,8 +104,8 @@ class Cloning(Stateful):
         self.rate = algo.learning_rate * self.settings.strength
         self.length = algo.network.sequence_length
         self.size = max((self.settings.batch_size or algo.batch_size) // self.length, 1)
-        self.table = load_demonstrations(self.settings.demo_path, policy.spec)
-        self.sequences = chunks(self.table, self.length)
+        self.expert = load_demonstrations(self.settings.demo_path, policy.spec)
+        self.sequences = chunks(self.expert, self.length)
         self.adam = Adam(policy.parameters(), algo.max_grad_norm)
         self.step = CloningStep(policy, self.adam, "Losses/Pretraining Loss")
         self.rng = np.random.default_rng(seed)
@@ -103,5 +123,5 @@ class Cloning(Stateful):
                 len(self.sequences), min(most, len(self.sequences)), replace=False
             )
             for sequences in shuffled(self.sequences[chosen], self.size, self.rng):
-                metrics.add(self.step(self.table, sequences, rate))
+                metrics.add(self.step(self.expert, sequences, rate))
         return metrics.means()

@@ -12,6 +12,7 @@ from pipeline.algos import soft
 from pipeline.algos.base import LearnerContext, target_network
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
+from pipeline.algos.smoothing import Stretches
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings, TeamRows
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array, padded, round_length
@@ -191,10 +192,14 @@ class MASAC(TeamLearner):
         steps = soft.next_steps(
             self.critic_adam, self.actor_adam, self.settings, self.learning_rate
         )
-        return self.traced(prepared, *steps)
+        return self.traced(prepared, *steps, self.recent_stretches() if steps[1] else None)
 
     def gradient_step(
-        self, batch: SoftBatch, critic_step: AdamStep, actor_step: AdamStep | None
+        self,
+        batch: SoftBatch,
+        critic_step: AdamStep,
+        actor_step: AdamStep | None,
+        stretches: Stretches | None,
     ) -> Metrics:
         """Of the critics, and perhaps of the policy and the temperatures."""
         rows, memory, now, later, reward, discount = batch
@@ -241,8 +246,9 @@ class MASAC(TeamLearner):
             value = soft.soft_value(q, own, bonus[now.rows], self.branches, settings.policy_q)
             loss, entropy = -weight @ value.mean(1), weight @ own.entropy.detach()
             surplus = (entropy - weight @ self.target_entropy(data)[now.rows]) * self.shares
-            self.actor_adam.descend(loss + log_alpha @ surplus, actor_step)
-            metrics |= {
+            total, more = self.smoothed(loss + log_alpha @ surplus, stretches)
+            self.actor_adam.descend(total, actor_step)
+            metrics |= more | {
                 "Losses/Policy Loss": loss.detach(),
                 "Policy/Entropy": entropy @ self.shares,
             }

@@ -1,24 +1,35 @@
 """When a learner with a replay buffer updates. A subclass says what an update is."""
 
+import logging
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from pipeline.algos.base import LearnerContext, MinibatchMetrics
+from pipeline.algos.cloning import clone
 from pipeline.algos.reinforcement import ReinforcementLearner
 from pipeline.algos.replay import ReplayBuffer
 from pipeline.algos.settings import ReinforcementSettings
+from pipeline.algos.smoothing import Stretches
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.returns import n_step_discounts
+from pipeline.data.table import Table
+from pipeline.demos.reading import figures_of
+from pipeline.demos.rewards import reward_mismatch
 from pipeline.nets.batch import tensor
 from pipeline.nets.policy import Policy
 from pipeline.nets.value_scale import ValueScale
 from pipeline.rewards.signal import Metrics, RewardSignal
 from pipeline.settings.base import Count, Fixed, Natural, Positive
 
+log = logging.getLogger(__name__)
+
 #: The scale of values sees each of the first minibatches, and then one in so many.
 _FIRST_BATCHES, _SCALE_EVERY = 64, 8
+#: The counts of the game's transitions at which its rewards are compared with the recorded ones.
+_COMPARE_AT = (1000, 4000, 16000)
+_RECENT_ROWS = 4096
 
 
 class OffPolicySettings(ReinforcementSettings):
@@ -32,6 +43,11 @@ class OffPolicySettings(ReinforcementSettings):
     @property
     def scales_values(self) -> bool:
         return self.scale_rewards
+
+    @property
+    def share_of_recordings(self) -> float:
+        """In a minibatch."""
+        return 0.0
 
     @property
     def steps_per_signal_update(self) -> float:
@@ -53,6 +69,7 @@ class OffPolicy(ReinforcementLearner, Generic[Minibatch]):
     saved = (
         *ReinforcementLearner.saved,
         *("scale", "pending_updates", "unnormalized_rows", "stored", "batches"),
+        *("recorded", "reward_mismatch"),
     )
     settings: OffPolicySettings
     table: ReplayBuffer
@@ -73,7 +90,63 @@ class OffPolicy(ReinforcementLearner, Generic[Minibatch]):
         self.unnormalized_rows = 0  # those that the normalisers have yet to see
         self.stored = 0  # transitions that have gone into this replay buffer
         self.batches = 0  # that have been learnt from
-        self._rates = 1 / np.array([settings.steps_per_update, settings.steps_per_signal_update])
+        periods = [settings.steps_per_update, settings.steps_per_signal_update]
+        self.update_rates = 1 / np.array(periods)
+        #: Why the recordings are not replayed, if their rewards are unlike the game's.
+        self.reward_mismatch: str | None = None
+        self._read_recordings = context.recordings
+
+    def begin(self, has_weights: bool) -> None:
+        """Start from a clone of any recordings, and keep them to replay (Ball et al. 2023)."""
+        if (recordings := self._pin_recordings()) is None:
+            return
+        if self.table.pinned:
+            self.update_normalizers(np.arange(self.table.pinned))
+        else:
+            self.policy.inputs.update(recordings.obs, np.arange(len(recordings)))
+            log.info(
+                "Recordings lack the critic-only sensors, so they are cloned and not replayed."
+            )
+        if not has_weights:
+            clone(self.policy, recordings, self.rng)
+            import os
+
+            self.pre = True
+            for _ in range(int(os.environ.get("PRE", 0))):
+                self.update(self.sample())
+            self.pre = False
+
+    def _pin_recordings(self) -> Table | None:
+        if (recordings := self._read_recordings()) is not None:
+            self.recorded = figures_of(recordings)
+            if len(recordings.sensors) == len(self.table.sensors):
+                self.table.pin(recordings)
+        return recordings
+
+    @property
+    def recorded_share(self) -> float:
+        """Of the next minibatch."""
+        if getattr(self, "pre", False):
+            return 1.0
+        is_replayed = self.table.pinned and not self.reward_mismatch
+        return self.settings.share_of_recordings if is_replayed else 0.0
+
+    def recent_rows(self) -> Array:
+        """Those whose states are like the ones that the present policy meets."""
+        if getattr(self, "pre", False):
+            return np.arange(self.table.pinned)
+        return self.table.latest(_RECENT_ROWS)
+
+    def recent_stretches(self) -> Stretches | None:
+        return self.stretches(self.recent_rows()) if self.smoothing else None
+
+    def _compare_rewards(self) -> None:
+        table = self.table
+        rewards, acted = table["reward"] + table["group_reward"], table["age"] > 0
+        parts = (slice(table.pinned), slice(table.pinned, None))
+        self.reward_mismatch = reward_mismatch(*(rewards[part][acted[part]] for part in parts))
+        if self.reward_mismatch:
+            self.scale.forget()
 
     def sample(self) -> Minibatch | None:
         """None if the replay buffer has nothing to draw yet."""
@@ -95,10 +168,13 @@ class OffPolicy(ReinforcementLearner, Generic[Minibatch]):
         self.unnormalized_rows += rows.stop - rows.start
         # Fewer than are completed where the buffer lacks the earlier row, as after a resume.
         stored = int(np.count_nonzero(self.table["previous"][rows] != NONE))
-        self.stored += stored
+        before, self.stored = self.stored, self.stored + stored
+        if self.recorded_share and any(before < count <= self.stored for count in _COMPARE_AT):
+            self._compare_rewards()
         # Counted as they fall due, so that a warm-up or an empty buffer leaves none pending.
-        if self.stored >= settings.buffer_init_steps and len(self.table) >= settings.batch_size:
-            self.pending_updates = self.pending_updates + stored * self._rates
+        has_a_batch = len(self.table) - self.table.pinned >= settings.batch_size
+        if self.stored >= settings.buffer_init_steps and has_a_batch:
+            self.pending_updates = self.pending_updates + stored * self.update_rates
         return super().receive(rows)
 
     def learn(self) -> dict[str, float]:
@@ -135,7 +211,8 @@ class OffPolicy(ReinforcementLearner, Generic[Minibatch]):
         return self.scale.standard_reward(reward, last), discounts
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Without its replay buffer, the learner warms up again."""
+        """Without its replay buffer, the learner warms up again, and reads any recordings again."""
         if state["table"] is None:
             state = state | {"stored": 0, "unnormalized_rows": 0, "pending_updates": np.zeros(2)}
+            self._pin_recordings()
         super().load_state_dict(state)

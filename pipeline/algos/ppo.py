@@ -15,7 +15,8 @@ from pipeline.algos.on_policy import OnPolicy, rollout_table
 from pipeline.algos.ppo_loss import PPOLoss, RolloutBatch
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
-from pipeline.algos.settings import Schedule, TeamSettings, scheduled
+from pipeline.algos.settings import Schedule, SmoothingSettings, TeamSettings, scheduled
+from pipeline.algos.smoothing import Stretches
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import Credit, GroupCredit
 from pipeline.data.returns import gae, lambda_returns
@@ -48,7 +49,7 @@ from pipeline.settings.nested import Block
 CRITICS = {"agent": AgentCritic, "group": GroupCritic, "counterfactual": CounterfactualCritic}
 
 
-class PPOSettings(TeamSettings):
+class PPOSettings(TeamSettings, SmoothingSettings):
     critic: Fixed[str]
     shared_critic: Fixed[bool]
     critic_kwargs: Fixed[Block | None]
@@ -186,17 +187,25 @@ class PPO(OnPolicy):
         batch = self.compute_advantages(metrics)
         for minibatch in self.minibatches(batch.credit):
             prepared = replace(batch, credit=batch.credit.prepared_for(minibatch.rows))
-            metrics.add(self.traced(prepared, minibatch, epsilon, beta, self.adam.next_step(rate)))
+            step, stretches = self.adam.next_step(rate), self.stretches(rows)
+            metrics.add(self.traced(prepared, minibatch, epsilon, beta, step, stretches))
             metrics.add(self.update_signals(minibatch.rows))
         self.traced.release()
 
     def gradient_step(
-        self, batch: RolloutBatch, minibatch: Sequences, epsilon: float, beta: float, step: AdamStep
+        self,
+        batch: RolloutBatch,
+        minibatch: Sequences,
+        epsilon: float,
+        beta: float,
+        step: AdamStep,
+        stretches: Stretches | None,
     ) -> Metrics:
         policy_loss, metrics = self.loss.policy_loss(batch, minibatch, epsilon, beta)
         value_loss, more = self.loss.value_loss(batch, minibatch)
-        self.adam.descend(policy_loss + value_loss, step)
-        return metrics | more
+        loss, of_smoothing = self.smoothed(policy_loss + value_loss, stretches)
+        self.adam.descend(loss, step)
+        return metrics | more | of_smoothing
 
     @torch.no_grad()
     def compute_advantages(self, metrics: MinibatchMetrics) -> RolloutBatch:

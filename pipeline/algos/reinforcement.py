@@ -10,8 +10,10 @@ from torch import Tensor
 from pipeline.algos.base import Learner, LearnerContext
 from pipeline.algos.cloning import Cloning
 from pipeline.algos.settings import AlgoSettings, ReinforcementSettings
+from pipeline.algos.smoothing import Smoothing, Stretches
 from pipeline.data.arrays import Array
 from pipeline.data.table import Table
+from pipeline.demos.reading import figures_of
 from pipeline.nets.adam import Adam
 from pipeline.nets.batch import tensor
 from pipeline.nets.policy import Policy
@@ -34,7 +36,7 @@ def build_signals(
 class ReinforcementLearner(Learner):
     """Learns from one stream of rewards for each signal, and perhaps from demonstrations too."""
 
-    saved = (*Learner.saved, "signals", "cloning", "recent_lives", "traced")
+    saved = (*Learner.saved, "signals", "cloning", "smoothing", "recent_lives", "traced")
 
     def __init__(
         self,
@@ -50,12 +52,28 @@ class ReinforcementLearner(Learner):
         self.episodic = np.array([signal.episodic for signal in signals.values()])
         if settings.behavioral_cloning:
             self.cloning = Cloning(settings, policy, context.new_seed())
+        for each in (*signals.values(), self.cloning):
+            if isinstance(expert := getattr(each, "expert", None), Table):
+                self.recorded = figures_of(expert)
+        bound = settings.bound_on_action_change
+        self.smoothing = Smoothing(bound, context) if bound else None
         self.recent_lives = np.zeros(2)  # decaying totals: their decisions, and their number
         self.traced = Traced(self.gradient_step, f"The gradient step of {settings.name}")
 
     def gradient_step(self, *args: Any, **kwargs: Any) -> Metrics:
         """Losses, gradients and Adam's step, on tensors alone. Call it through `self.traced`."""
         raise NotImplementedError
+
+    def stretches(self, rows: Array) -> Stretches | None:
+        """What `smoothed` needs, drawn from those rows of the table."""
+        return self.smoothing.draw(self.policy, self.table, rows) if self.smoothing else None
+
+    def smoothed(self, loss: Tensor, stretches: Stretches | None) -> tuple[Tensor, Metrics]:
+        """The policy's loss, with any penalty for `max_action_change`."""
+        if self.smoothing is None or stretches is None:
+            return loss, {}
+        penalty, metrics = self.smoothing.penalty(self.policy, stretches)
+        return loss + penalty, metrics
 
     def optimizers(self) -> dict[str, Adam]:
         """By what each trains, as a message names it."""

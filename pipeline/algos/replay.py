@@ -27,12 +27,22 @@ class ReplayBuffer(Table):
         check_fits_in_memory(spec, ring, **extra)
         super().__init__(spec, ring, **extra)
 
+    def pin(self, recordings: Table) -> None:
+        check_fits_in_memory(self.spec, self.capacity + len(recordings))
+        super().pin(recordings)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"pinned": self.pinned}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        columns, cursor = state["columns"], state["cursor"]
+        columns, cursor, pinned = state["columns"], state["cursor"], state.get("pinned", 0)
+        if pinned != self.pinned:
+            self._make_room_to_pin(pinned)
         saved = len(columns["next"])
         kept = np.arange(saved)  # The saved rows, in the order that they will have here.
         if saved > self.capacity:
-            kept, cursor = np.roll(kept, -cursor)[-self.capacity :], self.capacity
+            newest = np.roll(kept[pinned:], pinned - cursor)[pinned - self.capacity :]
+            kept, cursor = np.append(kept[:pinned], newest), self.capacity
         place = np.full(saved + 1, NONE)  # The spare last entry maps NONE to itself.
         place[kept] = np.arange(len(kept))
 
@@ -79,6 +89,7 @@ class ReplayBatch:
     last: States  # N rows: path[:, -1], which are also the last of `following`
     action: Tensor | None  # [N, continuous] what was done, in -1..1
     one_hot: Tensor | None  # [N, choices, 1]
+    taken: tuple[Tensor, Tensor]  # the same as the table holds it: continuous, and discrete
 
     @property
     def rows(self) -> Array:
@@ -93,13 +104,19 @@ def sample_batch(
     size: int,
     n_step: int,
     burn_in: int,
+    pinned_share: float = 0.0,
 ) -> ReplayBatch:
-    """`size` transitions, uniformly and with replacement. The table must hold at least one.
+    """`size` transitions, uniformly and with replacement from each part of the table.
 
     With memory they come in whole sequences, so there may be a few more.
     """
     device, spec, length = policy.device, table.spec.actions, policy.settings.sequence_length
-    rows = _sequence_starts(table, rng, size, length)
+    rows = np.concatenate(
+        [
+            _sequence_starts(table, rng, *part, length)
+            for part in parts_of(table, size, pinned_share)
+        ]
+    )
     if policy.memory is None:
         path = _path(table, rows, n_step)
         batch = Batch.of(table, path.T.ravel(), device)
@@ -128,18 +145,27 @@ def sample_batch(
         )
     action = policy.actions.unit(continuous) if spec.continuous else None
     one_hot = policy.actions.one_hot(discrete.float())[:, :, None] if spec.branches else None
-    return ReplayBatch(path, first, following, last, action, one_hot)
+    return ReplayBatch(path, first, following, last, action, one_hot, (continuous, discrete))
 
 
-def _sequence_starts(table: Table, rng: np.random.Generator, size: int, length: int) -> Array:
-    """The first rows of enough sequences to hold `size` transitions.
+def parts_of(table: Table, size: int, pinned_share: float) -> list[tuple[range, int]]:
+    """The ring's rows and the pinned ones, each with how many of a minibatch are drawn there."""
+    pinned = round(size * pinned_share)
+    parts = [(range(table.pinned, len(table)), size - pinned), (range(table.pinned), pinned)]
+    return [(among, count) for among, count in parts if count]
+
+
+def _sequence_starts(
+    table: Table, rng: np.random.Generator, among: range, size: int, length: int
+) -> Array:
+    """The first rows of enough sequences to hold `size` transitions. There must be at least one.
 
     An episode is cut into sequences every `length` steps. Each transition is in exactly one, so
     drawing sequences uniformly, the short ones too, draws transitions uniformly.
     """
     following, age, rows = table["next"], table["age"], np.empty(0, np.int64)
     while len(rows) < size:
-        drawn = rng.integers(len(table), size=2 * size * length)
+        drawn = rng.integers(among.start, among.stop, size=2 * size * length)
         drawn = drawn[following[drawn] != NONE]
         if length > 1:  # Where the ring has overwritten a sequence's start, it starts later.
             drawn = drawn[(age[drawn] % length == 0) | (table["previous"][drawn] == NONE)]

@@ -14,6 +14,7 @@ from pipeline.algos.off_policy import OffPolicy
 from pipeline.algos.recording import RecordingActor
 from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.replay import ReplayBatch, ReplayBuffer, States, sample_batch
+from pipeline.algos.smoothing import Stretches
 from pipeline.data.arrays import Array
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
@@ -86,14 +87,16 @@ class SAC(OffPolicy[ReplayBatch]):
 
     def sample(self) -> ReplayBatch:
         sizes = (self.settings.batch_size, self.settings.n_step, self.settings.burn_in)
-        return sample_batch(self.table, self.rng, self.policy, self.critics, *sizes)
+        share = self.recorded_share
+        return sample_batch(self.table, self.rng, self.policy, self.critics, *sizes, share)
 
     def update(self, batch: ReplayBatch) -> Metrics:
         reward, discounts, metrics = self.n_step_rewards(batch)
         steps = soft.next_steps(
             self.critic_adam, self.actor_adam, self.settings, self.learning_rate
         )
-        return metrics | self.traced(batch, reward, discounts, *steps)
+        stretches = self.recent_stretches() if steps[1] else None
+        return metrics | self.traced(batch, reward, discounts, *steps, stretches)
 
     def gradient_step(
         self,
@@ -102,6 +105,7 @@ class SAC(OffPolicy[ReplayBatch]):
         discounts: Array,
         critic_step: AdamStep,
         actor_step: AdamStep | None,
+        stretches: Stretches | None,
     ) -> Metrics:
         """Of the critics, and perhaps of the policy and the temperatures."""
         alpha = self.log_alpha.detach().exp()
@@ -116,7 +120,9 @@ class SAC(OffPolicy[ReplayBatch]):
             self._check_shapes("policy_loss", (loss, entropies), [[], [len(alpha)]])
             # The temperature's loss is log(alpha) times this: it rises while entropy is too low.
             surplus = (entropies.detach() - self.target_entropy(batch.first.mask)) * self.shares
-            self.actor_adam.descend(loss + self.log_alpha @ surplus, actor_step)
+            total, more = self.smoothed(loss + self.log_alpha @ surplus, stretches)
+            self.actor_adam.descend(total, actor_step)
+            metrics |= more
             metrics |= {"Losses/Policy Loss": loss.detach(), "Policy/Entropy": entropies.sum()}
             metrics |= soft.temperature_metrics(self.policy.spec.actions, alpha)
         soft.polyak_average(self._target_weights, self.critic_adam.parameters, self.settings.tau)

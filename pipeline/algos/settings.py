@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.data.specs import ActionSpec
 from pipeline.errors import PipelineError
@@ -48,8 +48,22 @@ class AlgoSettings(Component):
 
     @property
     def takes_demos(self) -> bool:
-        """Whether it learns from the run's `demos`, and not from playing."""
+        """Whether it reads the run's `demos`."""
         return False
+
+    @property
+    def own_demos(self) -> str | None:
+        """Those that it reads in place of the run's."""
+        return None
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from them alone, and not from playing."""
+        return False
+
+    @property
+    def bound_on_action_change(self) -> float | None:
+        return None
 
     @property
     def scales_values(self) -> bool:
@@ -127,6 +141,16 @@ class ReinforcementSettings(AlgoSettings):
         if self.batch_size > self.buffer_size:
             raise invalid("batch_size", f"should be at most buffer_size ({self.buffer_size}).")
         return self
+
+
+class SmoothingSettings(ReinforcementSettings):
+    """For the learners that can keep continuous actions smooth."""
+
+    max_action_change: Fixed[Annotated[float, Field(gt=0, lt=2)] | None]
+
+    @property
+    def bound_on_action_change(self) -> float | None:
+        return self.max_action_change
 
 
 class TeamSettings(ReinforcementSettings):

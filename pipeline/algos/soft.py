@@ -1,12 +1,14 @@
 """The maths of soft actor-critic (Haarnoja et al. 2018), which `sac` and `masac` share."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from pipeline.algos.off_policy import OffPolicySettings
+from pipeline.algos.settings import SmoothingSettings
 from pipeline.data.specs import ActionSpec
 from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.distributions import Distribution, tanh_log_jacobian
@@ -18,7 +20,9 @@ from pipeline.settings.base import Count, Fixed, Initial, Positive, Share
 PolicyQ = Literal["first", "mean", "smaller"]
 
 
-class SoftSettings(OffPolicySettings):
+class SoftSettings(OffPolicySettings, SmoothingSettings):
+    demo_path: Initial[str | None]
+    recorded_share: Annotated[float, Field(ge=0, lt=1)]
     tau: Share
     init_entcoef: Initial[Positive]
     target_entropy: float
@@ -29,6 +33,18 @@ class SoftSettings(OffPolicySettings):
     critic_batch_norm: Fixed[bool]
     critic_units: Fixed[Count | None]
     critic_layers: Fixed[Count | None]
+
+    @property
+    def takes_demos(self) -> bool:
+        return True
+
+    @property
+    def own_demos(self) -> str | None:
+        return self.demo_path
+
+    @property
+    def share_of_recordings(self) -> float:
+        return self.recorded_share
 
     @property
     def twins(self) -> TwinShape:

@@ -51,7 +51,7 @@ class TeamLearner(OffPolicy[TeamTransitions]):
     def sample(self) -> TeamTransitions | None:
         settings = self.settings
         sizes = (settings.batch_size, settings.network.sequence_length, settings.n_step)
-        return self.table.sample(self.rng, *sizes)
+        return self.table.sample(self.rng, *sizes, self.recorded_share)
 
     def team_reward(self, batch: TeamTransitions) -> tuple[Tensor, Tensor]:
         """[M, streams] twice: the group's standard n-step reward, and the discount after it."""

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.algos.replay import ReplayBuffer
+from pipeline.algos.replay import ReplayBuffer, parts_of
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import GroupCredit
 from pipeline.data.episodes import StepInfo
 from pipeline.data.sequences import follow
 from pipeline.data.specs import ActionSpec, BehaviorSpec
-from pipeline.data.step import ACTIVE, Step
+from pipeline.data.step import ACTIVE, TERMINATED, Step
 from pipeline.data.table import Table
 from pipeline.system.memory import check_fits
 
@@ -47,13 +47,26 @@ class TeamReplay(ReplayBuffer):
         super().__init__(spec, ring, **extra)
         # A float32 holds whole numbers only up to 2 ** 24, so the ring's row takes two.
         self._recent = Table(BehaviorSpec((), ActionSpec()), None, row=2, indexed=1)
-        self._members = np.full((ring, 1), NONE, np.int32)
+        self._clear_moments()
+
+    def _clear_moments(self) -> None:
+        rows = self.capacity
+        self._members = np.full((rows, 1), NONE, np.int32)
         self._moments: dict[str, Array] = {
-            "next": np.full(ring, NONE),  # the holder of the group's following moment
-            "age": np.zeros(ring, np.int32),  # how many moments the group had before this one
-            "reward": np.zeros(ring, np.float32),  # on the way to `next`
-            "over": np.zeros(ring, bool),  # whether the group has terminated at `next`
+            "next": np.full(rows, NONE),  # the holder of the group's following moment
+            "age": np.zeros(rows, np.int32),  # how many moments the group had before this one
+            "reward": np.zeros(rows, np.float32),  # on the way to `next`
+            "over": np.zeros(rows, bool),  # whether the group has terminated at `next`
         }
+
+    def pin(self, recordings: Table) -> None:
+        """A recording holds no groupmates, so each of its rows is a moment of a group of one."""
+        super().pin(recordings)
+        self._clear_moments()
+        rows, following, moments = np.arange(len(self)), self["next"], self._moments
+        self._members[rows, 0], moments["next"][rows] = rows, following
+        moments["age"][rows], moments["reward"][rows] = self["age"], self["reward"][following]
+        moments["over"][rows] = self["status"][following] == TERMINATED
 
     def add(self, step: Step, info: StepInfo) -> slice:
         place, recent = super().add(step, info), self._recent
@@ -99,16 +112,19 @@ class TeamReplay(ReplayBuffer):
         recent.carry_over()
 
     def sample(
-        self, rng: np.random.Generator, size: int, length: int, n_step: int
+        self,
+        rng: np.random.Generator,
+        size: int,
+        length: int,
+        n_step: int,
+        pinned_share: float = 0.0,
     ) -> TeamTransitions | None:
         """About `size` moments, uniformly, in sequences of `length`. None if there are none yet."""
         moments = self._moments
-        if not len(starts := self._sequence_starts(rng, size, length)):
+        drawn = [self._draw(rng, *part, length) for part in parts_of(self, size, pinned_share)]
+        if not all(map(len, drawn)):
             return None
-        matrix = follow(moments["next"], starts, length)
-        learnt = (matrix != NONE) & (moments["next"][matrix] != NONE)
-        learnt[learnt.sum(axis=1).cumsum().searchsorted(size) + 1 :] = False
-        path = follow(moments["next"], matrix[learnt], n_step + 1)  # [M, n + 1]
+        path = follow(moments["next"], np.concatenate(drawn), n_step + 1)  # [M, n + 1]
         moved = path[:, 1:] != NONE
         steps, each = moved.sum(axis=1), np.arange(len(path))
         last, on_the_way = path[each, steps], self._members[path[:, :-1]]
@@ -126,7 +142,17 @@ class TeamReplay(ReplayBuffer):
             self._members[path[path != NONE]],
         )
 
-    def _sequence_starts(self, rng: np.random.Generator, size: int, length: int) -> Array:
+    def _draw(self, rng: np.random.Generator, among: range, size: int, length: int) -> Array:
+        """The holders of about `size` moments."""
+        following = self._moments["next"]
+        matrix = follow(following, self._sequence_starts(rng, among, size, length), length)
+        learnt = (matrix != NONE) & (following[matrix] != NONE)
+        learnt[learnt.sum(axis=1).cumsum().searchsorted(size) + 1 :] = False
+        return np.asarray(matrix[learnt])
+
+    def _sequence_starts(
+        self, rng: np.random.Generator, among: range, size: int, length: int
+    ) -> Array:
         """An episode is cut every `length` moments, so each moment is in exactly one sequence."""
 
         def usable(rows: Array) -> Array:
@@ -136,10 +162,10 @@ class TeamReplay(ReplayBuffer):
             kept = (oldest < len(self)) & (tick[oldest.clip(max=len(self) - 1)] <= tick[rows])
             return np.asarray(rows[kept])
 
-        draws = 2 * size * length * self._members.shape[1]
-        starts = usable(rng.integers(len(self), size=draws))[:size] if draws < len(self) else ()
+        draws, ends = 2 * size * length * self._members.shape[1], (among.start, among.stop)
+        starts = usable(rng.integers(*ends, size=draws))[:size] if draws < len(among) else ()
         if len(starts) < size:
-            starts = usable(np.arange(len(self)))
+            starts = usable(np.arange(*ends))
             starts = rng.choice(starts, size) if len(starts) else starts
         return np.asarray(starts)
 
@@ -157,6 +183,7 @@ class TeamReplay(ReplayBuffer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._recent.load_state_dict(state["recent"])
+        self._clear_moments()
         self._widen(state["moments"]["members"].shape[1])
         for name, column in (self._moments | {"members": self._members}).items():
             column[: len(self)] = state["moments"][name]

@@ -21,7 +21,8 @@ class Table:
 
     A reward sits on the row where it arrived, and a final observation is an ordinary row.
     Read a column as `table["reward"]`. With `ring` rows given, new rows overwrite the oldest;
-    otherwise the table grows. `extra` adds columns of floats, by width, for a learner's own use.
+    otherwise the table grows. The first `pinned` rows of a ring are never overwritten. `extra`
+    adds columns of floats, by width, for a learner's own use.
     """
 
     def __init__(self, spec: BehaviorSpec, ring: int | None = None, **extra: int) -> None:
@@ -33,7 +34,7 @@ class Table:
         self.sensors = tuple(f"obs_{index}" for index in range(len(spec.sensors)))  # their columns
         self._pending = np.zeros(0, np.int64)  # [slots] the row that awaits its outcome
         self._changed = np.zeros(ring or 0, bool)
-        self._size = self._cursor = self._tick = 0
+        self._size = self._cursor = self._tick = self.pinned = 0
         self._row_bytes = self.row_bytes(spec)
 
     @staticmethod
@@ -70,8 +71,22 @@ class Table:
         return in_chunks(rows, self._row_bytes)
 
     def latest(self, count: int) -> Array:
-        """The newest rows."""
-        return np.arange(self._cursor - min(count, self._size), self._cursor) % max(self._size, 1)
+        """The newest rows that are not pinned."""
+        size, end = self._size - self.pinned, self._cursor - self.pinned
+        return self.pinned + np.arange(end - min(count, size), end) % max(size, 1)
+
+    def pin(self, recordings: "Table") -> None:
+        """Put another table's rows before this ring, which must still be empty."""
+        self._make_room_to_pin(len(recordings))
+        self._reserve(len(recordings))
+        for name in recordings._columns:
+            self[name][:] = recordings[name]
+
+    def _make_room_to_pin(self, rows: int) -> None:
+        assert self.ring is not None and not self._size
+        self.pinned, self._changed = rows, np.zeros(rows + self.ring, bool)
+        for name, column in self._columns.items():
+            self._columns[name] = np.zeros((self.capacity, *column.shape[1:]), column.dtype)
 
     def add(self, step: Step, info: StepInfo) -> slice:
         """Store these reports, each linked to its agent's previous row. Returns their rows."""
@@ -186,9 +201,9 @@ class Table:
             if self._cursor + count > self.capacity:
                 self._grow(self._cursor + count)
         else:
-            if self._cursor + count > self.ring:
+            if self._cursor + count > self.capacity:
                 self._forget(self._cursor, self._size)
-                self._size, self._cursor = self._cursor, 0
+                self._size, self._cursor = self._cursor, self.pinned
             self._forget(self._cursor, min(self._cursor + count, self._size))
         place = slice(self._cursor, self._cursor + count)
         self._cursor = place.stop

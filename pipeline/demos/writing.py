@@ -15,7 +15,7 @@ from PIL import Image
 from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec, Sensor
 from pipeline.data.step import ACTIVE, TRUNCATED, Actions, Step
-from pipeline.demos.parsing import HEADER_BYTES, SPEC_MARK
+from pipeline.demos.parsing import HEADER_BYTES, SPEC_MARK, Demonstration
 from pipeline.envs.unity import messages
 
 _PROPERTIES = {"vector": [1], "categories": [1], "entities": [4, 1], "image": [1, 2, 2]}
@@ -99,6 +99,17 @@ class DemoWriter:
             },
         )
         return _delimited(pair)
+
+
+def write(demo: Demonstration) -> None:
+    """To its own path."""
+    with DemoWriter(demo.path, demo.behavior, demo.spec) as writer:
+        ages = np.append(False, demo.status[:-1] == ACTIVE)  # All that matters is which are 0.
+        for row in range(len(ages)):
+            one = slice(row, row + 1)
+            obs = [values[one] for values in demo.obs]
+            step = Step.of([0], obs, demo.reward[one], demo.status[one])
+            writer.add(step, ages[one], demo.actions[one], np.ones(1, bool))
 
 
 def _delimited(message: Any) -> bytes:

@@ -110,7 +110,7 @@ class Evaluator(Callback):
     def borrows(self) -> bool:
         """Whether it plays in training's own copies."""
         settings = self._trainer.settings
-        if settings.env is None or settings.env.extra_copies or settings.demos:
+        if settings.env is None or settings.env.extra_copies or settings.is_offline:
             return False
         return settings.evaluation.kwargs.keys() <= set(settings.curriculum.names)
 

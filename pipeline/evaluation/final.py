@@ -33,7 +33,7 @@ def play_final(training: Training, evaluator: Evaluator, stopped: bool) -> Resul
         seconds = math.inf
     elif not stopped and seconds:
         seconds = max(seconds, _SHARE_OF_THE_RUN * training.train_seconds)
-    has_a_game = settings.env is not None and (evaluator.plays or not settings.demos)
+    has_a_game = settings.env is not None and (evaluator.plays or not settings.is_offline)
     if not (seconds and has_a_game):
         return known_score(training, evaluator)
     if seconds < math.inf:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.data.action_change import ActionChanges
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
@@ -74,6 +75,7 @@ class Match:
         # By arena, the first episode that is scored of its game, and the teams that have one.
         self._games: dict[str, dict[int, tuple[int | None, set[int]]]] = defaultdict(dict)
         self._sides = Sides()
+        self._changes: dict[str, ActionChanges] = defaultdict(ActionChanges)
         # By side, the behaviours of scored episodes whose teammates still play.
         self._undecided: dict[int, list[str]] = defaultdict(list)
         self.scores: dict[str, Scores] = defaultdict(Scores)
@@ -215,6 +217,10 @@ class Match:
             admit(info.restarted)
         players, spec = self._players[name], self._collector.teams.specs[name]
         actions = act_by_player(lambda n, *seen: players[n].act(*seen), side, step, info.age, spec)
+        if spec.actions.continuous:
+            counts = ((info.age > 0) & (side == 0))[step.ended :]
+            if len(changes := self._changes[name].of(spec, step.deciding, actions, counts)):
+                self.scores[name].moves.append(float(changes.mean()))
         if self._watcher and scored is not None:
             self._watcher(name, step, info.age, actions, scored & (step.status != WALKOVER))
         return actions

@@ -19,6 +19,7 @@ class Scores:
     result: list[float] = field(default_factory=list)  # 1 won, 0.5 drawn, 0 lost
     team: tuple[str, ...] = ()  # the behaviours that these are the scores of
     cut_short: int = 0  # how many were scored before their end
+    moves: list[float] = field(default_factory=list)  # each tick's mean change of the actions
 
     def __add__(self, other: "Scores") -> "Scores":
         return Scores(
@@ -28,6 +29,7 @@ class Scores:
             self.result + other.result,
             self.team or other.team,
             self.cut_short + other.cut_short,
+            self.moves + other.moves,
         )
 
     def begun_before(self, tick: int) -> "Scores":
@@ -81,6 +83,8 @@ class Evaluation:
             values = {"Return": np.mean(scores.score), "Return Std": np.std(scores.score)}
             if scores.length:
                 values["Episode Length"] = np.mean(scores.length)
+            if scores.moves:
+                values["Action Change"] = np.mean(scores.moves)
             if scores.result:
                 values |= {word: np.mean(np.equal(scores.result, r)) for r, word in RESULTS.items()}
             named = {f"Evaluation/{key}": float(value) for key, value in values.items()}

@@ -85,6 +85,10 @@ class Batch:
     continuous: Tensor  # [N, continuous] in the environment's units
     discrete: Tensor  # [N, branches]
 
+    @property
+    def taken(self) -> tuple[Tensor, Tensor]:
+        return self.continuous, self.discrete
+
     @classmethod
     def of(cls, table: Table, rows: Array | slice, device: torch.device) -> Self:
         names = (*table.sensors, "mask", "continuous", "discrete")

@@ -159,7 +159,8 @@ class _Deployed(nn.Module):
         results, size = [], spec.continuous
         if size:
             mean, log_std = outputs[:, :size], outputs[:, size : 2 * size]
-            for raw in (mean + log_std.exp() * torch.randn_like(mean), mean):
+            noisy = mean if policy.steady else mean + log_std.exp() * torch.randn_like(mean)
+            for raw in (noisy, mean):
                 action = policy.squashed(raw) * policy.actions.reach + policy.actions.middle
                 if spec.whole:
                     whole = torch.tensor(spec.whole).float()

@@ -116,8 +116,12 @@ class Actor(_PlayerWithMemory):
 
     saved = (*_PlayerWithMemory.saved, "traced")
 
-    def __init__(self, policy: Policy, seed: int, deterministic: bool = False) -> None:
+    def __init__(
+        self, policy: Policy, seed: int, deterministic: bool = False, explores: bool = False
+    ) -> None:
+        """Unless it `explores`, it plays as the exported model does."""
         super().__init__(policy.spec, seed, policy.settings.memory_size)
+        self._has_noise = bool(policy.spec.actions.continuous) and (explores or not policy.steady)
         self.policy, self.deterministic = policy, deterministic or policy.greedy
         self._policy_step = _PolicyStep(policy)
         # A user's encoder might mix the rows, as batch norm does, and then padding would count.
@@ -137,7 +141,8 @@ class Actor(_PlayerWithMemory):
         scores = outputs[:, 2 * size :]
         if not self.deterministic:
             noise = draw_noise(self.rng, len(step), spec) if noise is None else noise
-            raw = raw + np.exp(outputs[:, size : 2 * size]) * noise[:, :size] if size else raw
+            if self._has_noise:
+                raw = raw + np.exp(outputs[:, size : 2 * size]) * noise[:, :size]
             scores = scores + noise[:, size:]  # The Gumbel-max trick.
         if size:
             continuous = spec.middle + spec.reach * self.policy.squashed(raw)

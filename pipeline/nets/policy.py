@@ -32,7 +32,10 @@ class Policy(nn.Module):
     `tanh` the deviation depends on the state, as in SAC.
 
     A `greedy` policy's logits are Q-values, so it plays the highest and does not sample.
+    A `steady` one samples its continuous actions only to explore, and otherwise takes the mean.
     """
+
+    steady = False
 
     def __init__(
         self, spec: BehaviorSpec, settings: NetworkSettings, squash: Squash, greedy: bool = False
@@ -123,6 +126,7 @@ class Policy(nn.Module):
             "network": self.settings.plain(),
             "squash": self.squash,
             "greedy": self.greedy,
+            "steady": self.steady,
             "weights": self.state_dict(),
         }
 
@@ -133,4 +137,5 @@ class Policy(nn.Module):
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb a run's random state.
             policy = cls(spec, network, saved["squash"], saved.get("greedy", False))
         policy.load_state_dict(saved["weights"])
+        policy.steady = saved.get("steady", False)
         return policy

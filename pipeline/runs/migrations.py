@@ -68,7 +68,7 @@ def _on_the_shared_core(state: State, algo: State) -> State:
             head = ValueScale(len(state[part]["head.mean"]))
             head.unit += _OLD_UNIT * state[part]["head.updates"].sign()
             state[part] = head.state_dict(prefix="head.") | state[part]
-    state = {"traced": None, "cloning_step": None} | state  # Nothing was traced.
+    state = dict.fromkeys(("traced", "cloning_step", "smoothing")) | state
     if isinstance(state.get("cloning"), dict):
         state["cloning"] = {"step": None} | state["cloning"]
     if "scale_rewards" not in algo:
@@ -81,7 +81,7 @@ def _on_the_shared_core(state: State, algo: State) -> State:
         state["unnormalized_rows"], state["stored"] = state.pop("new_rows"), state["steps"]
         state["pending_updates"] = np.full(2, state["pending_updates"])
     new = {"signals": {}, "cloning": None, "recent_lives": np.zeros(2), "scale": scale.state_dict()}
-    return new | {"batches": 0} | state
+    return new | {"batches": 0, "recorded": {}, "reward_mismatch": None} | state
 
 
 def _merge_own_actions(game: State, policies: int) -> None:

@@ -15,6 +15,7 @@ from pipeline.settings.names import checked_maker, locate
 BUILT_IN = {
     "ppo": "pipeline.algos.ppo.PPO",
     "sac": "pipeline.algos.sac.SAC",
+    "offline": "pipeline.algos.offline.Offline",
     "masac": "pipeline.algos.masac.MASAC",
     "qmix": "pipeline.algos.qmix.QMIX",
     "coma_2018": "pipeline.algos.coma_2018.COMA",

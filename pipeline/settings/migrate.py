@@ -43,6 +43,9 @@ _PLAIN_SOFT = {
     "critic_batch_norm": False,
     "critic_units": None,
     "critic_layers": None,
+    "max_action_change": None,
+    "demo_path": None,
+    "recorded_share": 0.25,
 }
 
 #: By the format that added them, and by the kind of block: keys, with what their absence meant.
@@ -76,7 +79,7 @@ _ADDED: dict[int, dict[str, Block]] = {
         "unity": {"critic_sensors": []},
     },
     3: {
-        "run": {"fork": None, "callbacks": None, "init_changes": {}},
+        "run": {"fork": None, "callbacks": None, "init_changes": {}, "steady_steering": False},
         "gym": {
             "extra_copies": False,  # They opened more, which a game that exists once cannot bear.
             "normalize_in_model": False,
@@ -95,7 +98,7 @@ _ADDED: dict[int, dict[str, Block]] = {
             "target_entropy": -1.0,
             "scale_rewards": False,
         },
-        "ppo": {"initial_std": None},
+        "ppo": {"initial_std": None, "max_action_change": None},
         "q_learner": {"scale_rewards": False},
         "auto": {"optimize": "time", "detect_memory": False, "choose_copies": False},
         "vmas": {"shared_reward": "none"},

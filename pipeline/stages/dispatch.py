@@ -96,7 +96,7 @@ def _use_checkpoint(command: Command, typed: str) -> dict[str, Any]:
         ask(folder, SteeringRequest(command.changes, stage.lesson, typed))
     checkpoint = Sources.of(settings).read(stage.run)
     if stage.stage in ("export", "steer"):
-        trained.export_run(checkpoint, folder)
+        trained.export_run(checkpoint, folder, settings.steady_steering)
         return {}
     seed = derived_seed(settings.seed, "record")
     players = players_in(checkpoint, seed, settings.evaluation.deterministic)

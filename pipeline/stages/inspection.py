@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.data.action_change import action_changes
 from pipeline.data.arrays import Array
-from pipeline.data.step import ACTIVE
 from pipeline.data.table import Table
-from pipeline.demos.parsing import Demonstration, parse
-from pipeline.demos.reading import append, demo_files
+from pipeline.demos.parsing import Demonstration
+from pipeline.demos.reading import append, demo_files, read, returns_in
 from pipeline.errors import PipelineError
 from pipeline.nets.export import stamp_of
 from pipeline.runs import journal
@@ -22,7 +22,6 @@ from pipeline.system import shell
 from pipeline.tracking.lookup import is_run_id
 
 log = logging.getLogger(__name__)
-_MOST_LISTED = 16
 
 
 def inspect_model(source: str, sources: Sources) -> None:
@@ -65,7 +64,7 @@ def inspect(path: str) -> None:
     demos, unreadable = [], []
     for file in demo_files(path):
         try:
-            demos.append(parse(file))
+            demos.append(read(file))
         except PipelineError as error:
             unreadable.append(str(error))
     if demos:
@@ -83,13 +82,12 @@ def _describe(demos: list[Demonstration]) -> None:
     spec, table = matching[0].spec, Table(matching[0].spec)
     for demo in matching:
         append(table, demo)
-    rows, ends = table.transitions(), table["status"] != ACTIVE
-    earned = np.bincount(table["episode"], table["reward"] * (table["age"] > 0))
-    returns = earned[table["episode"][ends & (table["age"] > 0)]]
+    rows, returns = table.transitions(), returns_in(table)
     unfinished = len(np.unique(table["episode"][rows])) - len(returns)
     lines = [
-        f"Files: {len(matching)} ({', '.join(demo.path.name for demo in matching[:_MOST_LISTED])})",
-        f"Behaviour: {matching[0].behavior}",
+        f"Files: {len(matching)}",
+        *(f"  {demo.path.name}: {_summary(demo)}" for demo in matching),
+        f"Behaviour: {matching[0].behavior or 'unnamed'}",
         f"Sensors: {', '.join(map(str, spec.sensors))}",
         f"Actions: {spec.actions}",
         f"Transitions: {len(rows)}",
@@ -106,6 +104,17 @@ def _describe(demos: list[Demonstration]) -> None:
     for demo in demos:
         if difference := spec.difference(demo.spec):
             log.warning("%s does not match the others, and is left out: %s.", demo.path, difference)
+
+
+def _summary(demo: Demonstration) -> str:
+    append(table := Table(demo.spec), demo)
+    rows, returns = table.transitions(), returns_in(table)
+    parts = [f"{len(rows):,} decisions", f"{len(returns)} whole episodes"]
+    if len(returns):
+        parts.append(f"return {returns.mean():.4g}")
+    if len(changes := action_changes(table, rows)):
+        parts.append(f"action change {changes.mean():.2g}")
+    return ", ".join(parts)
 
 
 def _histograms(table: Table, rows: Array) -> list[str]:

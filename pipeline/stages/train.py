@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.seeds import derived_seed
+from pipeline.data.specs import BehaviorSpec
 from pipeline.demos.reading import behavior_of
 from pipeline.envs.building import global_generators_restored
 from pipeline.envs.offline import NoEnvironment
@@ -216,7 +217,7 @@ def _restored(
     best, target = checkpoints.read_best(folder), settings.evaluation.target
     has_reached = reaches(best, target, wanted, rollout.trainer.same_task)
     finished = rollout.trainer.finished or has_reached
-    if rollout.starts_afresh and not settings.demos and not (finished and same_game):
+    if rollout.starts_afresh and not settings.is_offline and not (finished and same_game):
         rollout.tick()
         while not rollout.trainer.seen:
             rollout.tick()
@@ -242,17 +243,25 @@ def _rollout(settings: RunSettings, env: Environment, folder: Path) -> Rollout:
 
 
 def _environment(settings: RunSettings, folder: Path, steps: int) -> Environment:
-    if settings.env is None or (settings.demos and not settings.env.separate_evaluation):
-        assert settings.demos is not None
-        order = settings.env.image_order if settings.env else "auto"
-        return NoEnvironment(dict([behavior_of(settings.demos, order)]))
+    if settings.env is None or (settings.is_offline and not settings.env.separate_evaluation):
+        return NoEnvironment(_recorded_behaviors(settings))
     # A resumed environment that starts its episodes again must not replay the first ones.
     seed = derived_seed(settings.seed, steps) if steps else settings.seed
     context = EnvContext(seed, settings.curriculum.names, folder / GAME_LOGS)
     env = make_environment(settings.env, context)
-    if not settings.demos:
+    if not settings.is_offline:
         return env
     with contextlib.closing(env):
         env.set_parameters({})
         env.reset()
         return NoEnvironment(dict(env.specs))
+
+
+def _recorded_behaviors(settings: RunSettings) -> dict[str, BehaviorSpec]:
+    order = settings.env.image_order if settings.env else "auto"
+    own = {name: algo.own_demos for name, algo in settings.behaviors.items()}
+    specs = {name: behavior_of(path, order)[1] for name, path in own.items() if path}
+    if shared := (settings.algo and settings.algo.own_demos) or settings.demos:
+        name, spec = behavior_of(shared, order)
+        specs.setdefault(name, spec)
+    return specs

@@ -37,10 +37,13 @@ def scorer_of(settings: RunSettings, task: Task, model: Checkpoint, folder: Path
     return Scorer.of(settings, envs, task, competitive)
 
 
-def export_run(checkpoint: Checkpoint, folder: Path) -> None:
-    for path in export_all(
-        checkpoint, folder, folder / "exports", f"-{checkpoint['steps']}"
-    ).values():
+def export_run(checkpoint: Checkpoint, folder: Path, steady: bool = False) -> None:
+    suffix, policies = f"-{checkpoint['steps']}", checkpoint["policies"]
+    if steady and not all(saved.get("steady") for saved in policies.values()):
+        # It is another player, so the scores are not its own.
+        policies = {name: saved | {"steady": True} for name, saved in policies.items()}
+        checkpoint, suffix = checkpoint | {"policies": policies, "scores": []}, f"{suffix}-steady"
+    for path in export_all(checkpoint, folder, folder / "exports", suffix).values():
         log.info("Model: %s", path)
     say_how_to_use(checkpoint)
 

@@ -61,6 +61,14 @@ class AutoSettings(AlgoSettings):
         return list(dict.fromkeys([*super().valid_keys(), *theirs]))
 
     @property
+    def takes_demos(self) -> bool:
+        return self.family != "on-policy"
+
+    @property
+    def own_demos(self) -> str | None:
+        return (self.model_extra or {}).get("demo_path")
+
+    @property
     def candidates(self) -> list[str]:
         """The learners that have all the keys that were given."""
         given = set(self.model_extra or ())
@@ -133,6 +141,7 @@ def settle(settings: RunSettings, env: Environment, sources: SourceReader) -> Ru
         steps,
         "steps" if any(auto.optimize == "steps" for auto in autos) else "time",
         next(filter(None, (auto.family for auto in autos)), None),
+        any(settings.demos_of(auto) for auto in autos),
         any(auto.self_play is not None for auto in autos),
         any(auto.network["memory"] is not None for auto in autos),
         all(auto.detect_memory for auto in autos) and not settings.sources,
@@ -190,7 +199,10 @@ def with_choice(settings: RunSettings, choice: Block, more: Collection[Change] =
 def unmeasured(settings: RunSettings) -> RunSettings:
     """With any learner in place of `auto`, for when only the policy's shape matters."""
     autos = _autos(settings)
-    return with_choice(settings, defaults_of("algo", autos[0].candidates[0])) if autos else settings
+    if not autos:
+        return settings
+    name = "sac" if settings.demos_of(autos[0]) else autos[0].candidates[0]
+    return with_choice(settings, defaults_of("algo", name))
 
 
 def _network_of(auto: AutoSettings) -> Block:

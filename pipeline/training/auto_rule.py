@@ -30,6 +30,7 @@ class Wishes:
     steps: int
     optimize: Literal["time", "steps"]
     family: Family | None  # if a key was given that only one family has
+    recordings: bool
     self_play: bool
     memory: bool
     may_add_memory: bool
@@ -72,6 +73,8 @@ def choose(wishes: Wishes, game: Probe, update: float) -> Choice:
 
 
 def _family(wishes: Wishes, game: Probe, update: float, memory: bool) -> tuple[Family, str]:
+    if wishes.recordings:
+        return "replay", "only that can use the recordings' rewards"
     if wishes.family:
         return wishes.family, "you gave a key that only such a learner has"
     if wishes.self_play:

@@ -8,7 +8,8 @@ import numpy as np
 from pipeline.algos.base import Learner
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.curriculum.curriculum import UNCOUNTED
-from pipeline.data.arrays import Array
+from pipeline.data.action_change import action_changes
+from pipeline.data.arrays import NONE, Array
 from pipeline.data.episodes import Episodes
 from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.outliers import Outliers
@@ -28,6 +29,7 @@ from pipeline.training.settings import RunSettings
 log = logging.getLogger(__name__)
 _ENOUGH_EPISODES = 32
 _EXAMPLES, _EXAMPLE_BYTES, _ROWS_FOR_EXAMPLES = 32, 2**17, 1024
+_CHANGE_EVERY = 13  # ticks; a prime, so that it does not keep to one moment of every episode
 _OWN = "Member/"  # Marks what a team gathers for one of its members.
 
 
@@ -66,7 +68,7 @@ class Behavior(Stateful):
 
     def recording_actor(self, policy: Policy) -> RecordingActor:
         """One that plays the learner's policy, or a copy of it."""
-        actor = Actor(policy, self._seed, policy.settings.deterministic)
+        actor = Actor(policy, self._seed, policy.settings.deterministic, explores=True)
         recording = self.learner.recording_actor(actor)
         self.evidence.credits_groups = isinstance(recording, GroupRecordingActor)
         return recording
@@ -107,8 +109,16 @@ class Behavior(Stateful):
             step, info = observed.stored
             rows = self.learner.table.add(self.outliers.limit(step), info)
             self.learner.receive(rows)
+            if self.spec.actions.continuous:
+                self._sample_action_change(rows)
         self.evidence.see(observed.step, observed.info, rows)
         return self._score(observed) if observed.step.ended else None
+
+    def _sample_action_change(self, rows: slice) -> None:
+        table = self.learner.table
+        if table["tick"][rows.start] % _CHANGE_EVERY == 0:
+            acted = table["previous"][rows]
+            self.metrics.add("Policy/Action Change", action_changes(table, acted[acted != NONE]))
 
     def forget_scores(self, before: int) -> None:
         """Those so far, and those to come of episodes that began `before` a phase."""
@@ -193,7 +203,7 @@ class Behavior(Stateful):
         self.reported = step
         if self.opponents:
             self.metrics.add("Self-play/ELO", self.opponents.elo)
-        values = self.metrics.report()
+        values = self.metrics.report() | self.learner.recorded
         own: dict[str, dict[str, float]] = {member: {} for member in self.members}
         for member in own:
             for key in [key for key in values if key.startswith(f"{_OWN}{member}/Environment/")]:

@@ -11,7 +11,9 @@ from pipeline.algos.base import Learner, LearnerContext
 from pipeline.algos.settings import AlgoSettings
 from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
+from pipeline.data.table import Table
 from pipeline.data.teams import TeamSpec, members_of
+from pipeline.demos.reading import add_demonstrations, returns_in
 from pipeline.errors import PipelineError
 from pipeline.nets.export import checked_model, to_onnx
 from pipeline.nets.players import Player
@@ -37,10 +39,14 @@ class Builder:
         self.algos = {member: settings.algo_for(member) for member in members_of(name, spec)}
         self._algo = self._for_a_team(spec) if isinstance(spec, TeamSpec) else self.algos[name]
         self._seed = derived_seed(settings.seed, "behavior", name)
+        self._own_demos = {name for name, algo in settings.behaviors.items() if algo.own_demos}
         self._actor_seed = 0
         self._elo: float | None = None  # of the run that it continues
 
-    def learner(self, tick_progress: Callable[[], float]) -> Learner:
+    def learner(
+        self, tick_progress: Callable[[], float], behaviors: Callable[[], Collection[str]]
+    ) -> Learner:
+        """`behaviors` gives the names of all that the game has shown so far."""
         settings, algos, first = self._settings, self.algos, next(iter(self.algos))
         its_spec = members_of(self._name, self._spec)[first]
         device = machine.choose_device(settings.device, its_spec, algos[first])
@@ -51,7 +57,7 @@ class Builder:
             self._seed,
             device,
             sum(each.max_steps or budget for each in algos.values()),
-            settings.demos,
+            partial(self._recordings, behaviors),
             partial(self._load_player, deterministic=True),
             tick_progress,
             {behavior: each.network for behavior, each in algos.items()},
@@ -59,7 +65,10 @@ class Builder:
         self._actor_seed, target = context.new_seed(), locate_target(self._algo.target)
         is_learner = isinstance(target, type) and issubclass(target, Learner)
         learner: Learner = (target.build if is_learner else target)(self._algo.revealed(), context)
+        is_steady = settings.steady_steering or bool(self._algo.bound_on_action_change)
+        learner.policy.steady = is_steady
         for member, policy in policies_of(self._name, learner.policy).items():
+            policy.steady = is_steady
             if member not in algos:
                 raise PipelineError(
                     f"{self._algo.target} must use context.new_policy to train a team."
@@ -93,6 +102,22 @@ class Builder:
             seed = derived_seed(self._seed, "roster")  # Another word would change every seed's run.
             behavior.opponents = OpponentPool(self_play, learner.policy, self._load_player, seed)
         return behavior
+
+    def _recordings(self, behaviors: Callable[[], Collection[str]]) -> Table | None:
+        """The run's `demos` may hold several behaviours' files, and each takes its own."""
+        table = Table(self._spec.for_policy)
+        for number, (member, algo) in enumerate(self.algos.items()):
+            if path := self._settings.demos_of(algo):
+                others = set() if member in self._own_demos else {*behaviors()} - {member}
+                add_demonstrations(table, path, number, others)
+        if not len(table):
+            return None
+        count, returns = len(table.transitions()), returns_in(table)
+        ended = (
+            f", whose {len(returns)} episodes return {returns.mean():.4g}" if len(returns) else ""
+        )
+        log.info("%s has %s recorded decisions%s.", self._name, f"{count:,}", ended)
+        return table
 
     def _load_player(self, source: str, deterministic: bool = False) -> Player:
         def make(member: str, spec: BehaviorSpec) -> Player:

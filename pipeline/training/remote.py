@@ -180,7 +180,9 @@ class RemoteCollector:
             collector.teams.add(spec)  # Another collector has found it, or a checkpoint had it.
             collector.actions = self._waiting = None
         seed = derived_seed(self._seed, name)
-        blueprint.recording.actor = Actor(policy, seed, policy.settings.deterministic)
+        blueprint.recording.actor = Actor(
+            policy, seed, policy.settings.deterministic, explores=True
+        )
         collector.add(name, blueprint.recording)
         self._weights[name] = [each.detach().numpy() for each in weights_of(policy)]
 

@@ -19,6 +19,7 @@ from pipeline.runs.scores import RETURN
 from pipeline.settings.base import (
     Conflict,
     Count,
+    Fixed,
     Initial,
     Natural,
     NonNegative,
@@ -87,6 +88,7 @@ class RunSettings(Settings):
     init_changes: Initial[dict[str, tuple[Natural, ...]]]
     continue_from: str | None
     demos: str | None
+    steady_steering: Fixed[bool]
     experiment: Annotated[str, Field(min_length=1, max_length=250)]
     run_name: Annotated[str, Field(min_length=1, max_length=250)] | None
     output_dir: Path
@@ -138,21 +140,23 @@ class RunSettings(Settings):
         if self.demos and not any(algo.takes_demos for algo in self.algos):
             raise invalid(
                 "demos",
-                "only offline bc reads this. Other learners take behavioral_cloning.demo_path or "
-                "reward_signals.gail.demo_path.",
+                "only auto, sac, masac, offline and bc read this. Other learners take "
+                "behavioral_cloning.demo_path or reward_signals.gail.demo_path.",
             )
-        if not self.demos and any(algo.takes_demos for algo in self.algos):
-            raise invalid("demos", "bc needs demos=PATH, or algo.teacher=SOURCE and an env.")
-        if self.demos and self.max_ticks:
-            raise invalid("max_ticks", "offline bc plays no ticks. Use max_steps.")
+        for algo in self.algos:
+            if algo.is_offline and not self.demos_of(algo):
+                teacher = ", or algo.teacher=SOURCE and an env" if algo.name == "bc" else ""
+                raise invalid("demos", f"{algo.name} needs demos=PATH{teacher}.")
+        if self.is_offline and self.max_ticks:
+            raise invalid("max_ticks", "an offline learner plays no ticks. Use max_steps.")
         if self.continue_from and self.init_from:
             raise invalid("init_from", "continue_from gives the weights already. Keep one.")
-        if self.demos and self.rollout != "lockstep":
-            raise invalid("rollout", "offline bc plays no game. Use lockstep.")
+        if self.is_offline and self.rollout != "lockstep":
+            raise invalid("rollout", "an offline learner plays no game. Use lockstep.")
         if self.rollout == "ray" and self.env and (obstacle := self.env.obstacle_to_copies):
             raise invalid("rollout", f"each of Ray's collectors starts its own game, {obstacle}.")
-        if self.env is None and not self.demos:
-            raise invalid("env", "choose one, such as env=gym. Only offline bc needs none.")
+        if self.env is None and not self.is_offline:
+            raise invalid("env", "choose one, such as env=gym. Only offline and bc need none.")
         if self.evaluation.kwargs:
             self._check_evaluations_kwargs()
         return self
@@ -182,6 +186,14 @@ class RunSettings(Settings):
     @property
     def algos(self) -> list[AlgoSettings]:
         return [algo for algo in (self.algo, *self.behaviors.values()) if algo]
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from recordings alone. A game is then only for evaluation."""
+        return any(algo.is_offline for algo in self.algos)
+
+    def demos_of(self, algo: AlgoSettings) -> str | None:
+        return (algo.own_demos or self.demos) if algo.takes_demos else None
 
     @property
     def sources(self) -> list[str]:
@@ -228,6 +240,8 @@ class RunSettings(Settings):
         """
         apart = {key: value for key, value in earlier.items() if key not in ("algo", "behaviors")}
         conflicts: list[Conflict] = list(self.conflicts(apart))
+        if self.demos != earlier["demos"] and not self.is_offline:
+            conflicts.append(Conflict("demos", earlier["demos"], self.demos, initial=True))
         if not trained and self.algo and earlier["algo"]:
             conflicts += self.algo.conflicts(earlier["algo"], "algo.")
         for name in trained or earlier["behaviors"]:
@@ -245,7 +259,7 @@ class RunSettings(Settings):
     def obstacle_to_team(self, behaviors: Sequence[str]) -> str | None:
         """Why these cannot have one learner. Their budgets and networks' sizes may differ."""
         algos = [self.algo_for(name) for name in behaviors]
-        own = ("max_steps", "summary_freq", "init_from", "network")
+        own = ("max_steps", "summary_freq", "init_from", "demo_path", "network")
         shared = ("memory", "deterministic")
         first, *others = (
             {key: value for key, value in plain.items() if key not in own}

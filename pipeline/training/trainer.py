@@ -245,7 +245,7 @@ class Trainer(Stateful):
         """A behaviour or a team. One that is not `fresh` is about to be restored."""
         settings = self.settings
         builder = Builder(settings, self._sources, name, spec)
-        learner, members = builder.learner(self._tick_progress), builder.algos
+        learner, members = builder.learner(self._tick_progress, self._names), builder.algos
         if fresh:
             builder.load_weights(learner, but_for=self.team_of)  # `_take_over` has those.
             self.inherited_steps += learner.steps
@@ -253,16 +253,21 @@ class Trainer(Stateful):
             log.info("%s are one team, with one critic and one score.", " and ".join(members))
             self._take_over(name, learner)
 
-        behavior = self.behaviors[name] = builder.behavior(learner)
         own_sources = any(algo.init_from for algo in members.values())
-        is_trained = settings.continue_from or settings.init_from or own_sources
-        behavior.evidence.fresh = fresh and not is_trained
+        is_trained = bool(settings.continue_from or settings.init_from or own_sources)
+        if fresh:
+            learner.begin(has_weights=is_trained or not self.team_of.keys().isdisjoint(members))
+        behavior = self.behaviors[name] = builder.behavior(learner)
+        behavior.evidence.fresh = fresh and not (is_trained or learner.table.pinned)
         self.team_of |= dict.fromkeys(members, name)
         if not fresh:
             self._restored |= dict.fromkeys(members, name)
         policies = self.live_policies.values()
         weights = max(sum(p.numel() for p in policy.parameters()) for policy in policies)
         choose_threads(settings.threads, weights)
+
+    def _names(self) -> set[str]:
+        return {*self.seen, *self.team_of}
 
     def _difference(self, trained: BehaviorSpec, found: BehaviorSpec) -> str | None:
         """A policy keeps the range of its actions, so a setting that changes that is refused."""
