@@ -12,8 +12,8 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/help: pipeline
 
-# What to do: train, steer, evaluate, export, bots, record, tournament, import, inspect, report, sync,
-# ui, runs or prune
+# What to do: train, steer, evaluate, explain, export, bots, record, tournament, import, inspect,
+# report, sync, ui, runs or prune
 stage: train
 
 seed: 0 # seeds the networks, the sampling and the environment
@@ -57,6 +57,9 @@ ray:
   cpus: 1.0 # the cores that Ray reserves for each collector
 
 callbacks: null # your own hooks into the run, as [package.module.Class]
+# Numbers that move as the run trains, from their own value: schedules.algo.beta.cosine=0, or
+# linear, or points=[[STEP,VALUE],...]. Any that stage=steer can change may have one.
+schedules: {}
 
 # On separate episodes, at the curriculum's hardest setting.
 evaluation:
@@ -82,7 +85,7 @@ curriculum:
   auto: null # difficulty that follows success; curriculum=auto turns it on
   revisit: 0.0 # the share of episodes that go back to an earlier lesson
 
-episodes: 100 # for stage=evaluate, record and bots, and for each pair in a tournament
+episodes: null # for stage=evaluate, record, bots and a tournament's pairs: 100; for explain: 20
 lesson: {} # for resume and stage=steer: the lesson to go to, as lesson.LIST=number or name
 teammates: null # for stage=evaluate: a run or ONNX file that plays every second member of a team
 levels: {} # for stage=bots, as NAME: 0 (the worst score) to 1; by default those in blocks.yaml

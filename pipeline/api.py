@@ -1,21 +1,22 @@
 """Training, playing and recording from a script or a notebook."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.data.arrays import Array
-from pipeline.data.specs import rounded
 from pipeline.data.step import Actions, Step
 from pipeline.demos.episodes import Episode, demonstration_of
 from pipeline.demos.writing import write
 from pipeline.envs.gym.observations import Space
 from pipeline.errors import PipelineError
-from pipeline.nets.players import Actor, Script, ScriptedPlayer
+from pipeline.nets.action_distribution import ActionDistribution
+from pipeline.nets.players import Actor, Decision, Script, ScriptedPlayer
 from pipeline.nets.policy import Policy
 from pipeline.nets.threads import restoring_threads
 from pipeline.runs.sources import policy_in
@@ -31,11 +32,15 @@ from pipeline.sweeps.sweep import is_asked_for
 from pipeline.system.console import show_log
 from pipeline.training.callbacks import Callback, Training
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 __all__ = [
     "Callback",
     "Episode",
     "Training",
     "evaluate",
+    "explain",
     "load_policy",
     "record",
     "save_demos",
@@ -115,6 +120,23 @@ def evaluate(
     return evaluation_of(*_command(overrides, config_dir, settings | named))
 
 
+@restoring_threads()
+def explain(
+    run: str | Path, *overrides: str, config_dir: str | Path | None = None, **settings: Any
+) -> "pd.DataFrame":
+    """Play a run's agents for `episodes`, and give a row for each of their decisions.
+
+    It has what the agent saw and did, how likely that was, the rewards, and the critic's value and
+    advantage in the game's units. `run` may also be `RUN@best` or `RUN@STEP`.
+    """
+    from pipeline.stages.explain import decisions  # Only this waits for pandas.
+
+    named = {"stage": "explain", "run": escaped(str(run))}
+    command, _ = _command(overrides, config_dir, settings | named)
+    assert command.folder is not None
+    return decisions(command.settings, str(run), command.folder, command.stage.episode_count)
+
+
 class TrainedPolicy:
     """Acts for a batch of agents. With an LSTM, row i must be the same agent in every call."""
 
@@ -133,6 +155,24 @@ class TrainedPolicy:
         `mask` [N, choices] is true where allowed. `first` [N] is true where an episode begins.
         The actions are the game's own, as an exported model's are.
         """
+        decision, _ = self._decide(obs, mask, first)
+        return decision.actions.as_exported(self.spec.actions)
+
+    def distribution(
+        self,
+        obs: ArrayLike | Sequence[ArrayLike],
+        mask: ArrayLike | None = None,
+        first: ArrayLike = False,
+    ) -> ActionDistribution:
+        """What `act` would draw from, given the same arguments. It changes no memory."""
+        before = copy.deepcopy((self._actor.memories, self._actor.rng))
+        decision, allowed = self._decide(obs, mask, first)
+        self._actor.memories, self._actor.rng = before
+        return ActionDistribution.of(self._actor.policy, decision.outputs, allowed)
+
+    def _decide(
+        self, obs: ArrayLike | Sequence[ArrayLike], mask: ArrayLike | None, first: ArrayLike
+    ) -> tuple[Decision, Array | None]:
         sensors = self.spec.sensors
         given: Any = obs
         listed = len(sensors) > 1 or (
@@ -146,15 +186,7 @@ class TrainedPolicy:
         allowed = None if mask is None else np.asarray(mask, bool).reshape(count, -1)
         step = Step.of(np.arange(count), arrays, mask=allowed)
         step.check(self.spec, "act()")
-        actions = self._actor.act(step, np.broadcast_to(np.logical_not(first), count))
-        spec = self.spec.actions
-        if spec.whole:
-            actions.continuous = np.where(
-                spec.whole, rounded(actions.continuous), actions.continuous
-            )
-        if spec.first:
-            actions.discrete += spec.first
-        return actions
+        return self._actor.decide(step, np.broadcast_to(np.logical_not(first), count)), allowed
 
 
 def _batch(values: Any, shape: tuple[int, ...]) -> Array:

@@ -12,6 +12,8 @@ critic_kwargs: null # more arguments for your own critic, as in algo.critic_kwar
 shared_critic: false # the critic uses the policy's body
 loss: null # your own subclass of PPOLoss, as package.module.Class
 loss_kwargs: null # more arguments for it, as in algo.loss_kwargs.weight=2
+advantage: null # your own subclass of AdvantageEstimator; by default GAE
+advantage_kwargs: null # arguments for it, as in algo.advantage_kwargs.steps=3
 
 buffer_size: 2048 # transitions collected between two updates
 num_epoch: 10 # passes over those transitions in each update

@@ -6,7 +6,8 @@ defaults:
 
 _target_: qmix
 name: qmix
-mixer: bounded # bounded, monotonic for the paper's weights with no bound, or sum (vdn)
+mixer: bounded # bounded, monotonic for the paper's weights with no bound, sum (vdn), or your own class
+mixer_kwargs: null # more arguments for your own mixer, as in algo.mixer_kwargs.units=16
 learning_rate_schedule: constant
 max_grad_norm: 10.0
 batch_size: 128 # moments in one gradient step; a moment is one decision of a whole group

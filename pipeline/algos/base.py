@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
 from pipeline.algos.recording import RecordingActor
 from pipeline.algos.settings import AlgoSettings, scheduled
+from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.table import Table
@@ -53,6 +54,14 @@ class LearnerContext(SignalContext):
         return TeamPolicy(self.spec, policies).to(self.device)
 
 
+class Values(NamedTuple):
+    """What a critic makes of each of a table's R transitions, in the units of their reward."""
+
+    value: Array  # [R] the return that it expects
+    advantage: Array  # [R] how much better than expected the action was
+    baseline: Array | None = None  # [R] what that is measured from, if not from the value
+
+
 class Learner(Stateful):
     """Improves a policy from the rows that are written to its table.
 
@@ -92,12 +101,21 @@ class Learner(Stateful):
     def reconfigure(self, settings: AlgoSettings) -> None:
         """Take up settings that differ only in those that are `Steerable`."""
         self._rate = (settings.learning_rate_schedule, settings.learning_rate)
-        if isinstance(vars(self).get("settings"), type(settings)):
-            vars(self)["settings"] = settings
+        if isinstance(own := vars(self).get("settings"), type(settings)):
+            # In place, so that a traced step is built again only if it reads what has changed.
+            vars(own).update({key: new for key, new in settings if new != getattr(own, key)})
 
     def networks(self) -> dict[str, nn.Module]:
         """What `init_from` may fill."""
         return {"policy": self.policy}
+
+    def value_networks(self) -> dict[str, nn.Module]:
+        """What `estimate_values` needs besides the policy, by the attribute that holds each."""
+        return {}
+
+    def estimate_values(self, stream: int) -> Values:
+        """Of one reward signal. The table has the policy's `outputs` and `memory` at each row."""
+        raise NotImplementedError
 
     def begin(self, has_weights: bool) -> None:
         """Before a run's first step, and never on a resume. `has_weights` are another run's."""

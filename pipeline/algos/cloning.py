@@ -21,6 +21,9 @@ from pipeline.nets.policy import CLIP, Policy
 from pipeline.rewards.signal import Metrics
 from pipeline.tracing.traced import Traced
 
+#: For the clone that a replay learner starts from. It needs only to be roughly right.
+_FIRST_STEPS, _FIRST_BATCH, _FIRST_RATE = 500, 128, 1e-3
+
 
 def predict(policy: Policy, batch: Batch, sequences: Sequences) -> Distribution:
     """What the policy would do on these rows. Each sequence starts with a blank memory."""
@@ -56,8 +59,8 @@ class CloningStep(Stateful):
 
     saved = ("traced",)
 
-    def __init__(self, policy: Policy, adam: Adam, metric: str, sample: bool = True) -> None:
-        self._policy, self._adam, self._metric, self._sample = policy, adam, metric, sample
+    def __init__(self, policy: Policy, adam: Adam, metric: str) -> None:
+        self._policy, self._adam, self._metric = policy, adam, metric
         self.traced = Traced(self._gradient_step, "The gradient step of cloning")
 
     def __call__(self, table: Table, sequences: Sequences, rate: float) -> Metrics:
@@ -67,7 +70,7 @@ class CloningStep(Stateful):
 
     def _gradient_step(self, expert: Batch, sequences: Sequences, step: AdamStep) -> Metrics:
         distribution, taken = predict(self._policy, expert, sequences), expert.taken
-        loss = cloning_loss(self._policy, distribution, *taken, self._sample)
+        loss = cloning_loss(self._policy, distribution, *taken)
         self._adam.descend(loss, step)
         return {self._metric: loss.detach()}
 
@@ -80,16 +83,11 @@ def shuffled(matrix: Array, size: int, rng: np.random.Generator) -> Iterator[Seq
 
 def clone(policy: Policy, recordings: Table, rng: np.random.Generator) -> None:
     """Give a new policy the recorded players' habits, as a start for learning from rewards."""
-    import os
-
     length, adam = policy.settings.sequence_length, Adam(policy.parameters())
-    step, matrix = (
-        CloningStep(policy, adam, "loss", os.environ.get("SAMPLE", "1") == "1"),
-        chunks(recordings, length),
-    )
-    for _ in range(int(os.environ.get("CLONE", 500))):
-        drawn = rng.integers(len(matrix), size=max(128 // length, 1))
-        step(recordings, Sequences.of(matrix[drawn]), 1e-3)
+    step, matrix = CloningStep(policy, adam, "loss"), chunks(recordings, length)
+    for _ in range(_FIRST_STEPS):
+        drawn = rng.integers(len(matrix), size=max(_FIRST_BATCH // length, 1))
+        step(recordings, Sequences.of(matrix[drawn]), _FIRST_RATE)
     adam.check("the cloning loss")
 
 

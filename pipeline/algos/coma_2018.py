@@ -9,11 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.algos.base import (
-    LearnerContext,
-    MinibatchMetrics,
-    target_network,
-)
+from pipeline.algos.base import LearnerContext, MinibatchMetrics, Values, target_network
 from pipeline.algos.on_policy import OnPolicy, rollout_table
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
@@ -26,7 +22,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE
 from pipeline.data.table import Table
 from pipeline.nets.adam import Adam, AdamStep
-from pipeline.nets.batch import Batch, select_rows, tensor
+from pipeline.nets.batch import Batch, read, select_rows, tensor
 from pipeline.nets.critics import CounterfactualCritic
 from pipeline.nets.distributions import Distribution
 from pipeline.nets.layers import linear
@@ -144,6 +140,9 @@ class COMA(OnPolicy):
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic, "target": self.target}
 
+    def value_networks(self) -> dict[str, nn.Module]:
+        return {"critic": self.critic, "scale": self.scale}
+
     def recording_actor(self, actor: Actor) -> RecordingActor:
         return GroupRecordingActor(actor, self.table)
 
@@ -245,3 +244,15 @@ class COMA(OnPolicy):
         self.actor_adam.minimise(loss - beta * entropy, self.learning_rate)
         metrics.add({"Losses/Policy Loss": loss.detach(), "Policy/Entropy": entropy.detach()})
         metrics.add({"Policy/Beta": beta})
+
+    @torch.no_grad()
+    def estimate_values(self, stream: int) -> Values:
+        """An agent's value is given what its groupmates did, so it is the paper's baseline."""
+        table, batch = self.table, Batch.of(self.table, slice(None), self.device)
+        outputs, memory = read(table, ["outputs", "memory"], slice(None), self.device)
+        actions = self.critic.actions(*batch.taken)
+        seen = CriticInputs(self.critic.inputs(batch.obs), actions, memory, GroupCredit(table))
+        q = self.scale.in_game_units(self.critic.all_q_values(seen))
+        probs = Distribution(table.spec.actions, outputs, batch.mask).branches[0].exp().T
+        advantage = counterfactual_advantage(q, probs, batch.discrete)[:, 0]
+        return Values((probs * q).sum(1).numpy(), advantage.numpy())

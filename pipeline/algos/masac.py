@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.algos import soft
-from pipeline.algos.base import LearnerContext, target_network
+from pipeline.algos.base import LearnerContext, Values, target_network
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.smoothing import Stretches
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings, TeamRows
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array, padded, round_length
+from pipeline.data.credit import GroupCredit
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE
 from pipeline.nets.adam import Adam, AdamStep
@@ -169,6 +171,9 @@ class MASAC(TeamLearner):
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critics": self.critics, "targets": self.targets}
 
+    def value_networks(self) -> dict[str, nn.Module]:
+        return {"critics": self.critics, "scale": self.scale, "temperature": self.temperature}
+
     def optimizers(self) -> dict[str, Adam]:
         return {"the critics": self.critic_adam, "the policy": self.actor_adam}
 
@@ -255,6 +260,34 @@ class MASAC(TeamLearner):
             metrics |= soft.temperature_metrics(spec, alpha)
         soft.polyak_average(self._target_weights, self.critic_adam.parameters, settings.tau)
         return metrics
+
+    @torch.no_grad()
+    def estimate_values(self, stream: int) -> Values:
+        """A member's value is given what its groupmates did, so it is a counterfactual baseline."""
+        table, device, credit = self.table, self.device, GroupCredit(self.table)
+        compared = np.zeros((len(table), 3, len(self.signals)), np.float32)
+        alpha = self.temperature["log_alpha"][self._temperature_of].exp()
+        for rows in table.in_chunks(table.transitions()):
+            moments, moment = np.unique(credit.moment[rows], return_inverse=True)
+            members = credit.members[moments].T  # [K, M]
+            index, present = members.clip(0).ravel(), (members != NONE).astype(np.float32)
+            group, own = Batch.of(table, index, device), Batch.of(table, rows, device)
+            actions = self.policy.actions(*group.taken)
+            state = self.critics.state(
+                group.obs, self.memory_at(index), actions, tensor(present, device)
+            )
+            (outputs,) = read(table, ["outputs"], rows, device)
+            compared[rows] = soft.compare_with_policy(
+                partial(
+                    self.critics,
+                    state[tensor(credit.position[rows] * len(moments) + moment, device)],
+                ),
+                partial(soft.sample_policy, self.policy, outputs, own.mask, self.own_values(own)),
+                table.spec.actions,
+                self.policy.actions(*own.taken),
+                alpha * self.shares,
+            ).numpy()
+        return soft.plain_values(self, credit, compared, stream)
 
     def memory_at(self, rows: Array) -> Tensor:
         """[N, memory] the policy's. No one acts at a last row, so that takes the row before's."""

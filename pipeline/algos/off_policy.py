@@ -109,12 +109,6 @@ class OffPolicy(ReinforcementLearner, Generic[Minibatch]):
             )
         if not has_weights:
             clone(self.policy, recordings, self.rng)
-            import os
-
-            self.pre = True
-            for _ in range(int(os.environ.get("PRE", 0))):
-                self.update(self.sample())
-            self.pre = False
 
     def _pin_recordings(self) -> Table | None:
         if (recordings := self._read_recordings()) is not None:
@@ -126,15 +120,11 @@ class OffPolicy(ReinforcementLearner, Generic[Minibatch]):
     @property
     def recorded_share(self) -> float:
         """Of the next minibatch."""
-        if getattr(self, "pre", False):
-            return 1.0
         is_replayed = self.table.pinned and not self.reward_mismatch
         return self.settings.share_of_recordings if is_replayed else 0.0
 
     def recent_rows(self) -> Array:
         """Those whose states are like the ones that the present policy meets."""
-        if getattr(self, "pre", False):
-            return np.arange(self.table.pinned)
         return self.table.latest(_RECENT_ROWS)
 
     def recent_stretches(self) -> Stretches | None:
@@ -173,7 +163,7 @@ class OffPolicy(ReinforcementLearner, Generic[Minibatch]):
             self._compare_rewards()
         # Counted as they fall due, so that a warm-up or an empty buffer leaves none pending.
         has_a_batch = len(self.table) - self.table.pinned >= settings.batch_size
-        if self.stored >= settings.buffer_init_steps and has_a_batch:
+        if self.stored + self.table.pinned >= settings.buffer_init_steps and has_a_batch:
             self.pending_updates = self.pending_updates + stored * self.update_rates
         return super().receive(rows)
 

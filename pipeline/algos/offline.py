@@ -16,7 +16,14 @@ from pipeline.settings.base import NonNegative, invalid
 from pipeline.settings.defaults import conf_file
 
 #: `sac`'s settings about playing, which it does not do.
-_UNREAD = ("buffer_size", "buffer_init_steps", "noise_hold", "save_replay_buffer", "recorded_share")
+_UNREAD = (
+    "buffer_size",
+    "buffer_init_steps",
+    "noise_hold",
+    "save_replay_buffer",
+    "recorded_share",
+    "self_play",
+)
 _UPDATES_AT_ONCE = 32
 
 
@@ -29,9 +36,9 @@ class OfflineSettings(SACSettings):
 
     def _check(self) -> None:
         super()._check()
-        changed = [key for key in _UNREAD if getattr(self, key) != conf_file("algo/sac")[key]]
-        for key in changed + ["self_play"] * bool(self.self_play):
-            raise invalid(key, "offline plays no game, so it does not read this. Leave it out.")
+        for key in _UNREAD:
+            if getattr(self, key) != conf_file("algo/sac").get(key):
+                raise invalid(key, "offline plays no game, so it does not read this. Leave it out.")
 
 
 class Offline(SAC):

@@ -1,6 +1,5 @@
 """The on-policy learner. `ppo`, `mappo` and `coma` differ only in their critic."""
 
-import inspect
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
@@ -10,7 +9,8 @@ import torch
 from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
-from pipeline.algos.base import LearnerContext, MinibatchMetrics
+from pipeline.algos.advantages import AdvantageEstimator, Estimates, standardised
+from pipeline.algos.base import LearnerContext, MinibatchMetrics, Values
 from pipeline.algos.on_policy import OnPolicy, rollout_table
 from pipeline.algos.ppo_loss import PPOLoss, RolloutBatch
 from pipeline.algos.recording import GroupRecordingActor, RecordingActor
@@ -19,10 +19,10 @@ from pipeline.algos.settings import Schedule, SmoothingSettings, TeamSettings, s
 from pipeline.algos.smoothing import Stretches
 from pipeline.data.arrays import NONE, Array
 from pipeline.data.credit import Credit, GroupCredit
-from pipeline.data.returns import gae, lambda_returns
+from pipeline.data.returns import lambda_returns
 from pipeline.data.sequences import chunks
 from pipeline.data.table import Table
-from pipeline.errors import PipelineError, choices
+from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.batch import Batch, tensor
 from pipeline.nets.critics import AgentCritic, CounterfactualCritic, Critic, GroupCritic
@@ -42,7 +42,7 @@ from pipeline.settings.base import (
     Steerable,
     invalid,
 )
-from pipeline.settings.components import subclass_of
+from pipeline.settings.components import built_in_or_subclass, check_keywords, subclass_of
 from pipeline.settings.names import locate
 from pipeline.settings.nested import Block
 
@@ -55,6 +55,8 @@ class PPOSettings(TeamSettings, SmoothingSettings):
     critic_kwargs: Fixed[Block | None]
     loss: str | None
     loss_kwargs: Block | None
+    advantage: str | None
+    advantage_kwargs: Block | None
     joint_ratio: bool
     num_epoch: Count
     lambd: Share
@@ -84,32 +86,33 @@ class PPOSettings(TeamSettings, SmoothingSettings):
     def loss_class(self) -> Any:
         return locate(self.loss) if self.loss else PPOLoss
 
+    @property
+    def advantage_class(self) -> Any:
+        return locate(self.advantage) if self.advantage else AdvantageEstimator
+
     @field_validator("critic")
     @classmethod
     def _a_critic(cls, name: str) -> str:
-        if name not in CRITICS and "." not in name:
-            raise invalid("", f"there is no '{name}'. {choices(name, [*CRITICS, 'my.Critic'])}")
-        return name if name in CRITICS else subclass_of(Critic, name)
+        return built_in_or_subclass(CRITICS, Critic, name)
 
     @field_validator("loss")
     @classmethod
     def _a_loss(cls, name: str | None) -> str | None:
         return name and subclass_of(PPOLoss, name)
 
+    @field_validator("advantage")
+    @classmethod
+    def _an_estimator(cls, name: str | None) -> str | None:
+        return name and subclass_of(AdvantageEstimator, name)
+
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.shared_critic and self.critic != "agent":
             raise invalid("shared_critic", "only ppo's critic can share the policy's body.")
-        _check_keywords("critic_kwargs", self.critic_class, 3, self.critic_kwargs)
-        _check_keywords("loss_kwargs", self.loss_class, 2, self.loss_kwargs)
+        check_keywords("critic_kwargs", self.critic_class, 3, self.critic_kwargs)
+        check_keywords("loss_kwargs", self.loss_class, 2, self.loss_kwargs)
+        check_keywords("advantage_kwargs", self.advantage_class, 0, self.advantage_kwargs)
         return self
-
-
-def _check_keywords(key: str, part: type, positional: int, keywords: Block | None) -> None:
-    try:
-        inspect.signature(part).bind(*[None] * positional, **keywords or {})
-    except TypeError as error:
-        raise invalid(key, f"should fit the arguments of {part.__name__}: {error}.") from None
 
 
 class PPO(OnPolicy):
@@ -121,7 +124,7 @@ class PPO(OnPolicy):
     of whichever agents report, and each reward signal has its own value and discount.
     """
 
-    saved = (*OnPolicy.saved, "critic", "loss", "adam")
+    saved = (*OnPolicy.saved, "critic", "loss", "loss_parameters", "adam")
     settings: PPOSettings
 
     def __init__(
@@ -137,7 +140,12 @@ class PPO(OnPolicy):
         self.critic = critic
         self.loss: PPOLoss = settings.loss_class(policy, critic, **settings.loss_kwargs or {})
         self.loss.joint_ratio |= settings.joint_ratio  # A subclass may have set it.
-        self.adam = Adam([*policy.parameters(), *critic.parameters()], settings.max_grad_norm)
+        self.loss_parameters = nn.ParameterList(self.loss.trained_parameters()).to(self.device)
+        trained = [*policy.parameters(), *critic.parameters(), *self.loss_parameters]
+        self.adam = Adam(trained, settings.max_grad_norm)
+        self.estimator: AdvantageEstimator = settings.advantage_class(
+            **settings.advantage_kwargs or {}
+        )
 
     @classmethod
     def build(cls, settings: PPOSettings, context: LearnerContext) -> Self:
@@ -165,6 +173,9 @@ class PPO(OnPolicy):
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critic": self.critic}
+
+    def value_networks(self) -> dict[str, nn.Module]:
+        return {"critic": self.critic}
 
     def recording_actor(self, actor: Actor) -> RecordingActor:
         grouped = issubclass(self.critic.credit, GroupCredit)
@@ -221,7 +232,7 @@ class PPO(OnPolicy):
             head.start(tensor(reward[rows], device), self.discounts(credit)[tensor(rows, device)])
 
         estimates, critic_memory = self.estimate(critic_inputs, actions, credit)
-        value, baseline = estimates[:, 0], estimates[:, -1]  # The same, if there is no baseline.
+        value = estimates[:, 0]
         returns = self.returns(credit, reward, value)
         if is_starting:
             # The critic's own guesses have a level too. Left to the weights, an error that all
@@ -240,6 +251,7 @@ class PPO(OnPolicy):
         metrics.add(self.reward_metrics(torch.from_numpy((own + shared)[rows])))
         for name, mean in zip(("Value", "Baseline"), estimates[rows].mean(axis=0), strict=False):
             metrics.add(self.by_stream(f"{name} Estimate", mean.tolist()))
+        advantages = self.advantages(credit, reward, estimates, returns)
         raw, outputs = tensor(table["raw"], device), tensor(table["outputs"], device)
         return RolloutBatch(
             credit,
@@ -253,9 +265,38 @@ class PPO(OnPolicy):
             tensor(table["memory"], device),
             critic_memory,
             head.standard(tensor(estimates, device)),
-            tensor(gae(returns, baseline, rows)[:, None], device),
+            tensor(standardised(advantages.mean(axis=1), rows)[:, None], device),
             head.standard(tensor(returns, device)),
+            float(self.steps),
+            float(self.progress),
         )
+
+    def advantages(self, credit: Credit, reward: Array, estimates: Array, returns: Array) -> Array:
+        """[R, streams] in the game's units, by the estimator that the settings name."""
+        value, baseline = estimates[:, 0], estimates[:, -1]
+        discount = self.discounts(credit).cpu().numpy()
+        seen = Estimates(reward, value, baseline, returns, discount, credit.next, credit.linked)
+        advantages = np.asarray(self.estimator(seen), np.float32)
+        if advantages.shape != reward.shape:
+            raise PipelineError(
+                f"{type(self.estimator).__name__} must return [rows, streams], which is "
+                f"{list(reward.shape)} here, but it returned {list(advantages.shape)}."
+            )
+        return advantages
+
+    @torch.no_grad()
+    def estimate_values(self, stream: int) -> Values:
+        batch, credit = (
+            Batch.of(self.table, slice(None), self.device),
+            self.critic.credit(self.table),
+        )
+        actions = self.critic.actions(batch.continuous, batch.discrete)
+        estimates, _ = self.estimate(self.critic.inputs(batch.obs), actions, credit)
+        reward = credit.pooled(*self.rollout_rewards())
+        returns = self.returns(credit, reward, estimates[:, 0])
+        advantage = self.advantages(credit, reward, estimates, returns)[:, stream]
+        baseline = estimates[:, -1, stream] if self.critic.outputs > 1 else None
+        return Values(estimates[:, 0, stream], advantage, baseline)
 
     def returns(self, credit: Credit, reward: Array, value: Array) -> Array:
         """Lambda-returns. All three are [R, streams]."""
@@ -315,3 +356,13 @@ class PPO(OnPolicy):
             for start in range(0, len(matrix) - size + 1, size):
                 sequences = Sequences.rounded(matrix[order[start : start + size]])
                 yield self.policy.routed(sequences, self.table.obs, sequences.rows)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A resume may have changed the loss. Parameters of another loss's shapes start fresh."""
+        ours, theirs = self.loss_parameters.state_dict(), state.get("loss_parameters", {})
+        if [each.shape for each in ours.values()] != [each.shape for each in theirs.values()]:
+            moments, added = state["adam"]["moments"], sum(each.numel() for each in ours.values())
+            kept = moments[:, : self.adam.moments.shape[1] - added]
+            adam = state["adam"] | {"moments": nn.functional.pad(kept, (0, added))}
+            state, theirs = state | {"adam": adam}, ours
+        super().load_state_dict(state | {"loss_parameters": theirs})

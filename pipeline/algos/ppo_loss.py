@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.data.credit import Credit
 from pipeline.data.state import Stateful
@@ -37,6 +37,8 @@ class RolloutBatch:
     estimates: Tensor  # [R, outputs, streams] the critic's before the update, on the head's scale
     advantage: Tensor  # [R, 1]
     target: Tensor  # [R, streams] the lambda-return, on the value head's scale
+    steps: float  # that the learner has taken
+    progress: float  # the share of its budget that those are
 
 
 class PPOLoss(Stateful):
@@ -47,9 +49,23 @@ class PPOLoss(Stateful):
     """
 
     joint_ratio = False
+    #: The attributes, each an `nn.Parameter` or an `nn.Module`, that are trained and saved.
+    trained: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, policy: Policy, critic: Critic) -> None:
         self.policy, self.critic = policy, critic
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        parameters: list[nn.Parameter] = []
+        for name in self.trained:
+            part = getattr(self, name, None)
+            if not isinstance(part, nn.Parameter | nn.Module):
+                raise PipelineError(
+                    f"{type(self).__name__}.trained names '{name}', which __init__ must set to an "
+                    "nn.Parameter or an nn.Module."
+                )
+            parameters += part.parameters() if isinstance(part, nn.Module) else [part]
+        return parameters
 
     def surrogate(self, ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
         """The clipped surrogate objective (eq. 7), for ratios [N, parts] and advantages [N, 1]."""

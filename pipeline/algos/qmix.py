@@ -1,94 +1,60 @@
 """Value decomposition for teams: QMIX and VDN."""
 
 import copy
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.algos.base import LearnerContext
+from pipeline.algos.base import LearnerContext, Values
 from pipeline.algos.recording import DecisionRecord, GroupRecordingActor, RecordingActor
 from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.settings import BaselineSettings
 from pipeline.algos.team_learner import TeamLearner, TeamReplaySettings, TeamRows
 from pipeline.algos.team_replay import TeamReplay, TeamTransitions
 from pipeline.data.arrays import NONE, Array
-from pipeline.data.specs import BehaviorSpec
+from pipeline.data.credit import GroupCredit
 from pipeline.data.step import Actions, Step
 from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam, AdamStep
-from pipeline.nets.batch import select_rows, tensor
-from pipeline.nets.encoders import Encoder
-from pipeline.nets.layers import MASKED, MLP, linear
+from pipeline.nets.batch import Batch, select_rows, tensor
+from pipeline.nets.layers import MASKED
+from pipeline.nets.mixers import BoundedMixer, Mixer, MonotonicMixer, SumMixer
 from pipeline.nets.players import Actor, best_allowed
 from pipeline.nets.policy import Policy
-from pipeline.nets.preprocessing import preprocessor_for
-from pipeline.nets.settings import NetworkSettings
 from pipeline.rewards.signal import Metrics, RewardSignal
 from pipeline.settings.base import Count, Fixed, Positive, Share
+from pipeline.settings.components import built_in_or_subclass, check_keywords
+from pipeline.settings.names import locate
+from pipeline.settings.nested import Block
 
-_MIXING_UNITS = 32  # As in the paper.
+MIXERS = {"bounded": BoundedMixer, "monotonic": MonotonicMixer, "sum": SumMixer}
 
 
 class QMIXSettings(TeamReplaySettings, BaselineSettings):
-    mixer: Fixed[Literal["bounded", "monotonic", "sum"]]
+    mixer: Fixed[str]
+    mixer_kwargs: Fixed[Block | None]
     target_update_interval: Count
     exploration_initial: Share
     exploration_final: Share
     exploration_fraction: Positive
 
+    @property
+    def mixer_class(self) -> Any:
+        return MIXERS.get(self.mixer) or locate(self.mixer)
 
-class SumMixer(nn.Module):
-    """VDN: the team's Q is the sum of its living members'."""
+    @field_validator("mixer")
+    @classmethod
+    def _a_mixer(cls, name: str) -> str:
+        return built_in_or_subclass(MIXERS, Mixer, name)
 
-    def forward(self, q: Tensor, present: Tensor, obs: Sequence[Tensor]) -> Tensor:
-        """[M, K] each member's Q to [M]. `present` is 0 for padding, and `obs` are [M * K, ...]."""
-        return (q * present).sum(1)
-
-
-class MonotonicMixer(SumMixer):
-    """QMIX: two layers over the members' Q, with non-negative weights that hypernetworks make.
-
-    The paper has a fixed list of agents. Here the state is the mean embedding of what the living
-    members' critics may see, and a member's weights come from that and from its own embedding.
-    """
-
-    def __init__(self, spec: BehaviorSpec, network: NetworkSettings) -> None:
-        super().__init__()
-        self.inputs = preprocessor_for(spec, network.normalize)
-        self.encoder, width = Encoder(spec.sensors, network), network.hidden_units
-        self.embed, self.state = MLP(self.encoder.width, width, 1), MLP(width + 1, width, 1)
-        self.member_weights = linear(2 * width, _MIXING_UNITS, 0.3)
-        self.team_weights = linear(width, 2 * _MIXING_UNITS + 1, 0.3)
-
-    def forward(self, q: Tensor, present: Tensor, obs: Sequence[Tensor]) -> Tensor:
-        embedded = self.embed(self.encoder(self.inputs(obs))).view(*q.shape, -1)  # [M, K, width]
-        size = present.sum(1, keepdim=True)
-        mean = (embedded * present[..., None]).sum(1) / size
-        state = self.state(torch.cat([mean, size.log()], 1))
-        w1 = self.member_weights(torch.cat([embedded, state[:, None].expand_as(embedded)], 2))
-        b1, w2, b2 = self.team_weights(state).split(_MIXING_UNITS, 1)
-        w1, w2 = self.non_negative(w1, w2)
-        hidden = functional.elu(((q * present)[..., None] * w1).sum(1) + b1)
-        total: Tensor = (hidden * w2).sum(1) + b2[:, 0]
-        return total
-
-    def non_negative(self, w1: Tensor, w2: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights of the two layers: [M, K, units], and [M, units]."""
-        return w1.abs(), w2.abs()
-
-
-class BoundedMixer(MonotonicMixer):
-    """Its weights start as VDN's, and the team's Q moves at most twice as far as a member's.
-
-    With no bound, the mixer's gain and the members' errors feed each other through the targets.
-    """
-
-    def non_negative(self, w1: Tensor, w2: Tensor) -> tuple[Tensor, Tensor]:
-        return 2 * w1.sigmoid(), w2.softmax(1)
+    @model_validator(mode="after")
+    def _its_arguments_fit(self) -> Self:
+        check_keywords("mixer_kwargs", self.mixer_class, 2, self.mixer_kwargs)
+        return self
 
 
 class EpsilonGreedyActor(GroupRecordingActor):
@@ -136,7 +102,7 @@ class QMIX(TeamLearner):
         policy: Policy,
         table: TeamReplay,
         signals: dict[str, RewardSignal],
-        mixer: SumMixer,
+        mixer: Mixer,
     ) -> None:
         super().__init__(settings, context, policy, table, signals)
         self.mixer = mixer
@@ -156,14 +122,16 @@ class QMIX(TeamLearner):
                 "env.critic_sensors."
             )
         policy = context.new_policy(network, "clip", greedy=True)
-        kind = BoundedMixer if settings.mixer == "bounded" else MonotonicMixer
-        mixer = SumMixer() if settings.mixer == "sum" else kind(spec, network)
+        mixer = settings.mixer_class(spec, network, **settings.mixer_kwargs or {})
         replay = TeamReplay(spec, settings.buffer_size, memory=network.memory_size)
         signals = build_signals(settings, context)
         return cls(settings, context, policy, replay, signals, mixer.to(context.device))
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy} | ({"mixer": self.mixer} if self.mixer.state_dict() else {})
+
+    def value_networks(self) -> dict[str, nn.Module]:
+        return {"mixer": self.mixer, "scale": self.scale}
 
     def recording_actor(self, actor: Actor) -> RecordingActor:
         return EpsilonGreedyActor(actor, self.table)
@@ -213,13 +181,36 @@ class QMIX(TeamLearner):
             chosen = torch.where(deciding, best[later], taken[later])
             q_later = rows.outputs(self.target_policy)[later].gather(1, chosen).mean(1)
             seen = select_rows(data.obs, later)
-            value = self.target_mixer(q_later.view_as(present), present_later, seen)
+            value = self.target_mixer(q_later.view_as(present), present_later, seen).flatten()
             target = reward[:, 0] + discount[:, 0] * value
 
         q_now = q.gather(1, taken).mean(1).index_select(0, now)
         total = self.mixer(q_now.view_as(present), present, select_rows(data.obs, now))
+        if total.shape != target.shape:
+            raise PipelineError(
+                f"{type(self.mixer).__name__}.forward must return one Q for each moment, which is "
+                f"the shape {list(target.shape)} here, but it returned {list(total.shape)}."
+            )
         loss = functional.mse_loss(total, target)
         return loss, {
             "Losses/Q Loss": loss.detach(),
             "Policy/Extrinsic Value": self.scale.in_game_units(total.detach()).mean(),
         }
+
+    @torch.no_grad()
+    def estimate_values(self, stream: int) -> Values:
+        """The baseline is the team's Q if this member had chosen at random."""
+        table, device, credit = self.table, self.device, GroupCredit(self.table)
+        spans, q, allowed = table.spec.actions.spans, table["outputs"], table["mask"]
+        taken = np.take_along_axis(q, table["discrete"] + [span.start for span in spans], 1).mean(1)
+        at_random = np.mean([q[:, span].mean(1, where=allowed[:, span]) for span in spans], 0)
+        value, baseline = np.zeros((2, len(table)), np.float32)
+        for rows in table.in_chunks(table.transitions()):
+            members = credit.members[credit.moment[rows]]  # [N, K]
+            obs = Batch.of(table, members.clip(0).ravel(), device).obs
+            present, each = tensor((members != NONE).astype(np.float32), device), taken[members]
+            for result, own in ((value, taken), (baseline, at_random)):
+                each[np.arange(len(rows)), credit.position[rows]] = own[rows]
+                total = self.mixer(tensor(each, device), present, obs)
+                result[rows] = self.scale.in_game_units(total).numpy()
+        return Values(value, value - baseline, baseline)

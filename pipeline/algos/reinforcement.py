@@ -81,7 +81,6 @@ class ReinforcementLearner(Learner):
 
     def reconfigure(self, settings: AlgoSettings) -> None:
         super().reconfigure(settings)
-        self.traced.forget()
         if self.cloning:
             self.cloning.rate = settings.learning_rate * self.cloning.settings.strength
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,17 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.algos import soft
-from pipeline.algos.base import LearnerContext, target_network
+from pipeline.algos.base import LearnerContext, Values, target_network
 from pipeline.algos.off_policy import OffPolicy
 from pipeline.algos.recording import RecordingActor
 from pipeline.algos.reinforcement import build_signals
 from pipeline.algos.replay import ReplayBatch, ReplayBuffer, States, sample_batch
 from pipeline.algos.smoothing import Stretches
 from pipeline.data.arrays import Array
+from pipeline.data.credit import AgentCredit
+from pipeline.data.sequences import chunks
 from pipeline.data.step import TERMINATED
 from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam, AdamStep
-from pipeline.nets.batch import tensor
+from pipeline.nets.batch import Batch, read, tensor
+from pipeline.nets.lstm import Sequences
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 from pipeline.nets.q_critics import QCritics, joined
@@ -78,6 +82,9 @@ class SAC(OffPolicy[ReplayBatch]):
 
     def networks(self) -> dict[str, nn.Module]:
         return {"policy": self.policy, "critics": self.critics, "targets": self.targets}
+
+    def value_networks(self) -> dict[str, nn.Module]:
+        return {"critics": self.critics, "scale": self.scale, "temperature": self.temperature}
 
     def optimizers(self) -> dict[str, Adam]:
         return {"the critics": self.critic_adam, "the policy": self.actor_adam}
@@ -193,6 +200,25 @@ class SAC(OffPolicy[ReplayBatch]):
 
     def sample_policy(self, states: States) -> soft.PolicySample:
         return soft.sample_policy(self.policy, states.outputs(self.policy), states.mask)
+
+    @torch.no_grad()
+    def estimate_values(self, stream: int) -> Values:
+        table, policy, critics = self.table, self.policy, self.critics
+        compared = np.zeros((len(table), 3, len(self.signals)), np.float32)
+        lives = chunks(table, int(table["age"].max()) if critics.memory else 1)
+        parts = min(len(table.in_chunks(table.transitions())), len(lives))
+        for sequences in map(Sequences.of, np.array_split(lives, parts)):
+            batch = Batch.of(table, sequences.rows, self.device)
+            (memory,) = read(table, ["memory"], sequences.first, self.device)
+            (outputs,) = read(table, ["outputs"], sequences.rows, self.device)
+            compared[sequences.rows] = soft.compare_with_policy(
+                partial(critics, critics.state(critics.inputs(batch.obs), sequences, memory)),
+                partial(soft.sample_policy, policy, outputs, batch.mask),
+                table.spec.actions,
+                policy.actions(*batch.taken),
+                self.log_alpha.exp() * self.shares,
+            ).numpy()
+        return soft.plain_values(self, AgentCredit(table), compared, stream)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

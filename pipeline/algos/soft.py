@@ -1,14 +1,20 @@
 """The maths of soft actor-critic (Haarnoja et al. 2018), which `sac` and `masac` share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from pipeline.algos.off_policy import OffPolicySettings
+from pipeline.algos.base import Values
+from pipeline.algos.off_policy import OffPolicy, OffPolicySettings
 from pipeline.algos.settings import SmoothingSettings
+from pipeline.data.arrays import Array
+from pipeline.data.credit import Credit
+from pipeline.data.returns import lambda_returns
 from pipeline.data.specs import ActionSpec
 from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.distributions import Distribution, tanh_log_jacobian
@@ -18,6 +24,7 @@ from pipeline.rewards.signal import Metrics
 from pipeline.settings.base import Count, Fixed, Initial, Positive, Share
 
 PolicyQ = Literal["first", "mean", "smaller"]
+_DRAWS = 16  # of a continuous action, to explain one state
 
 
 class SoftSettings(OffPolicySettings, SmoothingSettings):
@@ -124,6 +131,43 @@ def soft_value(
     else:
         value = expected.amin(0)
     return value + bonus[:, None]
+
+
+def compare_with_policy(
+    q_of: Callable[[Tensor | None], Tensor],
+    draw: Callable[[], PolicySample],
+    spec: ActionSpec,
+    taken: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """[N, 3, streams] the policy's expected Q, the Q of the action taken, and the entropy bonus.
+
+    `q_of` a continuous action is the twins' output, `taken` [N, continuous + choices] is as a
+    critic takes it, and `weights` [parts] are those of the entropies.
+    """
+    branches, (action, one_hot) = (
+        max(len(spec.branches), 1),
+        taken.split([spec.continuous, spec.choices], 1),
+    )
+    q = q_of(action if spec.continuous else None)
+    q = q_of_taken(q, one_hot[:, :, None] if spec.branches else None, branches).mean(0)
+    samples = [draw() for _ in range(_DRAWS if spec.continuous else 1)]
+    expected = torch.cat([each.expected(q_of(each.action)) for each in samples]).mean(0) / branches
+    bonus = torch.stack([each.entropy for each in samples]).mean(0) @ weights
+    return torch.stack([expected, q, bonus[:, None].expand_as(q)], 1)
+
+
+def plain_values(learner: OffPolicy[Any], credit: Credit, compared: Array, stream: int) -> Values:
+    """From `compare_with_policy` at every row. A soft Q also counts the entropy bonuses to come.
+
+    Those are no reward of the game's, so the ones that did come are taken out again.
+    """
+    table, gamma = learner.table, float(learner.gammas[stream])
+    mean, std = float(learner.scale.mean[stream]), float(learner.scale.std[stream])
+    expected, taken, bonus = compared[:, :, stream].T
+    beyond = np.full_like(bonus, bonus[table.transitions()].mean() / max(1 - gamma, 1e-3))
+    later = lambda_returns(table, credit, bonus, beyond, gamma=gamma, lambd=1.0) - bonus
+    return Values(mean + std * (expected - later), std * (taken - expected))
 
 
 def next_steps(

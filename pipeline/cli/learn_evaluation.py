@@ -39,5 +39,7 @@ def evaluate_with_flags(invocation: Invocation, overrides: dict[str, Override]) 
         raise PipelineError("--dry-run and --to-hydra are for training. Leave out stage=evaluate.")
     sources = Sources.of(settings)
     origin = sources.nearby(source) if sources.stands_alone(source) else sources.folder(source)
-    result = evaluate(settings, source, origin, stage.episodes, stage.teammates, str(invocation))
+    result = evaluate(
+        settings, source, origin, stage.episode_count, stage.teammates, str(invocation)
+    )
     require_a_pass([result], settings.evaluation.pass_mark)

@@ -1,4 +1,4 @@
-"""Lambda-returns and generalised advantage estimation (GAE)."""
+"""Lambda-returns and n-step returns."""
 
 import numpy as np
 
@@ -14,15 +14,6 @@ def td_lambda(reward: Array, value: Array, discount: Array, trace: Array, next_r
     """
     bootstrap = discount * (1 - trace) * value[next_row]
     return discounted_sum(reward + bootstrap, discount * trace, next_row)
-
-
-def gae(returns: Array, baseline: Array, rows: Array) -> Array:
-    """GAE (Schulman et al. 2016): the lambda-return minus the baseline, both [R, streams].
-
-    The result [R] is averaged over the reward streams, and standardised over `rows`.
-    """
-    advantage: Array = (returns - baseline).mean(axis=1)
-    return np.asarray((advantage - advantage[rows].mean()) / (advantage[rows].std() or 1))
 
 
 def lambda_returns(

@@ -33,6 +33,8 @@ class Sensor:
     role: Literal["policy", "critic"] = "policy"
     channels_last: bool | None = None
     normalize: bool = False  # even if the network's settings say not to
+    #: What the game calls each of a vector's values, for `stage=explain`. Several may share one.
+    labels: tuple[str, ...] = field(default=(), compare=False)
 
     def is_normalized(self, by_default: bool) -> bool:
         """A goal keeps its own scale, so that a one-hot goal stays one."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pipeline.data.arrays import NONE, Array, every
-from pipeline.data.specs import BehaviorSpec
+from pipeline.data.specs import ActionSpec, BehaviorSpec, rounded
 from pipeline.errors import NotFiniteError, PipelineError
 
 ACTIVE, TERMINATED, TRUNCATED = 0, 1, 2
@@ -195,6 +195,12 @@ class Actions:
             np.zeros((count, spec.actions.continuous), np.float32),
             np.zeros((count, len(spec.actions.branches)), np.int64),
         )
+
+    def as_exported(self, spec: ActionSpec) -> "Actions":
+        """In the game's own terms: whole numbers are rounded, and choices count from `first`."""
+        whole = np.array(spec.whole or False)
+        continuous = np.where(whole, rounded(self.continuous), self.continuous)
+        return Actions(continuous, self.discrete + (spec.first or 0))
 
     def __getitem__(self, index: Array | slice) -> "Actions":
         return Actions(self.continuous[index], self.discrete[index])

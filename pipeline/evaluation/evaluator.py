@@ -182,7 +182,8 @@ class Evaluator(Callback):
         if scores:
             self.latest = (evaluation, scores[0])
             if may_be_best:
-                self.best.challenge(self._trainer.policies(), scores, score_again)
+                weights = self._trainer.policies() | self._trainer.critics()
+                self.best.challenge(weights, scores, score_again)
             training.run.metrics(
                 {glance_at(self.task.name): scores[0].value}, step, anew=not self._is_training
             )

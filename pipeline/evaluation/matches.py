@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 PlayerFactory = Callable[[str, BehaviorSpec], Player]
 """Makes the player of a behaviour."""
-StepCallback = Callable[[str, Step, Array, Actions, Array], None]
-"""Sees a behaviour's step, its agents' ages, their actions, and which of them are scored."""
+StepCallback = Callable[[str, Step, StepInfo, Actions, Array], None]
+"""Sees a behaviour's step, its agents' episodes and actions, and which of them are scored."""
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class Match:
             if len(changes := self._changes[name].of(spec, step.deciding, actions, counts)):
                 self.scores[name].moves.append(float(changes.mean()))
         if self._watcher and scored is not None:
-            self._watcher(name, step, info.age, actions, scored & (step.status != WALKOVER))
+            self._watcher(name, step, info, actions, scored & (step.status != WALKOVER))
         return actions
 
     def _admit(self, name: str, step: Step, info: StepInfo, begun: Array) -> None:

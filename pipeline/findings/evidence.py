@@ -57,6 +57,10 @@ class Evidence:
         self.worst, self.best = np.inf, -np.inf  # of single episodes
         self.paid_groups = self.paid_without_a_member = 0
         self.blocks: list[ScoreBlock] = []  # since the lesson last changed
+        self.metric: str | None = None  # the game's statistic that the user scores it by
+        #: Those of `blocks` in which the game reported that, each with its values then.
+        self.metric_blocks: list[tuple[ScoreBlock, ScoreBlock]] = []
+        self._metric_sums = np.zeros(3)  # since the latest block: the count, the sum, the squares
         self._scores: list[Array] = []
         self._counted = self._phase = 0
         self.actions: deque[Array] = deque(maxlen=64)  # samples [N, continuous], in -1..1
@@ -116,8 +120,13 @@ class Evidence:
             self.paid_without_a_member += int(np.count_nonzero(members > present))
         if phase != self._phase:
             self.blocks, self._scores, self._counted, self._phase = [], [], 0, phase
+            self.metric_blocks, self._metric_sums = [], np.zeros(3)
         self._scores.append(episodes.score[episodes.tag == phase] if phase else episodes.score)
         self._counted += len(self._scores[-1])
+
+    def note_metric(self, values: Array) -> None:
+        values = values[np.isfinite(values)].astype(np.float64)
+        self._metric_sums += (len(values), values.sum(), values @ values)
 
     def summarise(self) -> None:
         """Bring the figures of the scores up to date."""
@@ -132,7 +141,13 @@ class Evidence:
             self.blocks.append(
                 ScoreBlock(self.steps, scores.mean(), scores.std() / len(scores) ** 0.5)
             )
-            self._scores, self._counted = [], 0
+            count, total, squares = self._metric_sums
+            if count:  # Values from one episode are not independent, so at most those count.
+                variance = max(squares / count - (total / count) ** 2, 0)
+                error = (variance / min(count, len(scores))) ** 0.5
+                metric = ScoreBlock(self.steps, total / count, error)
+                self.metric_blocks.append((self.blocks[-1], metric))
+            self._scores, self._counted, self._metric_sums = [], 0, np.zeros(3)
 
     def note_update(self, metrics: dict[str, float]) -> None:
         """An off-policy learner updates on every tick, so of its updates only some are kept."""

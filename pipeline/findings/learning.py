@@ -3,6 +3,7 @@
 Many of these signs also show in sound runs, so they count only where the score has `stalled`.
 """
 
+import math
 from statistics import fmean, median
 
 from pipeline.algos.off_policy import OffPolicy
@@ -60,6 +61,23 @@ def collapse(e: Evidence) -> str | None:
         f"The score rose from {first.mean:.4g} to {best.mean:.4g}, and has fallen back to "
         f"{last[-1].mean:.4g}. Unless the game has changed, lower learning_rate. RUN@best is the "
         "best policy that was evaluated."
+    )
+
+
+def reward_is_exploited(e: Evidence) -> str | None:
+    if not e.metric_blocks:
+        return None
+    reward, metric = e.metric_blocks[-1]
+    then, best = max(e.metric_blocks, key=lambda pair: pair[1].mean)
+    # The best of many blocks is partly luck, so more of them need a clearer fall.
+    errors = 2 + math.sqrt(2 * math.log(len(e.metric_blocks)))
+    is_large = best.mean - metric.mean > 0.1 * max(abs(best.mean), abs(metric.mean))
+    if not (is_large and best.exceeds(metric, errors) and reward.exceeds(then, errors)):
+        return None
+    return (
+        f"Since step {then.step:,} the return has risen from {then.mean:.3g} to {reward.mean:.3g}, "
+        f"while {e.metric} has fallen from {best.mean:.3g} to {metric.mean:.3g}. The reward pays "
+        "for something that you do not want. stage=explain shows where it comes from."
     )
 
 
@@ -130,4 +148,5 @@ def _scores(e: Evidence) -> str:
 RULES = (
     *(unstable_updates, entropy_collapse, uninformative_critic, collapse, too_few_updates),
     *(discriminator_won, bonus_drowns_reward, recorded_rewards_differ, still_twitches),
+    reward_is_exploited,
 )

@@ -22,6 +22,7 @@ _PLAIN = {"env.groups": "auto", "env.shared_reward": "none", "env.args": "[]"}
 _OF_A_LESSON = re.compile(r"curriculum\.lessons\..+?\.(\d+)\.parameters\.(.+)\.(\w+)")
 _CONSTANT = re.compile(r"curriculum\.(parameters)\.(.+)\.(\w+)")
 _AUTOMATIC = re.compile(r"curriculum\.auto\.parameters\.(.+)\.target")
+_SCHEDULED = re.compile(r"schedules\.curriculum\.parameters\.(.+)\.\w+")
 #: Wrappers with such names change only what the learner gets. A score keeps the game's own rewards.
 _OF_THE_LEARNER = re.compile(
     "observation|_obs|reward|stack|resize|color|dtype|flatten|reshape|indicator", re.IGNORECASE
@@ -88,6 +89,10 @@ def last_lessons(params: Params) -> Params:
     """The parameters that the curriculum ends at, which are those of an evaluation."""
     targets = ((_AUTOMATIC.fullmatch(key), value) for key, value in params.items())
     automatic = {f"env.kwargs.{found[1]}": _canonical(value) for found, value in targets if found}
+    for key, value in params.items():
+        if (found := _SCHEDULED.fullmatch(key)) and value != "None":
+            last = value.rstrip("]").rpartition(" ")[2]  # Of a list of points, or the one number.
+            automatic[f"env.kwargs.{found[1]}"] = _canonical(last)
     return _parameters(params, _OF_A_LESSON) | automatic
 
 

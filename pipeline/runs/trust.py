@@ -15,7 +15,7 @@ from pipeline.system.files import read_json, write_json
 
 #: In a fetched run's folder until it is trusted: the names in its settings, and in its networks.
 UNTRUSTED = "untrusted.json"
-_CODE_KEYS = ("_target_", "loss", "callbacks", "side_channels", "wrappers")
+_CODE_KEYS = ("_target_", "loss", "advantage", "callbacks", "side_channels", "wrappers")
 _PROGRAMS = (("env", "path"), ("env", "host"), ("ray", "address"))
 
 
@@ -55,7 +55,7 @@ def names_in(settings: Any) -> Iterator[str]:
             is_ours = _is_registered(text, settings["env"].get("_target_"))
         elif place[-1] in _CODE_KEYS or "encoders" in place:
             is_ours = text in (*BUILT_IN, *RENAMED, *RENAMED.values())
-        elif place[-1] == "critic":
+        elif place[-1] in ("critic", "mixer"):
             is_ours = text.isidentifier()  # A short name.
         elif place[-1] in ("teacher", "opponents", "anchors"):
             is_ours = ":" not in text

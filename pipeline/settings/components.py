@@ -2,14 +2,15 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, choices
 from pipeline.settings.base import Fixed, Settings, invalid
 from pipeline.settings.names import checked_maker, locate
+from pipeline.settings.nested import Block
 
 #: Runs store the short names, so the code that they stand for can move.
 BUILT_IN = {
@@ -49,6 +50,22 @@ def subclass_of(base: type, name: str) -> str:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise invalid("", f"'{name}' should be a subclass of {base.__module__}.{base.__name__}.")
     return name
+
+
+def built_in_or_subclass(built_in: Collection[str], base: type, name: str) -> str:
+    """For a validator: `name`, if it is one of the short names or names a subclass of `base`."""
+    if name not in built_in and "." not in name:
+        hint = choices(name, [*built_in, f"my.{base.__name__}"])
+        raise invalid("", f"there is no '{name}'. {hint}")
+    return name if name in built_in else subclass_of(base, name)
+
+
+def check_keywords(key: str, part: type, positional: int, keywords: Block | None) -> None:
+    """For a validator: `part` must take so many arguments, and then the `keywords` of `key`."""
+    try:
+        inspect.signature(part).bind(*[None] * positional, **keywords or {})
+    except TypeError as error:
+        raise invalid(key, f"should fit the arguments of {part.__name__}: {error}.") from None
 
 
 class Component(Settings):

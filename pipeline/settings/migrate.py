@@ -79,7 +79,13 @@ _ADDED: dict[int, dict[str, Block]] = {
         "unity": {"critic_sensors": []},
     },
     3: {
-        "run": {"fork": None, "callbacks": None, "init_changes": {}, "steady_steering": False},
+        "run": {
+            "fork": None,
+            "callbacks": None,
+            "init_changes": {},
+            "steady_steering": False,
+            "schedules": {},
+        },
         "gym": {
             "extra_copies": False,  # They opened more, which a game that exists once cannot bear.
             "normalize_in_model": False,
@@ -98,8 +104,9 @@ _ADDED: dict[int, dict[str, Block]] = {
             "target_entropy": -1.0,
             "scale_rewards": False,
         },
-        "ppo": {"initial_std": None, "max_action_change": None},
+        "ppo": dict.fromkeys(("initial_std", "max_action_change", "advantage", "advantage_kwargs")),
         "q_learner": {"scale_rewards": False},
+        "qmix": {"mixer_kwargs": None},
         "auto": {"optimize": "time", "detect_memory": False, "choose_copies": False},
         "vmas": {"shared_reward": "none"},
         "env": {"extra_copies": True},
@@ -239,6 +246,8 @@ def _blocks(values: Block) -> Iterator[tuple[str, Place, Block]]:
             yield from ((kind, place, block) for kind in kinds[: 1 if group == "algo" else None])
             if "ppo" in kinds and block.get("critic") != "agent":
                 yield "group_ppo", place, block
+            if "q_learner" in kinds and "mixer" in block:
+                yield "qmix", place, block
             reward = value_at(block, _EXTRINSIC)
             if "q_learner" in kinds and isinstance(reward, dict):
                 yield "q_learner_reward", (*place, *_EXTRINSIC), reward

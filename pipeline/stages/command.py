@@ -32,14 +32,14 @@ from pipeline.training.callbacks import classes_of
 from pipeline.training.settings import RunSettings, refuse_renaming
 
 Stage = Literal[
-    "train", "steer", "evaluate", "export", "bots", "record", "tournament", "import",
+    "train", "steer", "evaluate", "explain", "export", "bots", "record", "tournament", "import",
     "inspect", "report", "sync", "ui", "runs", "prune",
 ]  # fmt: skip
-_NEEDING_A_RUN = ("steer", "evaluate", "export", "bots", "record", "import")
+_NEEDING_A_RUN = ("steer", "evaluate", "explain", "export", "bots", "record", "import")
 #: These take only its place from a run that they are given, and not its settings.
 _OF_THE_STORE = ("report", "sync", "ui", "runs", "prune")
 #: These play the evaluation's game, so there a typed parameter beats the last lesson's.
-_PLAYING = ("evaluate", "record", "bots", "tournament")
+_PLAYING = ("evaluate", "explain", "record", "bots", "tournament")
 #: Those of a run's settings that an import takes from the command, and not from the old run.
 IMPORT_KEYS = ("output_dir", "experiment", "tracking", "device", "run_name")
 #: The keys that only some stages read.
@@ -66,7 +66,7 @@ class StageSettings(Settings):
     teammates: str | None
     trust: bool
     delete: bool
-    episodes: Count
+    episodes: Count | None
     lesson: dict[str, int | str]
     levels: dict[str, Share]
     players: tuple[str, ...]
@@ -78,6 +78,11 @@ class StageSettings(Settings):
     @classmethod
     def of(cls, groups: Groups, overrides: Sequence[Override]) -> Self:
         return cls.parse(load(groups, overrides, only=_STAGE_KEYS))
+
+    @property
+    def episode_count(self) -> int:
+        """An explanation draws its episodes, so it plays fewer."""
+        return self.episodes or (20 if self.stage == "explain" else 100)
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
@@ -127,6 +132,12 @@ class Command:
             command = cls._amended(groups, overrides, named["fork"])
         if command.stage.stage == "train":
             classes_of(command.settings)
+        is_steadied = any(each.key == "steady_steering" for each in overrides)
+        if is_steadied and command.stage.stage not in ("train", "export"):
+            raise PipelineError(
+                "steady_steering: only stage=train and stage=export read this. Export the model "
+                "with it, and give that file to stage=evaluate."
+            )
         if command.stage.trust:
             stage = command.stage
             others = filter(None, (*stage.players, stage.teammates, stage.run))

@@ -56,6 +56,11 @@ def run_stage(command: Command, typed: str, callbacks: Sequence[Callback] = ()) 
             result = evaluation_of(command, typed)
             require_a_pass([result], settings.evaluation.pass_mark)
             return {"eval_return": result.eval_return, "score": result.score}
+        case "explain":
+            from pipeline.stages.explain import explain  # Only this stage waits for pandas.
+
+            assert folder is not None and stage.run is not None
+            explain(settings, stage.run, folder, stage.episode_count)
         case "inspect" if stage.run:
             inspection.inspect_model(stage.run, Sources.of(settings))
         case "inspect":
@@ -82,7 +87,7 @@ def evaluation_of(command: Command, typed: str) -> Evaluated:
     stage = command.stage
     assert stage.run is not None
     return evaluate(
-        command.settings, stage.run, command.folder, stage.episodes, stage.teammates, typed
+        command.settings, stage.run, command.folder, stage.episode_count, stage.teammates, typed
     )
 
 
@@ -90,7 +95,7 @@ def _use_checkpoint(command: Command, typed: str) -> dict[str, Any]:
     settings, stage, folder = command.settings, command.stage, command.folder
     assert folder is not None and stage.run is not None
     if stage.stage == "bots":
-        export_bots(settings, folder, stage.levels, stage.episodes)
+        export_bots(settings, folder, stage.levels, stage.episode_count)
         return {}
     if stage.stage == "steer":
         ask(folder, SteeringRequest(command.changes, stage.lesson, typed))
@@ -101,7 +106,7 @@ def _use_checkpoint(command: Command, typed: str) -> dict[str, Any]:
     seed = derived_seed(settings.seed, "record")
     players = players_in(checkpoint, seed, settings.evaluation.deterministic)
     eval_envs = trained.eval_envs_of(settings, folder)
-    trained.record(eval_envs, players, seed, stage.episodes, folder / "demos")
+    trained.record(eval_envs, players, seed, stage.episode_count, folder / "demos")
     return {}
 
 
@@ -112,12 +117,12 @@ def _tournament(command: Command, identity: Identity) -> dict[str, Any]:
     identity = replace(identity, name=f"tournament-{settings.name}", tags={"stage": "tournament"})
     folder = new_folder(settings.output_dir, identity.name)
     try:  # Before the run opens, so that a mistake leaves nothing in the store.
-        results = play_round_robin(settings, players, stage.episodes, folder)
+        results = play_round_robin(settings, players, stage.episode_count, folder)
     except BaseException:
         if not any(folder.iterdir()):
             folder.rmdir()
         raise
-    config = {"players": players, "games": stage.episodes, "env": settings.plain()["env"]}
+    config = {"players": players, "games": stage.episode_count, "env": settings.plain()["env"]}
     with tracked_run(folder, identity, config, settings.output_dir, settings.tracking) as run:
         publish_ratings(list(players), results, settings.seed, run)
     return {"folder": str(folder)}

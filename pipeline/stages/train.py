@@ -39,6 +39,7 @@ from pipeline.training.progress import Progress
 from pipeline.training.reporter import Reporter
 from pipeline.training.rollout import Lockstep, Rollout
 from pipeline.training.runner import Runner
+from pipeline.training.schedules import Schedules
 from pipeline.training.settings import RunSettings
 from pipeline.training.steering import Lessons
 from pipeline.training.steering_requests import SteeringRequests
@@ -62,7 +63,7 @@ def train(
     """
     sources, evaluator = Sources.of(settings), Evaluator()
     callbacks = [
-        *(Reporter(), History(), Findings(), evaluator),
+        *(Schedules(), Reporter(), History(), Findings(), evaluator),
         *callbacks,
         *(kind() for kind in classes_of(settings)),
         *(Checkpoints(), Progress(), SteeringRequests()),

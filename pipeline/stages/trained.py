@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from pipeline.data.arrays import Array
+from pipeline.data.episodes import StepInfo
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
 from pipeline.envs.teams import Teams
@@ -56,12 +57,12 @@ def record(
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(envs.open(seed, episodes))
 
-        def watch(name: str, step: Step, age: Array, actions: Actions, scored: Array) -> None:
+        def watch(name: str, step: Step, info: StepInfo, actions: Actions, scored: Array) -> None:
             if name not in writers:
                 path = _unused(folder, safe_name(name))
                 writer = DemoWriter(path, name, env.specs[name].for_policy)
                 writers[name] = stack.enter_context(writer)
-            writers[name].add(step, age, actions, scored)
+            writers[name].add(step, info.age, actions, scored)
 
         match = Match(Teams(env), episodes, players, None, envs.settings.endless_groups, watch)
         scores = match.play(envs.max_ticks).scores

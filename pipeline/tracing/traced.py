@@ -137,7 +137,7 @@ class Traced(Stateful):
             log.info("%s runs as plain torch, since %s.", self._name, obstacle)
 
     def forget(self) -> None:
-        """Trace it afresh, as after a change of settings."""
+        """Trace it afresh."""
         self._sessions.clear()
 
     def release(self) -> None:

@@ -104,8 +104,11 @@ def _replay(choice: Choice, wishes: Wishes, game: Probe, update: float) -> None:
     if period >= _FEW_UPDATES and name == "sac":
         # Each must carry a reward further back, and a high temperature would take long to fall.
         choice.algo |= {"n_step": 3, "policy_delay": 2, "init_entcoef": 0.01}
+    if wishes.recordings:
+        # The clone is worth keeping: less noise, and a critic and a policy that catch up sooner.
+        choice.algo |= {"n_step": 3, "policy_delay": 1, "init_entcoef": 0.01}
     choice.copies = None if game.grouped else _REPLAY_COPIES
-    if game.is_blind:
+    if game.is_blind and not wishes.recordings:
         warm_up = max(min(wishes.steps // 5, _LONGEST_WARM_UP), defaults["buffer_init_steps"])
         choice.algo |= {"noise_hold": _LONG_HOLD, "buffer_init_steps": warm_up}
         choice.reasons.append("It explores for longer, since random play found nothing to aim for.")

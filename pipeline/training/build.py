@@ -64,7 +64,8 @@ class Builder:
         )
         self._actor_seed, target = context.new_seed(), locate_target(self._algo.target)
         is_learner = isinstance(target, type) and issubclass(target, Learner)
-        learner: Learner = (target.build if is_learner else target)(self._algo.revealed(), context)
+        own = self._algo.revealed().model_copy()  # `Learner.reconfigure` writes to it.
+        learner: Learner = (target.build if is_learner else target)(own, context)
         is_steady = settings.steady_steering or bool(self._algo.bound_on_action_change)
         learner.policy.steady = is_steady
         for member, policy in policies_of(self._name, learner.policy).items():

@@ -41,14 +41,16 @@ class Findings(Callback):
             self.check()
 
     def check(self) -> None:
-        trainer = self._trainer
+        trainer, settings = self._trainer, self._trainer.settings
         for name, behavior in trainer.behaviors.items():
             evidence = behavior.evidence
-            evidence.algo = trainer.settings.algo_for(next(iter(behavior.members)))
+            evidence.algo = settings.algo_for(next(iter(behavior.members)))
             evidence.has_lessons = bool(trainer.curriculum.schedules)
             # Automatic difficulty rises with the policy's skill, as a rival does.
             rivals = behavior.opponents or len(trainer.behaviors) > 1
-            evidence.has_rivals = bool(rivals or trainer.settings.curriculum.auto)
+            gets_harder = settings.curriculum.auto or "curriculum" in settings.schedules
+            evidence.has_rivals = bool(rivals or gets_harder)
+            evidence.metric = settings.evaluation.metric
             evidence.summarise()
             for rule in (*game.RULES, *learning.RULES):
                 if evidence.steps and (message := rule(evidence)):

@@ -16,6 +16,7 @@ from pipeline.envs.parameters import Parameters, sampler_of
 from pipeline.envs.protocol import AnyEnvSettings, EnvSettings
 from pipeline.errors import PipelineError
 from pipeline.runs.scores import RETURN
+from pipeline.settings.amend import amend
 from pipeline.settings.base import (
     Conflict,
     Count,
@@ -27,7 +28,9 @@ from pipeline.settings.base import (
     Settings,
     invalid,
 )
-from pipeline.settings.nested import Block, merged, within
+from pipeline.settings.changes import Change
+from pipeline.settings.nested import Block, merged, value_at, within
+from pipeline.settings.schedules import CHANGES, Schedule
 from pipeline.tracking.live import TrackingSettings
 
 log = logging.getLogger(__name__)
@@ -99,6 +102,7 @@ class RunSettings(Settings):
     max_lag: Positive
     ray: RaySettings
     callbacks: tuple[str, ...] | None
+    schedules: Block
     evaluation: EvaluationSettings
     tracking: TrackingSettings
     algo: AnyAlgoSettings | None
@@ -159,7 +163,50 @@ class RunSettings(Settings):
             raise invalid("env", "choose one, such as env=gym. Only offline and bc need none.")
         if self.evaluation.kwargs:
             self._check_evaluations_kwargs()
+        if not any(algo.name == "auto" for algo in self.algos):  # Or once it has chosen.
+            self._check_schedules()
         return self
+
+    def _check_schedules(self) -> None:
+        for schedule in Schedule.all_in(self.schedules):
+            if not (self.can_steer(schedule.place) and self._start_of(schedule) is not None):
+                raise invalid(
+                    f"schedules.{schedule.key}",
+                    "only a number that stage=steer can change has a schedule, such as "
+                    "algo.learning_rate, algo.beta or curriculum.parameters.NAME. Give that "
+                    "setting its first value.",
+                )
+            try:
+                for value in schedule.values:
+                    self._with_values({schedule: value})
+            except PipelineError as error:
+                raise invalid(f"schedules.{schedule.key}", str(error)) from None
+
+    def _start_of(self, schedule: Schedule) -> float | None:
+        value = value_at(self.plain(), schedule.place)
+        value = value.get("value") if isinstance(value, dict) else value  # A constant parameter.
+        return value if isinstance(value, int | float) else None
+
+    def scheduled_values(self, progress: float) -> dict[Schedule, float]:
+        progress, values = min(int(progress * CHANGES) / CHANGES, 1), {}
+        for schedule in Schedule.all_in(self.schedules):
+            start = self._start_of(schedule) or 0
+            values[schedule] = schedule.at(start, progress, self.max_ticks or self.max_steps)
+        return values
+
+    def as_scheduled(self, progress: float) -> Self:
+        """With the values that hold once this share of the budget is used, and no schedules."""
+        return self._with_values(self.scheduled_values(progress)) if self.schedules else self
+
+    def _with_values(self, values: Mapping[Schedule, float]) -> Self:
+        stored, changes = self.plain() | {"schedules": {}}, []
+        for schedule, value in values.items():
+            *block, key = schedule.place
+            is_whole = isinstance(value_at(stored, schedule.place), int)
+            changes.append(Change(schedule.place, round(value) if is_whole else value))
+            if value_at(stored, built_in := (*block, f"{key}_schedule")):
+                changes.append(Change(built_in, "constant"))
+        return amend(type(self), stored, changes)
 
     def _check_evaluations_kwargs(self) -> None:
         try:
@@ -177,6 +224,9 @@ class RunSettings(Settings):
         if arguments := {name: value for name, value in given.items() if name not in names}:
             env = type(env).parse(merged(env.plain(), {"kwargs": arguments}), "env")
         parameters = {name: sampler_of(value) for name, value in given.items() if name in names}
+        for schedule in Schedule.all_in(self.schedules):
+            if schedule.place[0] == "curriculum":
+                parameters.setdefault(schedule.place[-1], sampler_of(schedule.values[-1]))
         return env, {**Curriculum(self.curriculum, 0).target(), **parameters}
 
     @classmethod
@@ -214,6 +264,8 @@ class RunSettings(Settings):
     def why_unread(self, key: str) -> str | None:
         if within(key, ["ray"]) and self.rollout != "ray":
             return "only rollout=ray reads these."
+        if any(key == f"{each.key}_schedule" for each in Schedule.all_in(self.schedules)):
+            return "the block `schedules` takes its place. Leave one of them out."
         if key == "max_lag" and self.rollout == "lockstep":
             return "lockstep has no lag. Leave it out, or set rollout."
         if key == "max_lag" and all(algo.off_policy for algo in self.algos):

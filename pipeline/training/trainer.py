@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from statistics import fmean
 
 import numpy as np
@@ -66,12 +67,18 @@ class Trainer(Stateful):
 
     def reconfigure(self, settings: RunSettings) -> None:
         """Take settings that differ only in what can be steered."""
-        self.settings, self.curriculum.settings = settings, settings.curriculum
-        for behavior in self.behaviors.values():
-            behavior.learner.reconfigure(settings.algo_for(next(iter(behavior.members))))
+        self.settings = settings
+        self.follow_schedules()
         before, self.task = self.task, self.task.under(_without_evaluation(settings))
         if self.task != before:
             self.forget_scores()
+
+    def follow_schedules(self) -> None:
+        """Give the learners and the curriculum the settings that hold at this point of the run."""
+        now = self.settings.as_scheduled(self.progress(None))
+        self.curriculum.settings = now.curriculum
+        for behavior in self.behaviors.values():
+            behavior.learner.reconfigure(now.algo_for(next(iter(behavior.members))).revealed())
 
     def note_the_task_of(self, checkpoint: Checkpoint) -> None:
         """For one that has just been loaded. Formats 1 and 2 have only their settings."""
@@ -144,6 +151,14 @@ class Trainer(Stateful):
             "competitive": len(self.league.members) > 1,
         }
 
+    def critics(self) -> Checkpoint:
+        """What it takes, beside `policies`, to explain their play."""
+        specs, critics = {}, {}
+        for name, behavior in self.behaviors.items():
+            specs[name], networks = asdict(behavior.spec), behavior.learner.value_networks()
+            critics[name] = {part: network.state_dict() for part, network in networks.items()}
+        return {"specs": specs, "critics": critics}
+
     def take(self, experience: Experience, in_play: Callable[[str], set[int]]) -> tuple[bool, bool]:
         """Apply one tick of one collector, and let the learners update if it is time to.
 
@@ -160,6 +175,8 @@ class Trainer(Stateful):
             curriculum.record_statistic(statistic)
             if statistic.name == self.settings.evaluation.metric and not curriculum.revisited:
                 self.recent_metric.extend((value, phase) for value in statistic.values.tolist())
+                for behavior in learning.values():
+                    behavior.evidence.note_metric(statistic.values)
         for game in self.league.take(experience.league, in_play):
             if curriculum.counts(game.arena):
                 curriculum.record("elo", game.behavior, np.array([game.elo]))

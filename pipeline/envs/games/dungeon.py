@@ -14,11 +14,21 @@ from pipeline.envs.games.base import MOVES, Canvas, VectorGame
 AGENTS = 3
 OTHERS = np.array([[1, 2], [2, 0], [0, 1]])
 NOBODY = -1
+SENSES = (
+    *("way to the dragon or key",) * 2,
+    *("way to the door",) * 2,
+    *("ways to the teammates",) * 4,
+    *("own place",) * 2,
+    *("teammates alive",) * 2,
+    *("dragon alive", "key on the floor", "has the key", "a teammate has the key"),
+)
 
 
 class Dungeon(VectorGame):
     behavior = "Dungeon"
-    spec = BehaviorSpec((Sensor("senses", (16,)),), ActionSpec(branches=(len(MOVES),)))
+    spec = BehaviorSpec(
+        (Sensor("senses", (16,), labels=SENSES),), ActionSpec(branches=(len(MOVES),))
+    )
     teams = (0,) * AGENTS
     rounded = ("size",)
     limits = {
