@@ -22,8 +22,8 @@ def origin_of(parent: Path, step: int) -> dict[str, Any]:
 
 def inherit(run: Run, parent: Path, step: int, same_task: bool) -> None:
     """The curves and policies up to `step`. On the same task, also the scores and best model."""
-    for event, _ in journal.read(parent):
-        if event["event"] == "metrics" and event["step"] <= step:
+    for event in journal.events(parent, "metrics"):
+        if event["step"] <= step:
             values = {key: v for key, v in event["values"].items() if key != "eval_return"}
             if not same_task:
                 values = {key: v for key, v in values.items() if "Evaluation/" not in key}

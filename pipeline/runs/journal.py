@@ -46,9 +46,14 @@ def read(folder: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
                 continue
 
 
+def events(folder: Path, kind: str) -> Iterator[Event]:
+    """The events of one kind, such as `start` or `metrics`, oldest first."""
+    return (event for event, _ in read(folder) if event["event"] == kind)
+
+
 def first_start(folder: Path) -> Event:
     """The event that names the run. It is empty if the journal has none."""
-    return next((event for event, _ in read(folder) if event["event"] == "start"), {})
+    return next(events(folder, "start"), {})
 
 
 def checksum(folder: Path, offset: int) -> int | None:
@@ -63,10 +68,9 @@ def checksum(folder: Path, offset: int) -> int | None:
 def curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
     """Every metric's points, as (step, value)."""
     points = defaultdict(list)
-    for event, _ in read(folder):
-        if event["event"] == "metrics":
-            for key, value in event["values"].items():
-                points[key].append((event["step"], value))
+    for event in events(folder, "metrics"):
+        for key, value in event["values"].items():
+            points[key].append((event["step"], value))
     return dict(points)
 
 

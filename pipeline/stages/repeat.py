@@ -64,7 +64,7 @@ class _Replay(Callback):
 
 
 def _stretches(source: Path, changes: Sequence[Change]) -> list[_Stretch]:
-    starts = [event for event, _ in journal.read(source) if event["event"] == "start"]
+    starts = list(journal.events(source, "start"))
     if not starts or (len(starts) == 1 and not starts[0]["resumes"]):  # It may have been fetched.
         starts = [{"config": saved_config(source)} | (starts[0] if starts else {})]
     stretches: list[_Stretch] = []

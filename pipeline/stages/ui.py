@@ -77,7 +77,7 @@ def _view_of(folder: Path) -> tuple[View | None, str] | None:
     """A run's view, if it has one, and its experiment's id, once the run is in a store."""
     if not (cursor := read_cursor(folder)):
         return None
-    view, tasks = None, [event for event, _ in journal.read(folder) if event["event"] == "task"]
+    view, tasks = None, list(journal.events(folder, "task"))
     if sweep := saved_config(folder).get("sweep"):
         view = View.of_sweep(sweep)
     elif tasks and "stage" not in journal.first_start(folder).get("tags", {}):

@@ -227,4 +227,4 @@ def _moves_the_end(change: Change, stored: Block) -> bool:
 
 
 def _starts(folder: Path) -> int:
-    return sum(event["event"] == "start" for event, _ in journal.read(folder))
+    return len(list(journal.events(folder, "start")))

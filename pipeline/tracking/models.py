@@ -16,7 +16,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
-from pipeline.runs.journal import Event, read, safe_key
+from pipeline.runs.journal import Event, events, safe_key
 from pipeline.tracking.registry import WEIGHTS
 from pipeline.tracking.relocation import bypass_proxy
 from pipeline.tracking.store import LONGEST_VALUE, UID, store_file
@@ -41,7 +41,7 @@ def log_model(client: MlflowClient, run_id: str, folder: Path, event: Event) -> 
     namesakes = [model for model in found if model.name == name]
     logged = next((model for model in namesakes if model.tags.items() & tags.items()), None)
     if logged is None:
-        starts = [each["params"] for each, _ in read(folder) if each["event"] == "start"]
+        starts = [each["params"] for each in events(folder, "start")]
         latest = starts[-1] if starts else run.data.params  # A resume may have changed some.
         settings = {safe_key(key): str(value)[:LONGEST_VALUE] for key, value in latest.items()}
         logged = client.create_logged_model(run.info.experiment_id, name, run_id, tags, settings)
