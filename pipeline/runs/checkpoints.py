@@ -134,8 +134,11 @@ def best_path(folder: Path) -> Path:
 
 def listed(folder: Path, within: str = CHECKPOINTS) -> dict[int, Path]:
     """A run's checkpoints by step, oldest first."""
-    named = (re.fullmatch(r"step-(\d+)\.safetensors", p.name) for p in (folder / within).glob("*"))
-    return dict(sorted((int(m[1]), folder / within / m[0]) for m in named if m))
+    by_step = {}
+    for path in (folder / within).glob("*"):
+        if match := re.fullmatch(r"step-(\d+)\.safetensors", path.name):
+            by_step[int(match[1])] = path
+    return dict(sorted(by_step.items()))
 
 
 def read_latest(folder: Path) -> Checkpoint | None:
@@ -198,7 +201,8 @@ def _blocks(array: Array | StoredArray) -> Iterator[Array]:
 def _split(value: Any, arrays: dict[str, Array], path: str) -> Any:
     """`value` as JSON, with each array moved to `arrays`. Every dict becomes a list of pairs."""
     if isinstance(value, torch.Tensor | np.ndarray | StoredArray):
-        kind, key = "tensor" if isinstance(value, torch.Tensor) else "array", f"{len(arrays)}{path}"
+        kind = "tensor" if isinstance(value, torch.Tensor) else "array"
+        key = f"{len(arrays)}{path}"
         if isinstance(value, torch.Tensor):
             if not value.isfinite().all():
                 raise NotFiniteError(f"{path[1:]} holds a NaN or an infinity, so it was not saved.")

@@ -79,7 +79,8 @@ def lessons(folder: Path, config: dict[str, Any]) -> Iterator[str]:
         curve = points.get(safe_key(f"Environment/Lesson Number/{name}"), [])
         began = {int(number): f"step {step:,}" for step, number in reversed(curve)}
         named = [f"{each['name']} ({began.get(n, 'not reached')})" for n, each in enumerate(listed)]
-        first = max(min(max(began, default=0) + 2, len(named)) - _MOST_LESSONS, 0)
+        end = min(max(began, default=0) + 2, len(named))  # It shows the next lesson too.
+        first = max(end - _MOST_LESSONS, 0)
         shown = named[first : first + _MOST_LESSONS]
         which = "" if shown == named else f", {first} to {first + len(shown) - 1} of {len(named)}"
         yield markdown_text(f"Lessons of {name}{which}: {', '.join(shown)}.")

@@ -29,19 +29,14 @@ def export_all(
 
 def stamp_all(files: dict[str, Path], checkpoint: Checkpoint, run: Path) -> None:
     """The file is shipped to players, so it gets no path, command or setting."""
+    play = {"behaviors": list(checkpoint["policies"])}
+    play |= {key: checkpoint[key] for key in ("competitive", "endless_groups") if key in checkpoint}
     about = {
         "run": first_start(run).get("uid"),  # MLflow may not have given it an id yet.
         "mlflow_run_id": read_cursor(run).get("run_id"),
         "step": checkpoint["steps"],
         "build": checkpoint.get("build"),
-        "play": json.dumps(
-            {"behaviors": list(checkpoint["policies"])}
-            | {
-                key: checkpoint[key]
-                for key in ("competitive", "endless_groups")
-                if key in checkpoint
-            }
-        ),
+        "play": json.dumps(play),
     }
     if scores := checkpoint.get("scores"):
         nameless = [each | {"task_name": each["conditions"]["task"]} for each in scores]
@@ -62,5 +57,6 @@ def say_how_to_use(checkpoint: Checkpoint) -> None:
             log.warning(
                 "%s was trained behind wrappers that are not in its model. Wherever it plays, add "
                 "them in this order: %s.",
-                *(name, ", ".join(spec.wrappers)),
+                name,
+                ", ".join(spec.wrappers),
             )

@@ -23,11 +23,9 @@ Event = dict[str, Any]
 @cache
 def safe_key(key: str) -> str:
     """`key` as MLflow accepts it. Different keys stay different."""
-    return (
-        "/".join(map(safe_name, key.split("/")))
-        if len(key) < 150 and key.count("/") < 9
-        else safe_name(key)
-    )
+    if len(key) < 150 and key.count("/") < 9:
+        return "/".join(map(safe_name, key.split("/")))
+    return safe_name(key)
 
 
 def read(folder: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:

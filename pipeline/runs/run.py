@@ -90,10 +90,13 @@ class Run:
     def describe(self, markdown: str | None = None) -> None:
         """Write the description on the run's page in MLflow. `markdown` follows the result."""
         self._report = markdown or self._report
-        parts = [description.result(self._summary), description.findings(self.findings)]
-        parts += [self._report]
-        parts += description.commands(self.journal.starts, self.folder)
-        parts += description.lessons(self.folder, self._config)
+        parts = [
+            description.result(self._summary),
+            description.findings(self.findings),
+            self._report,
+            *description.commands(self.journal.starts, self.folder),
+            *description.lessons(self.folder, self._config),
+        ]
         text, brief = "\n\n".join(filter(None, parts)), description.in_brief(self._summary)
         self.tags({description.TAG: text, description.BRIEF: brief})
 
@@ -124,10 +127,12 @@ class Run:
 
     def tested(self, score: Score, task: Task, uid: str | None, model_id: str | None) -> None:
         """An evaluation's score, for the logged models of the run `uid` and for `model_id`."""
-        its, words = score.conditions, [plain_name(task.name)]
-        words += ["greedy"] if its.acting == "greedy" else []
-        words += [f"beside {safe_name(Path(its.teammates).name, 50)}"] if its.teammates else []
-        name = safe_key(f"Tested/{' - '.join(words)}/{its.metric}")
+        conditions, words = score.conditions, [plain_name(task.name)]
+        if conditions.acting == "greedy":
+            words.append("greedy")
+        if conditions.teammates:
+            words.append(f"beside {safe_name(Path(conditions.teammates).name, 50)}")
+        name = safe_key(f"Tested/{' - '.join(words)}/{conditions.metric}")
         whose = {"uid": uid, "model_id": model_id, "step": score.steps}
         self.journal.write("tested", name=name, score=score.value, task=vars(task), **whose)
 
@@ -170,10 +175,8 @@ def open_run(
         except BaseException as error:
             stopped = isinstance(error, KeyboardInterrupt | StoppedError | PreemptedError)
             status = "KILLED" if stopped else "FAILED"
-            problem = hidden(
-                str(error) if stopped or isinstance(error, PipelineError) else repr(error)
-            )
-            problem = problem or repr(error)
+            has_a_message = (stopped or isinstance(error, PipelineError)) and str(error)
+            problem = hidden(str(error) if has_a_message else repr(error))
             raise
         finally:
             # The disk may be what failed.

@@ -14,8 +14,13 @@ from pipeline.settings.nested import Block, flattened, within
 Params = dict[str, str]
 
 _KEYS = (
-    *("env.id", "env.name", "env.kwargs", "env.args", "env.options"),
-    *("env.groups", "env.shared_reward"),  # A score adds up a group's rewards.
+    "env.id",
+    "env.name",
+    "env.kwargs",
+    "env.args",
+    "env.options",
+    "env.groups",  # A score adds up a group's rewards.
+    "env.shared_reward",
 )
 #: What the keys that are not always there mean when they are absent.
 _PLAIN = {"env.groups": "auto", "env.shared_reward": "none", "env.args": "[]"}
@@ -87,13 +92,14 @@ def task_settings(params: Params) -> Params:
 
 def last_lessons(params: Params) -> Params:
     """The parameters that the curriculum ends at, which are those of an evaluation."""
-    targets = ((_AUTOMATIC.fullmatch(key), value) for key, value in params.items())
-    automatic = {f"env.kwargs.{found[1]}": _canonical(value) for found, value in targets if found}
+    parameters = _parameters(params, _OF_A_LESSON)
     for key, value in params.items():
-        if (found := _SCHEDULED.fullmatch(key)) and value != "None":
+        if found := _AUTOMATIC.fullmatch(key):
+            parameters[f"env.kwargs.{found[1]}"] = _canonical(value)
+        elif (found := _SCHEDULED.fullmatch(key)) and value != "None":
             last = value.rstrip("]").rpartition(" ")[2]  # Of a list of points, or the one number.
-            automatic[f"env.kwargs.{found[1]}"] = _canonical(last)
-    return _parameters(params, _OF_A_LESSON) | automatic
+            parameters[f"env.kwargs.{found[1]}"] = _canonical(last)
+    return parameters
 
 
 def _wrappers(params: Params) -> Params:

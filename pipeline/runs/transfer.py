@@ -122,8 +122,10 @@ class _Adapter:
             for place, i in enumerate(old_others)
         }
         context = self._columns(old_widths, widths)
-        attention = (EntityEncoder.width * bool(lists) for lists in (old_lists, encoder.lists))
-        features = context.followed_by(*attention)
+        features = context.followed_by(
+            old=EntityEncoder.width if old_lists else 0,
+            new=EntityEncoder.width if encoder.lists else 0,
+        )
         self._rewrite(context, f"{inside}entities.context.layers.0")
         if isinstance(owner, Body):
             old_goals = {i: width for i, width in old_widths.items() if self.old[i].goal}
@@ -139,9 +141,9 @@ class _Adapter:
 
     def _statistic(self, source: int, name: str) -> Tensor | None:
         values = self.offered.get(f"inputs.parts.{source}.{name}")
-        return (
-            values if values is not None and values.shape[-1:] == self.old[source].shape else None
-        )
+        if values is None or values.shape[-1:] != self.old[source].shape:
+            return None
+        return values
 
     def _move(self, prefix: str, old: list[int], new: list[int]) -> None:
         """The layers under `prefix` are numbered as those sensors were listed, and now are."""
@@ -206,9 +208,8 @@ class _Adapter:
 def _as_a_line(mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
     """A normaliser's scale and offset. Its clipping is kept only for values that are 0 or 1."""
     at_0, at_1 = (((x - mean) / std).clamp(-5, 5) for x in (0, 1))
-    binary = torch.isclose(std.square(), mean * (1 - mean), rtol=0.05, atol=0.005) & (
-        abs(mean - 0.5) <= 0.5
-    )
+    has_bernoulli_variance = torch.isclose(std.square(), mean * (1 - mean), rtol=0.05, atol=0.005)
+    binary = has_bernoulli_variance & (mean >= 0) & (mean <= 1)
     return torch.where(binary, at_1 - at_0, 1 / std), torch.where(binary, at_0, -mean / std)
 
 
@@ -239,7 +240,8 @@ def _action_heads(offered: Weights, old: ActionSpec, new: ActionSpec) -> Weights
         offered[key].shape[1] for key in ("mean.weight", "logits.weight") if key in offered
     )
     for key, shape, fill in (
-        *((f"{head}.weight", (new.continuous, width), 0.0) for head in ("mean", "log_std_head")),
+        ("mean.weight", (new.continuous, width), 0.0),
+        ("log_std_head.weight", (new.continuous, width), 0.0),
         ("mean.bias", (new.continuous,), 0.0),
         ("log_std_head.bias", (new.continuous,), _NEW_LOG_STD),
         ("log_std", (new.continuous,), _NEW_LOG_STD),
