@@ -101,14 +101,16 @@ def read_runs(
 
 def _find(client: "MlflowClient", experiment: str, only: Sequence[str] | None) -> list["Run"]:
     if only is not None:
-        runs = _runs_with_ids(client, only)
-    elif found := client.get_experiment_by_name(experiment):
-        runs = list(page := client.search_runs([found.experiment_id]))
-        while page.token:
-            runs += (page := client.search_runs([found.experiment_id], page_token=page.token))
-    else:
+        return _runs_with_ids(client, only)
+    found = client.get_experiment_by_name(experiment)
+    if found is None:
         names = [each.name for each in client.search_experiments()]
         raise PipelineError(f"experiment: there is no '{experiment}'. {choices(experiment, names)}")
+    page = client.search_runs([found.experiment_id])
+    runs = list(page)
+    while page.token:
+        page = client.search_runs([found.experiment_id], page_token=page.token)
+        runs += page
     return runs
 
 
@@ -140,12 +142,9 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
     for axis, key in _CLOCKS.items():
         x[axis] = np.interp(steps, *np.insert(curve(key), 0, 0, axis=1))
 
-    # MLflow cannot change a param, so a resume logs its changes as tags: resume.NUMBER.KEY.
-    changes = [(re.fullmatch(r"resume\.(\d+)\.(.+)", tag), v) for tag, v in data.tags.items()]
     first = _migrated(data.params)
     params = dict(first)
-    for _, key, given in sorted((int(match[1]), match[2], v) for match, v in changes if match):
-        value = RENAMED.get(given, given)
+    for key, value in _changes_by_resumes(data.tags):
         if key in params and params[key].rpartition(" then ")[2] != value:
             params[key] += f" then {value}"
     changed = tuple(key for key in params if params[key] != first[key])
@@ -169,6 +168,15 @@ def _read(client: "MlflowClient", run: "Run", metric: str, server: str) -> RunHi
         commit=data.tags.get("mlflow.source.git.commit"),
         from_training=data.tags.get("score.source") == "training",
     )
+
+
+def _changes_by_resumes(tags: dict[str, str]) -> list[tuple[str, str]]:
+    """Keys and values, oldest first. MLflow cannot change a param, so these are in tags."""
+    changes = []
+    for tag, value in tags.items():
+        if match := re.fullmatch(r"resume\.(\d+)\.(.+)", tag):
+            changes.append((int(match[1]), match[2], RENAMED.get(value, value)))
+    return [(key, value) for _, key, value in sorted(changes)]
 
 
 def _migrated(params: dict[str, str]) -> dict[str, str]:

@@ -47,9 +47,11 @@ def _uploader(folder: Path, output_dir: Path, patience: float) -> Iterator[None]
             log.warning(
                 "Not all of this run has reached MLflow (see %s). Nothing is lost. To send the "
                 "rest: %s",
-                *(folder / "uploader.log", shell.command(stage="sync", run=folder)),
+                folder / "uploader.log",
+                shell.command(stage="sync", run=folder),
             )
-        if earlier not in (None, now := read_cursor(folder).get("run_id")):
+        now = read_cursor(folder).get("run_id")
+        if earlier is not None and earlier != now:
             log.info("This folder is now MLflow run %s, and no longer %s.", now, earlier)
         if (folder / CURSOR).exists():
             with contextlib.suppress(OSError):

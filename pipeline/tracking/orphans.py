@@ -40,6 +40,6 @@ def orphans(store: Path, with_folders: Collection[str]) -> Iterator[tuple[Path, 
             yield files / LATEST, "its run's folder is gone, so this is all that could resume it"
     for folder in sorted([*root.glob("models/m-*"), *root.glob("*/models/m-*")]):
         stage, run = models.get(folder.name, (None, None))
-        is_ours = run in runs and runs[run][1]
+        is_ours = run in runs and runs[run][1]  # Only our runs have a uid.
         if is_ours and folder.name not in registered and (stage == "deleted" or run in gone):
             yield folder, "a model that was replaced or deleted, and is not registered"

@@ -47,8 +47,8 @@ def fetch_model(address: str, output_dir: Path) -> FetchedModel:
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                whole = Path(scratch, "model")
-                whole = Path(download_artifacts(location, dst_path=str(whole), tracking_uri=uri))
+                target = str(Path(scratch, "model"))
+                whole = Path(download_artifacts(location, dst_path=target, tracking_uri=uri))
                 if not (whole / WEIGHTS).is_file():
                     raise PipelineError(
                         f"{address} is not a model of pipeline's. It has no weights."

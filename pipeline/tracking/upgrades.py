@@ -35,9 +35,10 @@ def upgrade(store: Path, is_ours: bool) -> None:
         work.unlink(missing_ok=True)
         _copy(store, work)
         engine = sqlalchemy.create_engine(f"sqlite:///{work.as_posix()}")
-        with contextlib.ExitStack() as stack:
-            stack.callback(engine.dispose)
+        try:
             _upgrade_db(engine)
+        finally:
+            engine.dispose()
         _copy(work, store)
     except Exception as error:  # Alembic passes on the errors of MLflow's own scripts.
         raise PipelineError(

@@ -68,7 +68,9 @@ def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: floa
         except Exception as error:  # Whatever it is, the journal keeps, and it may pass.
             if repr(error) != last_error:
                 sys.stderr.write(hidden(traceback.format_exc()))
-            last_error, tries_left = repr(error), tries_left - last_round
+            last_error = repr(error)
+            if last_round:
+                tries_left -= 1
             if tries_left:
                 time.sleep(_PERIOD / 2)
             ended.wait(retry_period)

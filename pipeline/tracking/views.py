@@ -86,17 +86,21 @@ class View:
         return SCORE if self.is_search or not self.tasks else None  # An earlier format's sweep.
 
     @property
+    def _curves(self) -> list[str]:
+        """That one, or else a curve for each task."""
+        return [self._score] if self._score else list(map(glance_at, self.tasks))
+
+    @property
     def _order(self) -> str:
         """Any order but by date also unfolds a sweep's jobs."""
         return f"metrics.`{self._score}`" if self._score else "tags.`task`"
 
     @property
     def _columns(self) -> list[str]:
-        scores = [self._score] if self._score else list(map(glance_at, self.tasks))
         keys = ["algo.name" if key == "algo" else key for key in self.varied]
         return [
             "attributes.`Dataset`",
-            *(f"metrics.`{score}`" for score in scores or [SCORE]),
+            *(f"metrics.`{score}`" for score in self._curves or [SCORE]),
             *(f"params.`{key}`" for key in dict.fromkeys([*keys, "algo.name", "seed"])),
         ]
 
@@ -120,9 +124,8 @@ class View:
 
     def _state(self) -> dict[str, Any]:
         line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0}
-        curves = [self._score] if self._score else list(map(glance_at, self.tasks))
         sections: dict[str, list[dict[str, Any]]] = {
-            "Score": [line | {"metricKey": curve} for curve in curves]
+            "Score": [line | {"metricKey": curve} for curve in self._curves]
         }
         if self._score:
             sections["Score in training"] = [line | {"metricKey": "Environment/Return"}]

@@ -68,15 +68,13 @@ class Writer:
     def log_start(self, run_id: str, event: Event, parent_id: str | None) -> None:
         """The settings and tags of a run that begins or resumes."""
         self._client.update_run(run_id, status="RUNNING")
-        run, tags, config = (
-            self._client.get_run(run_id),
-            dict(event["tags"]),
-            event.get("config", {}),
-        )
+        run = self._client.get_run(run_id)
+        tags, config = dict(event["tags"]), event.get("config", {})
         if "error" in run.data.tags:
             self._client.delete_tag(run_id, "error")
         is_a_job = event["parent"] and "stage" not in tags | run.data.tags
-        if sweep := event["parent"] if is_a_job else config.get("sweep"):
+        sweep = event["parent"] if is_a_job else config.get("sweep")
+        if sweep:
             tags[SWEEP] = sweep["uid"]
         if parent_id:
             tags["mlflow.parentRunId"] = parent_id
