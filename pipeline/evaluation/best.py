@@ -1,7 +1,6 @@
 """The best model on a run's present task. That of an earlier task is set aside, and kept."""
 
 import copy
-import itertools
 import logging
 import shutil
 from collections.abc import Callable, Sequence
@@ -86,9 +85,10 @@ class BestModel:
         self._run.artifact(self._path)  # Now, in case the run is resumed from MLflow.
 
     def _set_aside(self, steps: int) -> None:
-        names = (f"{SET_ASIDE}{steps}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-        paths = (self._path.with_stem(name) for name in names)
-        path = next(path for path in paths if not path.exists())
+        path, number = self._path.with_stem(f"{SET_ASIDE}{steps}"), 1
+        while path.exists():
+            number += 1
+            path = self._path.with_stem(f"{SET_ASIDE}{steps}-{number}")
         checkpoints.write(path, self.saved)
         self._run.artifact(path)
         remove(self._path)

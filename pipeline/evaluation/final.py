@@ -88,9 +88,12 @@ def _play(
         patience = min(scorer.envs.max_ticks, max(10 * evaluation.ticks, 1000))
         other = replace(scorer, envs=replace(scorer.envs, max_ticks=patience)).acting_otherwise()
         played = other.play(evaluator.model, few, share_of_the_rest(0.5))
-        scores += filter(None, [other.score(played, steps)])
+        if other_score := other.score(played, steps):
+            scores.append(other_score)
     if not evaluator.plays:  # The best model is compared by this where it cannot be played.
-        scores += filter(None, [evaluator.from_training(settings.episodes)[1]])
+        _, training_score = evaluator.from_training(settings.episodes)
+        if training_score:
+            scores.append(training_score)
 
     def score_again(saved: Checkpoint) -> Score | None:
         episodes = score.episodes if seconds == math.inf else few

@@ -34,8 +34,12 @@ class Scores:
 
     def begun_before(self, tick: int) -> "Scores":
         kept = [began < tick for began in self.began]
-        lists = {key: list(compress(vars(self)[key], kept)) for key in ("score", "length", "began")}
-        return replace(self, **lists)  # type: ignore[arg-type]
+        return replace(
+            self,
+            score=list(compress(self.score, kept)),
+            length=list(compress(self.length, kept)),
+            began=list(compress(self.began, kept)),
+        )
 
 
 @dataclass(frozen=True)

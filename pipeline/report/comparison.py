@@ -101,7 +101,8 @@ class Comparison:
     def written(self, score: float) -> str:
         """All the scores of one comparison have the same number of decimals."""
         size = math.floor(math.log10(max(abs(group.score.value) for group in self.groups) or 1))
-        return f"{score:,.{max(3 - size, 0) if size > 0 else max(2 - size, 3)}f}"
+        decimals = max(3 - size, 0) if size > 0 else max(2 - size, 3)
+        return f"{score:,.{decimals}f}"
 
     def headline(self) -> str:
         """Who won, or how many more seeds it would take to tell."""
@@ -149,7 +150,8 @@ def compare_each_task(runs: Sequence[LabelledRun], target: float | None) -> list
     comparisons = []
     for task, members in tasks.items():
         groups = [Group(label, [own]) for label, own in members.items()]
-        (worst, _), best = score_range(groups), max(group.score.value for group in groups)
+        worst, _ = score_range(groups)
+        best = max(group.score.value for group in groups)
         default = worst + 0.9 * (best - worst) if best > worst + 1e-9 else None  # Nobody learnt.
         comparisons.append(Comparison(task, groups, default if target is None else target))
     return comparisons

@@ -63,14 +63,13 @@ def labels_of(
     labels = [f"{a} {b}".strip() for a, b in zip(first, rest, strict=True)]
     if len(set(tasks)) < len(set(zip(tasks, names, strict=True))):
         labels = [f"{n} ({b})" if n and b else n or b for n, b in zip(names, labels, strict=True)]
+    algos = [f"algo={each['algo']}" if "algo" in each else "" for each in chosen]
     if not any(labels):
-        return [f"algo={each['algo']}" if "algo" in each else "all runs" for each in chosen]
-    alone = [f"algo={each['algo']}" if "algo" in each else "the rest" for each in chosen]
-    counts = [tasks.count(task) for task in tasks]
-    return [
-        label or ("the rest" if n > 1 else own)
-        for label, own, n in zip(labels, alone, counts, strict=True)
-    ]
+        return [algo or "all runs" for algo in algos]
+    for index, task in enumerate(tasks):
+        if not labels[index] and tasks.count(task) == 1:
+            labels[index] = algos[index]
+    return [label or "the rest" for label in labels]
 
 
 def given_names(runs: Sequence[RunHistory]) -> str:

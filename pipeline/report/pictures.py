@@ -58,8 +58,11 @@ def new_figure(width: float, height: float, *files: Path | IO[bytes]) -> Iterato
 
 def thousands(value: float, _position: float) -> str:
     """An axis label such as 250k or 1.5M."""
-    size, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
-    return f"{value / size:g}{suffix}"
+    if value >= 1e6:
+        return f"{value / 1e6:g}M"
+    if value >= 1e3:
+        return f"{value / 1e3:g}k"
+    return f"{value:g}"
 
 
 def draw_learning_curve(folder: Path, title: str, path: Path) -> None:

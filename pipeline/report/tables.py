@@ -85,9 +85,8 @@ def trials(search: Sequence[Record]) -> Table:
     rows = [["Trial", "Score", "Outcome", *(k.removeprefix("algo.") for k in search[0]["values"])]]
     for trial in sorted(search, key=lambda t: (t["outcome"] != "finished", -(t["score"] or 0))):
         score = "" if trial["score"] is None else f"{trial['score']:.4g}"
-        rows.append(
-            [*map(str, (trial["number"], score, trial["outcome"], *trial["values"].values()))]
-        )
+        values = map(str, trial["values"].values())
+        rows.append([str(trial["number"]), score, trial["outcome"], *values])
     return rows
 
 
@@ -106,9 +105,17 @@ def as_markdown(table: Table) -> str:
 def as_latex(title: str, table: Table) -> str:
     escapes, columns = str.maketrans(_LATEX), len(table[0])
     head, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in table)
-    lines = [rf"\multicolumn{{{columns}}}{{l}}{{{title.translate(escapes)}}} \\", r"\hline", head]
-    lines = [rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}", *lines, r"\hline", *body, r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    lines = [
+        rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}",
+        rf"\multicolumn{{{columns}}}{{l}}{{{title.translate(escapes)}}} \\",
+        r"\hline",
+        head,
+        r"\hline",
+        *body,
+        r"\hline",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def group_records(comparison: Comparison) -> list[Record]:

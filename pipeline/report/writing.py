@@ -106,12 +106,14 @@ class ReportPages:
         """For the console, where the last line is the one that is read."""
         parts = [f"{each.title}\n{tables.as_text(each.table)}" for each in reversed(self.sections)]
         lines = [*(text for text, _ in self.notes), self.headline]
-        lines += [f"To train it: {self.command}"] if self.command else []
+        if self.command:
+            lines.append(f"To train it: {self.command}")
         return "\n\n".join([*parts, "\n".join(lines)])
 
     def markdown(self, link: str) -> str:
         parts = [f"**{markdown_text(self.headline)}** [Open the report]({link})."]
-        parts += [f"To train it: {code(self.command)}"] if self.command else []
+        if self.command:
+            parts.append(f"To train it: {code(self.command)}")
         for section in self.sections:
             parts += [markdown_text(section.title), tables.as_markdown(section.table)]
         return "\n\n".join(parts)

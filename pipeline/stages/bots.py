@@ -30,9 +30,8 @@ def export_bots(
 ) -> None:
     """A level is a share of the way from the worst score, or random play's, to the best."""
     earlier = Sources.of(settings).earlier_policies(settings)
-    history = dict(
-        sorted({each["steps"]: each for each in (*earlier, *kept_policies(folder))}.items())
-    )
+    by_step = {each["steps"]: each for each in (*earlier, *kept_policies(folder))}
+    history = dict(sorted(by_step.items()))
     task = Task.of(settings.plain())
     if not history:
         raise PipelineError(f"{folder} has no checkpoint yet. Resume it first.")
@@ -41,11 +40,9 @@ def export_bots(
     else:
         scores, chance = _played(settings, task, history, folder, episodes)
     values = [score.value for score in scores.values()]
-    # A run that began from trained weights has no weak policy.
-    low, high = (
-        min([*values, *([chance.value] if chance else [])], default=0),
-        max(values, default=0),
-    )
+    low, high = min(values, default=0), max(values, default=0)
+    if chance:  # A run that began from trained weights has no weak policy.
+        low = min(low, chance.value)
     if low >= high:
         raise PipelineError(
             f"{folder} has {len(scores)} scored policies, and none is better than another. Train "
@@ -57,11 +54,8 @@ def export_bots(
         _, steps = min((abs(share - level), steps) for steps, share in reached.items())
         scored = history[steps] | stored([scores[steps]])
         files = export_all(scored, folder, folder / "bots", f"-{safe_name(name, 30)}")
-        score, share, paths = (
-            scores[steps].value,
-            reached[steps],
-            ", ".join(map(str, files.values())),
-        )
+        score, share = scores[steps].value, reached[steps]
+        paths = ", ".join(map(str, files.values()))
         bots[name] = {"asked": level, "level": share, "score": score, "steps": steps}
         log.info(
             "%s", f"{name}: score {score:.4g}, level {share:.2f}, from step {steps:,}: {paths}"

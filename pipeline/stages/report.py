@@ -82,10 +82,10 @@ def _write_for_sweep(
     swept: dict[str, Params] = {}
     missing = []
     for number, label in enumerate(record["jobs"]):
-        keys = "|".join(map(re.escape, record["varied"]))
-        values = dict(re.findall(rf"(?:^| )({keys})=(.*?)(?= (?:{keys})=|$)", label))
+        values = _values_in(label, record["varied"])
         values.pop("seed", None)
-        swept |= dict.fromkeys(own := runs_of(number), values)
+        own = runs_of(number)
+        swept |= dict.fromkeys(own, values)
         if not own:
             status = read_summary(sweep / str(number)).get("status", "never started")
             missing.append(f"{label}: {status}, and not in MLflow")
@@ -97,6 +97,12 @@ def _write_for_sweep(
     swept |= {run.run_id: {"trial": "best, on fresh seeds"} for run in runs if run.confirmation}
     made = _report_on(runs, options, swept, missing, search)
     return made, _write(made, sweep / "report", f"{options.metric} in {sweep.name}")
+
+
+def _values_in(label: str, keys: Sequence[str]) -> Params:
+    """Read a job's label, such as `algo=ppo seed=1`. A value may have spaces in it."""
+    any_key = "|".join(map(re.escape, keys))
+    return dict(re.findall(rf"(?:^| )({any_key})=(.*?)(?= (?:{any_key})=|$)", label))
 
 
 def _report_on(

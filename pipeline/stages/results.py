@@ -56,7 +56,8 @@ class FinalModel:
 
 
 def publish_score(runner: Runner, model: FinalModel, result: final.Result) -> None:
-    run, steps, (evaluation, model.scores) = runner.run, model.saved["steps"], result
+    run, steps = runner.run, model.saved["steps"]
+    evaluation, model.scores = result
     if runner.settings.env is not None:
         final.say(result, runner.settings.evaluation.metric)
     if evaluation.mean_return is not None:
@@ -79,7 +80,8 @@ def publish_the_rest(runner: Runner, evaluator: Evaluator) -> None:
     """For a run that has finished."""
     run, trainer, settings = runner.run, runner.trainer, runner.settings
     for behavior in trainer.behaviors.values():
-        run.summarise(**(results := behavior.learner.results()))
+        results = behavior.learner.results()
+        run.summarise(**results)
         for name, value in results.items():
             log.info("%s: %.4g", name, value)
     run.summarise(curriculum=trainer.curriculum.metrics(), seconds=trainer.seconds)
@@ -95,7 +97,8 @@ def publish_the_rest(runner: Runner, evaluator: Evaluator) -> None:
 
 
 def publish_curve(run: Run, title: str) -> None:
-    pictures.draw_learning_curve(run.folder, title, curve := run.folder / "curve.png")
+    curve = run.folder / "curve.png"
+    pictures.draw_learning_curve(run.folder, title, curve)
     run.artifact(curve)
 
 

@@ -29,10 +29,11 @@ Results = dict[tuple[int, int], Array]
 def players_of(folder: Path) -> dict[str, str]:
     """A random player, and a run's checkpoints, evenly spaced if there are many."""
     saved = list(checkpoints.listed(folder).items())
-    chosen = np.unique(np.linspace(0, len(saved) - 1, _MOST_CHECKPOINTS).round().astype(int))
-    return {"random": "random"} | {
-        f"step {saved[i][0]:,}": str(saved[i][1]) for i in chosen if saved
-    }
+    players = {"random": "random"}
+    for index in np.linspace(0, len(saved) - 1, min(len(saved), _MOST_CHECKPOINTS)):
+        steps, path = saved[round(index)]
+        players[f"step {steps:,}"] = str(path)
+    return players
 
 
 def fit_ratings(points: Array, games: Array) -> Array:

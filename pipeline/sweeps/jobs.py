@@ -58,9 +58,9 @@ class PlannedRun:
         return finished and not self.is_pending(sweep)
 
     def present_settings(self, sweep: Path) -> Block:
-        return (
-            migrate(self.settings) if self.is_pending(sweep) else saved_config(sweep / self.folder)
-        )
+        if self.is_pending(sweep):
+            return migrate(self.settings)
+        return saved_config(sweep / self.folder)
 
 
 @dataclass
@@ -139,13 +139,11 @@ def try_changed_games(sweep: Path, jobs: Iterable[Job]) -> None:
         folder = sweep / run.folder
         if not (run.is_pending(sweep) and checkpoints.listed(folder)):
             continue
-        planned, own = (
-            [settings["env"], settings["curriculum"]]
-            for settings in (run.present_settings(sweep), saved_config(folder))
-        )
-        if planned != own and planned not in tried:
-            tried.append(planned)
-            try_resuming(RunSettings.parse(run.present_settings(sweep)), folder)
+        planned, saved = run.present_settings(sweep), saved_config(folder)
+        game = (planned["env"], planned["curriculum"])
+        if game != (saved["env"], saved["curriculum"]) and game not in tried:
+            tried.append(game)
+            try_resuming(RunSettings.parse(planned), folder)
 
 
 def run_job(sweep: Path, key: str) -> None:

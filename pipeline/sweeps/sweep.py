@@ -216,8 +216,8 @@ def _changed(
             overrides.append(grown)
             continue
         overrides = [grown if each is old else each for each in overrides]
-        for job in jobs.values():
-            if not old.is_sweep:
+        if not old.is_sweep:
+            for job in jobs.values():
                 job.values[old.key] = old.text
     return replace(plan, overrides=overrides)
 

@@ -41,10 +41,14 @@ def announce(
     seeds = command.stage.confirmations
     log.info(
         "The best trial scored %.4g, and %.4g on %s. To repeat it:\n%s",
-        *(score, confirmed, "1 fresh seed" if seeds == 1 else f"{seeds} fresh seeds", repeat),
+        score,
+        confirmed,
+        "1 fresh seed" if seeds == 1 else f"{seeds} fresh seeds",
+        repeat,
     )
     if file:
-        run.artifact(path := file.write(run.folder / "winner", _for_the_file(plan, values)))
+        path = file.write(run.folder / "winner", _for_the_file(plan, values))
+        run.artifact(path)
         again = shell.command(path, f"--run-id={run.folder.name}", program="pipeline-learn")
         log.info("The winner as an ML-Agents file. Add your other flags to train it: %s", again)
     return repeat
