@@ -32,7 +32,8 @@ def list_runs(output_dir: Path, run: Path | None) -> None:
     for folder in _folders(output_dir, run):
         mark_if_dead(folder)
         summary = read_summary(folder)
-        score = summary.get("eval_return")
+        # A search and a run of format 1 or 2 have their result only as `eval_return`.
+        score = summary["score"] if summary.get("scores") else summary.get("eval_return")
         shown = "-" if score is None else f"{score:.4g}"
         steps, size = f"{summary.get('steps', 0):,}", _megabytes(_size(folder))
         rows.append(

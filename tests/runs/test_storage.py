@@ -78,6 +78,14 @@ def test_runs_are_listed_and_pruned_only_after_a_look(every_replay_is_large, sai
     assert len(list(Path("outputs/mlartifacts").rglob("model.onnx"))) == 4
 
 
+def test_the_list_of_runs_gives_the_score_by_the_runs_own_metric(said):
+    line = f"{toy('Bribed')} {SMALL} algo=ppo max_steps=100 env.kwargs.bribe=3"
+    summary = read_summary(train(f"{line} evaluation.metric=Game/Right").folder)
+    stage("stage=runs")
+    (row,) = [each for each in said.messages if each.startswith("FINISHED")]
+    assert row.split()[2] == f"{summary['score']:.4g}" != f"{summary['eval_return']:.4g}"
+
+
 def test_a_checkpoint_that_another_run_plays_against_is_not_pruned():
     line = f"algo=ppo {SMALL} env=pettingzoo env.id=third_party.Turns max_steps=300 "
     old = train(line + "checkpoint_interval=100").folder.rename("outputs/old")
