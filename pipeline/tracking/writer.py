@@ -87,8 +87,7 @@ class Writer:
             key, value = safe_key(key), str(value)[:LONGEST_VALUE]
             if key not in run.data.params:
                 params.append(Param(key, value))
-            # The first value is kept for good.
-            elif RENAMED.get(first := run.data.params[key], first) != RENAMED.get(value, value):
+            elif _needs_a_tag(run, key, value, event["resumes"]):
                 tags[f"resume.{event['resumes']}.{key}"] = value
         self._client.log_batch(run_id, params=params)
         self.log_tags(run_id, tags)
@@ -147,6 +146,13 @@ class Writer:
             self._client.log_artifact(
                 run_id, str(copy), name.parent.as_posix() if name.parent.name else None
             )
+
+
+def _needs_a_tag(run: Run, key: str, value: str, resumes: int) -> bool:
+    """A param keeps its first value for good, so from its first change on it is given in tags."""
+    first = run.data.params[key]
+    was_changed = any(f"resume.{number}.{key}" in run.data.tags for number in range(resumes))
+    return was_changed or RENAMED.get(first, first) != RENAMED.get(value, value)
 
 
 def _checksum(text: str) -> str:

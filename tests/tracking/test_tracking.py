@@ -17,6 +17,7 @@ from PIL import Image
 
 from helpers import QUIET, SMALL, command, stage, start, toy, train, wait_until
 from pipeline.runs.journal import Journal, curves, safe_key
+from pipeline.runs.run import Identity, open_run
 from pipeline.system.files import read_json, safe_name
 from pipeline.tracking.delivery import Delivery
 from pipeline.tracking.store import store_uri
@@ -124,6 +125,21 @@ def test_names_cannot_escape_or_collide():
     assert all(Path("in", name).parent == Path("in") and len(name) < 100 for name in safe)
     for name in [*names, "/a//b/", "a/../b", "?/" * 70]:
         mlflow.utils.validation._validate_metric_name(safe_key(name))
+
+
+def test_a_resume_that_goes_back_to_the_first_value_is_recorded():
+    folder, output_dir = Path("outputs/run").absolute(), Path("outputs").absolute()
+    for rate in (0.1, 0.2, 0.1):
+        with open_run(
+            folder, Identity("run", "pipeline"), {"rate": rate}, contextlib.nullcontext()
+        ):
+            pass
+    for _ in range(2):  # The second time, the whole journal is sent again.
+        (folder / "tracking.json").unlink(missing_ok=True)
+        Delivery(folder, store_uri(output_dir), output_dir).send_records()
+        (run,) = runs_in(client_of())
+        changes = {tag: value for tag, value in run.data.tags.items() if tag.endswith(".rate")}
+        assert changes == {"resume.1.rate": "0.2", "resume.2.rate": "0.1"}
 
 
 def test_a_torn_journal_line_costs_only_itself():
