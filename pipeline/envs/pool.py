@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipeline.data.arrays import required_length
+from pipeline.data.arrays import Array, required_length
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.envs.parameters import Parameters
@@ -190,11 +190,11 @@ class Pool:
 
     def _join(self, ticks: dict[int, Tick]) -> Tick:
         count, joined = len(self._states), Tick({}, 0, checked=True)
+        lost: dict[str, list[Array]] = defaultdict(list)
         while self._lost:
             state = self._lost.pop()
             for name, used in state.slots.items():
-                slots = np.arange(used) * count + state.index
-                joined.lost[name] = np.append(joined.lost.get(name, slots[:0]), slots)
+                lost[name].append(np.arange(used) * count + state.index)
         steps: dict[str, list[Step]] = defaultdict(list)
         behind = []
         for index, tick in sorted(ticks.items()):
@@ -202,8 +202,7 @@ class Pool:
             state.asking = {}
             self._learn_specs(state)
             for name, slots in tick.lost.items():
-                slots = slots * count + index
-                joined.lost[name] = np.append(joined.lost.get(name, slots[:0]), slots)
+                lost[name].append(slots * count + index)
             for name, step in tick.steps.items():
                 if len(step) > step.ended:
                     state.asking[name] = len(step) - step.ended
@@ -218,6 +217,7 @@ class Pool:
                 _interleaved(s, ("arena",), index, count) for s in tick.statistics
             ]
         joined.steps = {name: Step.join(parts) for name, parts in steps.items()}
+        joined.lost = {name: np.concatenate(parts) for name, parts in lost.items()}
         joined.behind = np.concatenate(behind) if behind else None
         return joined
 

@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline.data.arrays import Array
-from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
+from pipeline.data.step import ACTIVE, Actions, Step
 from pipeline.envs.gym.spaces import Spaces
-from pipeline.envs.gym.third_party import explaining_kwargs, kind_of
+from pipeline.envs.gym.third_party import explaining_kwargs, kind_of, statuses_of
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import EnvContext, EnvSettings, Seat, Tick
 from pipeline.errors import PipelineError, choices
@@ -107,7 +107,7 @@ class Vmas:
             seen, rewards, terminated, truncated, _ = self._env.step(
                 [m for _, m in sorted(moves.items())]
             )
-            status = np.where(_arrays(terminated), TERMINATED, TRUNCATED * _arrays(truncated))
+            status = statuses_of(_arrays(terminated), _arrays(truncated))
             # Some scenarios give [copies, 1].
             reward = np.stack([_arrays(each).reshape(len(status)) for each in rewards])
             over = np.flatnonzero(status)

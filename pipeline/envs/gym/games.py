@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
+from pipeline.data.step import ACTIVE
 from pipeline.envs.gym.masks import is_nested, mask_in, mask_method, mask_space
 from pipeline.envs.gym.spaces import allowed_action
-from pipeline.envs.gym.third_party import PAID_LATE, Report, number, status_of
+from pipeline.envs.gym.third_party import PAID_LATE, Report, number, status_of, statuses_of
 from pipeline.envs.gym.wrappers import OwnRewards
 from pipeline.errors import PipelineError
 
@@ -144,8 +144,7 @@ class SeveralAgents(_Copy):
         self._ticks += 1
         if _only_ran_out_of_time(self.env.unwrapped, self._ticks):
             terminated, truncated = False, True
-        status = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACTIVE))
-        status = np.broadcast_to(status, len(self._agents))
+        status = np.broadcast_to(statuses_of(terminated, truncated), len(self._agents))
         status = np.where(self._ended, PAID_LATE, status)
         self._ended |= status != ACTIVE
         masks = self._masks(seen, info)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from pipeline.data.arrays import Array
 from pipeline.envs.gym.observations import Space, leaves, ranges_of
+from pipeline.envs.gym.wrappers import layers_of
 from pipeline.errors import PipelineError, choices
 
 MASK = "action_mask"
@@ -31,11 +32,10 @@ def mask_space(observations: Space) -> Any:
 
 def mask_method(env: Any) -> Callable[..., Any] | None:
     """The outermost one, since Gymnasium's wrappers do not pass methods on."""
-    while env is not None:
+    for layer in layers_of(env):
         for name in _METHODS:
-            if callable(method := getattr(env, name, None)):
+            if callable(method := getattr(layer, name, None)):
                 return method  # type: ignore[no-any-return]
-        env = vars(env).get("env")
     return None
 
 

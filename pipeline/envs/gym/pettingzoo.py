@@ -68,8 +68,9 @@ def _creator(name: str) -> Callable[..., Any]:
             if module:
                 locate(module)  # Which registers its environments.
             turn_based = name.startswith("classic/") or name not in pettingzoo.parallel_registry
-            pettingzoo.spec("aec" if turn_based else "parallel", name)
-            return partial(pettingzoo.make, "aec" if turn_based else "parallel", name)
+            api = "aec" if turn_based else "parallel"
+            pettingzoo.spec(api, name)  # Which refuses an unknown id.
+            return partial(pettingzoo.make, api, name)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             found = locate(name)
     except (PipelineError, pettingzoo.env_registry.exceptions.PettingZooRegistryError) as error:

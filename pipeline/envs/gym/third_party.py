@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
+from pipeline.data.arrays import Array
 from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED
 from pipeline.envs.gym.observations import Reading
 from pipeline.envs.gym.wrappers import OwnRewards, Wrapper
@@ -151,7 +152,14 @@ def number(reward: Any) -> float:
 
 
 def status_of(terminated: Any, truncated: Any) -> int:
-    return TERMINATED if terminated else TRUNCATED if truncated else ACTIVE
+    if terminated:
+        return TERMINATED
+    return TRUNCATED if truncated else ACTIVE
+
+
+def statuses_of(terminated: Any, truncated: Any) -> Array:
+    """`status_of` for arrays of flags."""
+    return np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACTIVE))
 
 
 def kind_of(agent: Hashable) -> str:

@@ -9,12 +9,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from pipeline.data.arrays import Array
-from pipeline.data.step import ACTIVE, TERMINATED, TRUNCATED, Actions, Step
+from pipeline.data.step import ACTIVE, Actions, Step
 from pipeline.envs.gym.copies import options_of, seeded
 from pipeline.envs.gym.infos import InfoStatistics
 from pipeline.envs.gym.masks import mask_in
 from pipeline.envs.gym.spaces import Spaces, check_names
-from pipeline.envs.gym.third_party import ArenaSettings
+from pipeline.envs.gym.third_party import ArenaSettings, statuses_of
 from pipeline.envs.gym.wrappers import Wrapping, wrapped
 from pipeline.envs.parameters import Parameters
 from pipeline.envs.protocol import Seat, Tick
@@ -88,7 +88,7 @@ class GymVector:
         observation, reward, terminated, truncated, info = self._vector.step(
             self._spaces.act(moves)
         )
-        status = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACTIVE))
+        status = statuses_of(terminated, truncated)
         reward = np.array(reward, np.float32)
         step = self._step(observation, info, reward, status)
         if step.ended and self._settings.statistics:

@@ -71,8 +71,8 @@ class Wrapping:
         Its statistics would differ from copy to copy, and be in no checkpoint and no model.
         """
         needed = [each for each in wrappers if _bears_on_play(locate(_name_of(each)))]
-        outer: Any = next((each for each in _layers(env) if _bears_on_play(type(each))), None)
-        normalizer = next((each for each in _layers(env) if "obs_rms" in vars(each)), None)
+        outer: Any = next((each for each in layers_of(env) if _bears_on_play(type(each))), None)
+        normalizer = next((each for each in layers_of(env) if "obs_rms" in vars(each)), None)
         if normalizer is None:
             return cls(tuple(map(_written, needed)))
         name = type(normalizer).__name__
@@ -93,7 +93,8 @@ class Wrapping:
         return replace(spec, sensors=sensors, notes=notes, wrappers=self.needed)
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers_of(env: Any) -> Iterator[Any]:
+    """From the outermost of its library's wrappers to the game."""
     while env is not None:
         yield env
         env = vars(env).get("env")
