@@ -94,7 +94,9 @@ class Curriculum(Stateful):
             self.arena_tags = grown(self.arena_tags, required_length(step.arena), UNCOUNTED)
             self.arena_tags[step.arena[new]] = tag[new] if isinstance(tag, np.ndarray) else tag
             if any(schedule.level for schedule in self.schedules.values()):
-                self.revisits_due += len(new) * (self.settings.revisit - bool(self.revisited))
+                # Every episode owes its share of a revisit, and one that is a revisit pays one off.
+                paid = 1 if self.revisited else 0
+                self.revisits_due += len(new) * (self.settings.revisit - paid)
 
     def counts(self, arena: int) -> bool:
         """Whether the arena's latest episode began in this phase."""
@@ -124,7 +126,9 @@ class Curriculum(Stateful):
         if self.schedules and arena is not None:
             self.arena_tags = grown(self.arena_tags, required_length(arena), UNCOUNTED)
             values = values[self.arena_tags[arena] == self.phase]
-        self.record(statistic.name, None, values[: 0 if arena is None and self.revisited else None])
+        elif self.revisited:  # With no arena, they may be from an earlier lesson.
+            values = values[:0]
+        self.record(statistic.name, None, values)
 
     def record(
         self, measure: str, behavior: str | None, values: Array, member: bool = False
@@ -135,7 +139,8 @@ class Curriculum(Stateful):
             watched, whose = schedule.measure() or (None, None)
             if whose and measure != "reward":  # Only that is a member's own.
                 whose = self.team_of.get(whose, whose)
-            wanted = not behavior or whose == behavior or not (whose or member)
+            takes_anyones = not whose and not member
+            wanted = not behavior or whose == behavior or takes_anyones
             if watched == measure and len(values) and wanted:
                 schedule.record(values)
 
@@ -166,9 +171,8 @@ class Curriculum(Stateful):
                 hint = choices(name, self.settings.lessons)
                 raise PipelineError(f"lesson.{name}: there is no such list of lessons. {hint}")
             names = [lesson.name for lesson in self.settings.lessons[name]]
-            numbers = {each: i for i, each in enumerate(names)} | {
-                str(i): i for i in range(len(names))
-            }
+            numbers = {each: number for number, each in enumerate(names)}
+            numbers |= {str(number): number for number in range(len(names))}
             if str(wanted) not in numbers:
                 hint = choices(str(wanted), numbers)
                 raise PipelineError(f"lesson.{name}: there is no lesson '{wanted}'. {hint}")

@@ -55,8 +55,9 @@ class LessonSchedule(Stateful):
         self.window = (self.window + values.tolist())[-needed:]
         if len(self.window) == needed:
             now = self.window[-1] if self.criteria.measure == "elo" else sum(self.window) / needed
-            smooth = self.criteria.signal_smoothing and self.smoothed is not None
-            self.smoothed = 0.25 * (self.smoothed or 0.0) + 0.75 * now if smooth else now
+            if self.criteria.signal_smoothing and self.smoothed is not None:
+                now = 0.25 * self.smoothed + 0.75 * now
+            self.smoothed = now
 
     def clear(self) -> None:
         self.window, self.smoothed = [], None
@@ -72,7 +73,8 @@ class LessonSchedule(Stateful):
             return False
         measured = self._measured(self.criteria, progress)
         passed = measured is not None and measured > self.criteria.threshold
-        self.level += passed
+        if passed:
+            self.level += 1
         return passed
 
     def earlier_level(self, rng: np.random.Generator) -> float:
@@ -148,7 +150,8 @@ class AdaptiveSchedule(Stateful):
         if before:
             self.failures[self.moving] += 1 - self.success
         step = settings.rate * (self.success - settings.aim)
-        step *= 1 if step > 0 else _FALL
+        if step < 0:
+            step *= _FALL
         if step > 0 and before < 1:
             cost = self.failures / np.maximum(levels, 1e-3)
             self.moving = int(np.where(levels < 1, cost, np.inf).argmin())

@@ -27,8 +27,10 @@ class Teams(Wrapper):
     ) -> None:
         super().__init__(env)
         self._allowed, self._looking = allowed, settings is not None
-        self._watching = settings and (settings.groups_span_behaviors or not settings.share_policy)
-        self._comes_late = bool(settings and settings.behaviors_may_come_late)
+        self._watching = self._comes_late = False
+        if settings is not None:
+            self._watching = settings.groups_span_behaviors or not settings.share_policy
+            self._comes_late = settings.behaviors_may_come_late
         self._team_of: dict[str, TeamSpec] = {}  # by member
         self._refused: list[set[str]] = []
         self._groups: dict[str, Array] = {}  # by behaviour, [slots] each living agent's group
@@ -94,9 +96,11 @@ class Teams(Wrapper):
                 continue
             if not tick.checked:  # Before padding, so that a message names the member.
                 step.check(self.env.specs[name], f"Behaviour '{name}'")
-            self._asking[name], team = len(step) - step.ended, self._team_of.get(name)
-            padded = team.pad(team.names.index(name), step) if team else step
-            steps.setdefault(team.name if team else name, []).append(padded)
+            self._asking[name] = len(step) - step.ended
+            if team := self._team_of.get(name):
+                steps.setdefault(team.name, []).append(team.pad(team.names.index(name), step))
+            else:
+                steps.setdefault(name, []).append(step)
         lost: dict[str, Array] = {}
         for name, slots in tick.lost.items():
             team = self._team_of.get(name)
@@ -139,7 +143,8 @@ class Teams(Wrapper):
                     members |= zip(team.names, team.members, strict=True)
                 members.setdefault(name, self.env.specs[name])
             first = self._team_of.get(next(iter(names)))
-            if len(members) == (len(first.names) if first else 1) or set(members) in self._refused:
+            together_already = len(first.names) if first else 1
+            if len(members) == together_already or set(members) in self._refused:
                 continue
             if self._allowed(sorted(members)):
                 self.add(TeamSpec.of(dict(sorted(members.items()))))

@@ -138,10 +138,8 @@ class Vmas:
                 *(self._spaces[name].observe(_arrays(seen[i])) for i in members), strict=True
             )
             obs = [np.concatenate([part[copies] for part in parts]) for parts in sensors]
-            arena, number = (
-                np.tile(copies, len(members)),
-                np.arange(len(members)).repeat(len(copies)),
-            )
+            arena = np.tile(copies, len(members))
+            number = np.arange(len(members)).repeat(len(copies))
             own = np.zeros(len(arena)) if reward is None else reward[members][:, copies].ravel()
             shared = np.zeros(len(arena))
             if self._sharing[name] != "none":
@@ -195,6 +193,6 @@ def _converted(space: Any) -> spaces.Space[Any]:
 
 
 def _arrays(seen: Any) -> Any:
-    return (
-        {k: _arrays(v) for k, v in seen.items()} if isinstance(seen, dict) else seen.cpu().numpy()
-    )
+    if isinstance(seen, dict):
+        return {key: _arrays(part) for key, part in seen.items()}
+    return seen.cpu().numpy()

@@ -31,10 +31,10 @@ from pipeline.system.processes import start_module, stop
 
 def make_environment(settings: EnvSettings, context: EnvContext) -> Environment:
     """The environment, in this process or shared out among `num_workers` others."""
-    settings, workers = settings.revealed(), min(settings.num_workers, settings.num_envs)
-    return (
-        WorkerPool(settings, context, workers) if workers else build_environment(settings, context)
-    )
+    settings = settings.revealed()
+    if workers := min(settings.num_workers, settings.num_envs):
+        return WorkerPool(settings, context, workers)
+    return build_environment(settings, context)
 
 
 class WorkerPool(Pool):

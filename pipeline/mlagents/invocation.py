@@ -44,7 +44,10 @@ class Invocation:
         if where["initialize_from"] and (where["resume"] or where["load_model"]):
             # As in ML-Agents, the command line beats the file, and otherwise resuming wins.
             fresh = "initialize_from" in typed and not typed.keys() & {"resume", "load_model"}
-            where |= {"resume": False, "load_model": False} if fresh else {"initialize_from": None}
+            if fresh:
+                where["resume"] = where["load_model"] = False
+            else:
+                where["initialize_from"] = None
             log.warning(
                 "Both resume and initialize_from are set. Using %s.",
                 "initialize_from" if fresh else "resume",
@@ -65,5 +68,7 @@ class Invocation:
             part = modernised(path, read_document(path))
             key = "environment_parameters"
             parameters = block_at(key, document.get(key)) | block_at(key, part.get(key))
-            document = merged(document, part) | ({key: parameters} if parameters else {})
+            document = merged(document, part)
+            if parameters:  # A later file's parameter replaces an earlier one's whole.
+                document[key] = parameters
         return document

@@ -148,5 +148,6 @@ def _initial_run(results: Path, run_id: str, resolved: Block) -> str:
         )
     for name, trainer in resolved["behaviors"].items():
         inside = source / name / str(trainer["init_path"])
-        trainer["init_path"] = str(inside) if inside.is_file() else trainer["init_path"]
+        if inside.is_file():
+            trainer["init_path"] = str(inside)
     return str(source)

@@ -73,9 +73,8 @@ def _brain(name: str, flat: Block, mapped: set[str]) -> Block:
         flat.setdefault("steps_per_update", interval / updates)
     known_keys = {key for keys in known["hyperparameters"].values() for key in keys} & flat.keys()
     given = {key: flat.pop(key) for key in sorted(known_keys)}
-    own = {
-        key: given[key] for key in given if key in known["hyperparameters"].get(str(kind), given)
-    }
+    of_this_trainer = known["hyperparameters"].get(str(kind), given)
+    own = {key: value for key, value in given.items() if key in of_this_trainer}
     network = {key: flat.pop(key) for key in known["network_settings"] if key in flat}
     memory = {key: flat.pop(key) for key in known["memory"] if key in flat}
     network["memory"] = memory if take("use_recurrent", "memory", False) else None
@@ -114,9 +113,8 @@ def _curricula(path: Path, by_behavior: Block) -> Block:
     for behavior, given in by_behavior.items():
         block = {"min_lesson_length": 1, "signal_smoothing": False} | block_at(behavior, given)
         thresholds: Any = block.pop("thresholds", None)
-        for name, values in block_at(
-            f"{behavior}.parameters", block.pop("parameters", None)
-        ).items():
+        by_parameter = block_at(f"{behavior}.parameters", block.pop("parameters", None))
+        for name, values in by_parameter.items():
             lists = isinstance(values, list) and isinstance(thresholds, list)
             if not lists or len(values) != len(thresholds) + 1:
                 raise PipelineError(

@@ -118,10 +118,10 @@ def _shared(theirs: Weights, sensors: Sequence[Sensor]) -> Weights:
         elif found := re.fullmatch(_SENSOR, key):
             by_sensor.setdefault(int(found[1]), {})[found[2]] = value
         elif found := re.fullmatch(rf"{_BODY}(?:seq_)?layers\.(\d+)\.(weight|bias)", key):
-            plain = key.replace("bias", "weight") in theirs
-            ours[
-                f"body.mlp.layers.{int(found[1]) // 2}.{found[2]}" if plain else "body.hyper.bias"
-            ] = value
+            if key.replace("bias", "weight") in theirs:
+                ours[f"body.mlp.layers.{int(found[1]) // 2}.{found[2]}"] = value
+            else:  # A hypernetwork makes this layer's weights.
+                ours["body.hyper.bias"] = value
     return ours | _encoders(by_sensor, sensors)
 
 
@@ -145,7 +145,8 @@ def _encoders(by_sensor: dict[int, Weights], sensors: Sequence[Sensor]) -> Weigh
             contexts.append(weight[:, : -sensor.shape[1]])
         else:
             part = f"body.encoder.parts.{len(earlier) - earlier.count('entities')}"
-            ours |= {f"{part}.slope": torch.zeros(())} if "sequential.0.weight" in theirs else {}
+            if "sequential.0.weight" in theirs:  # A ResNet.
+                ours[f"{part}.slope"] = torch.zeros(())
             for key, value in theirs.items():
                 name = key
                 for pattern, replacement in _IN_AN_IMAGE_ENCODER.items():

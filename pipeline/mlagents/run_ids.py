@@ -33,7 +33,7 @@ def source_folder(results: Path, run_id: str) -> Path:
 
 
 def require_run(folder: Path, flag: str) -> None:
-    if not is_run(folder) and not any([*folder.glob("*/*.pt"), folder.is_file()]):
+    if not (is_run(folder) or folder.is_file() or any(folder.glob("*/*.pt"))):
         raise PipelineError(
             f"{flag}: there is no run in {folder}. Check the run id and --results-dir."
         )
@@ -46,9 +46,10 @@ def continuation(folder: Path) -> Path:
 
 def require_continuation(folder: Path, source: Path) -> None:
     """Refuse a folder of that name which holds some other run."""
-    own = (folder / JOURNAL).exists() and saved_config(folder).get("continue_from")
-    own = own and Path(own).name == source.name  # The results may have been moved.
-    if not own and not is_unused(folder):
+    began_from = saved_config(folder).get("continue_from") if (folder / JOURNAL).exists() else None
+    if began_from and Path(began_from).name == source.name:  # The results may have been moved.
+        return
+    if not is_unused(folder):
         raise PipelineError(
             f"--resume: the run would go on in {folder}, which holds another. Rename that, "
             "or give another --run-id."

@@ -11,6 +11,9 @@ from pipeline.data.state import Stateful
 from pipeline.self_play.opponents import OpponentPool
 from pipeline.self_play.sides import RESULTS
 
+#: In the moving mean of the learner's results against one opponent.
+_LATEST_GAME_WEIGHT = 0.02
+
 
 class Competitor(Protocol):
     """A behaviour, as the league sees it."""
@@ -126,7 +129,7 @@ class League(Stateful):
         change = elo_change(lead, result, next(iter(ours.values())).settings.elo_k)
         for opponent in theirs:
             opponent.rating -= change
-            opponent.learner_score += 0.02 * (result - opponent.learner_score)
+            opponent.learner_score += _LATEST_GAME_WEIGHT * (result - opponent.learner_score)
         for name, pool in ours.items():
             pool.elo += change
             self._behaviors[name].metrics.add("Self-play/Win Rate", result == 1)

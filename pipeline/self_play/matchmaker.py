@@ -129,10 +129,13 @@ class Matchmaker(Stateful):
             log.warning("Self-play has met only one team, so there is nobody to play against.")
         games = []
         for side, result in results.items():
-            team = self.learning[arena := side // TEAMS]
-            if side == (ours := arena * TEAMS + team):
+            arena = side // TEAMS
+            team = self.learning[arena]
+            ours = arena * TEAMS + team
+            if side == ours:
                 continue
-            if results.get(ours) == result != 0.5 and not self._warned:
+            both_won_or_lost = result != 0.5 and results.get(ours) == result
+            if both_won_or_lost and not self._warned:
                 self._warned = True
                 log.warning(
                     "Both teams %s a game, going by the sign of their last rewards, so the ratings "

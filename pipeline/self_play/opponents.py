@@ -38,7 +38,8 @@ class Odds:
     learner_scores: list[float]  # against each of those
 
     def draw(self, rng: np.random.Generator) -> int:
-        settings, (anchored, latest, pick) = self.settings, rng.random(3).tolist()
+        settings = self.settings
+        anchored, latest, pick = rng.random(3).tolist()
         if self.anchors and anchored < settings.anchor_share:
             return self.anchors[int(pick * len(self.anchors))]
         if latest < settings.play_against_latest_model_ratio:
@@ -124,7 +125,8 @@ class OpponentPool(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.opponents = {}
         for number, saved in state["opponents"].items():
-            player = self._load(source) if (source := saved["source"]) else self._frozen()
+            source = saved["source"]
+            player = self._load(source) if source else self._frozen()
             player.load_state_dict(saved["player"])
             if isinstance(player, Actor):
                 player.policy.load_state_dict(saved["weights"])

@@ -124,11 +124,7 @@ class Groups:
                 arguments.append(f"{each.prefix}{each.key}{value}")
             elif self.is_choice(each):
                 choice = self._checked_choice(each, searching)
-                is_new = each.key not in BUILT_IN_GROUPS and (
-                    each.prefix == "+"
-                    or each.key
-                    not in self.compose(overrides[:number], primary).hydra.runtime.choices
-                )
+                is_new = self._adds_a_group(each, overrides[:number], primary)
                 arguments.append(f"{'+' if is_new else ''}{each.key}={choice}")
         if "~algo" in arguments and primary == "config":
             arguments.append("copies=none")  # By default it is named after the choice of algo.
@@ -160,6 +156,14 @@ class Groups:
                 block = {part: block}
             values = merged(values, block)
         return values
+
+    def _adds_a_group(self, choice: Override, earlier: Sequence[Override], primary: str) -> bool:
+        """Hydra wants a `+` before a group that no defaults list has yet."""
+        if choice.key in BUILT_IN_GROUPS:
+            return False
+        if choice.prefix == "+":
+            return True
+        return choice.key not in self.compose(earlier, primary).hydra.runtime.choices
 
     def _file(self, name: str) -> Path | None:
         return next((root / name for root in self._roots if (root / name).is_file()), None)

@@ -69,10 +69,8 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix, style = _STYLES.get(record.levelno, ("", ""))
         # On a terminal, only the progress bar's own console can write above the bar.
-        apart = record.levelno >= logging.WARNING and not (
-            console.is_terminal and _errors.is_terminal
-        )
-        stream = _errors if apart else console
+        on_a_terminal = console.is_terminal and _errors.is_terminal
+        stream = _errors if record.levelno >= logging.WARNING and not on_a_terminal else console
         stream.print(printable(prefix + hidden(self.format(record))), style=style, soft_wrap=True)
 
 

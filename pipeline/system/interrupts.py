@@ -29,8 +29,9 @@ def _stop_signals() -> list[int]:
     names = {"SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"} & signal.Signals.__members__.keys()
     numbers = [signal.Signals[name] for name in names]
     heeded = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
-    preempted = _PREEMPTION and callable(signal.getsignal(_PREEMPTION))
-    return [*heeded, _PREEMPTION] if _PREEMPTION and preempted else [*heeded]
+    if _PREEMPTION and callable(signal.getsignal(_PREEMPTION)):
+        heeded.append(_PREEMPTION)
+    return [*heeded]
 
 
 class Interrupts:

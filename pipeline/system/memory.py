@@ -12,10 +12,8 @@ def check_fits(size: int, what: str, remedy: str = "") -> None:
     if sys.platform == "linux":
         process = psutil.Process()
         allowed = process.rlimit(psutil.RLIMIT_AS)[0]
-        if (
-            allowed != psutil.RLIM_INFINITY
-            and (left := allowed - process.memory_info().vms) < limit
-        ):
+        left = allowed - process.memory_info().vms
+        if allowed != psutil.RLIM_INFINITY and left < limit:
             limit, whose = left, "ulimit -v leaves this process"
     if size > limit:
         raise PipelineError(

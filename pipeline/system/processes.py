@@ -93,13 +93,12 @@ def stop(process: subprocess.Popen[bytes], patience: float) -> None:
 
 
 def _kill_tree(pid: int, alive: bool) -> None:
-    with contextlib.suppress(psutil.Error):
-        family = (
-            [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)] if alive else []
-        )
-        for member in family:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
+    if alive:
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(pid)
+            for member in [*parent.children(recursive=True), parent]:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
     if sys.platform != "win32":  # Its group also has those whose parents have ended.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
@@ -107,7 +106,8 @@ def _kill_tree(pid: int, alive: bool) -> None:
 
 def _main() -> None:
     """Each line of input lists the children. The last is in force when the input closes."""
-    pids = [int(word) for word in [b"", *sys.stdin.buffer][-1].split()]
+    lines = sys.stdin.buffer.readlines()
+    pids = [int(word) for word in lines[-1].split()] if lines else []
     children = []
     for pid in pids:
         with contextlib.suppress(psutil.Error):

@@ -23,9 +23,8 @@ class JobObject:
     def __init__(self, pid: int) -> None:
         kernel = _kernel()
         self._handle = kernel.CreateJobObjectW(None, None)  # A handle always fits in 32 bits.
-        limits = struct.pack(
-            "<16xI124x", _KILL_ON_JOB_CLOSE
-        )  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        # A JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with only its flags set.
+        limits = struct.pack("<16xI124x", _KILL_ON_JOB_CLOSE)
         kernel.SetInformationJobObject(self._handle, _EXTENDED_LIMITS, limits, len(limits))
         process = kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid)
         kernel.AssignProcessToJobObject(self._handle, process)

@@ -264,9 +264,8 @@ class Arenas:
     def _pay(self, arena: _Arena, group: Hashable, reward: Array, mean: bool = False) -> None:
         agents = [agent for agent, member in arena.members.items() if member.group == group]
         for agent in agents:
-            arena.untold[agent] = arena.untold.get(agent, 0.0) + reward / (
-                len(agents) if mean else 1
-            )
+            share = reward / len(agents) if mean else reward
+            arena.untold[agent] = arena.untold.get(agent, 0.0) + share
 
     def _share(self, arena: _Arena, reports: list[Report], mean: bool) -> list[Report]:
         """Turn each group's own rewards into one reward for the group."""

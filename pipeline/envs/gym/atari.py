@@ -55,7 +55,8 @@ class EpisodicLife(gymnasium.Wrapper[Any, Any, Any, Any]):
     _lives, _paused = 0, None
 
     def reset(self, **options: Any) -> Any:
-        first, self._paused = self._paused or self.env.reset(**options), None
+        first = self._paused or self.env.reset(**options)
+        self._paused = None
         self._lives = first[1]["lives"]
         return first
 

@@ -99,7 +99,8 @@ class OneAgent(_Copy):
         mask, score = self._mask(seen, info), None
         if own := self.own_rewards:
             # Of several objectives, only the wrapper can say what the score is.
-            score, resets = reward if len(own.earned) > 1 else own.earned[0], own.resets
+            score = reward if len(own.earned) > 1 else own.earned[0]
+            resets = own.resets
             own.earned.clear()
             if status and self._whole_games and not own.over:
                 last = Report.of(0, seen, info, reward, status, mask, score)

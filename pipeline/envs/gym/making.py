@@ -70,7 +70,8 @@ def make(settings: ArenaSettings, context: EnvContext) -> Environment:
 def _dressed(env: Any, settings: ArenaSettings) -> tuple[Env, OwnRewards | None, Wrapping]:
     own = None
     if settings.wrappers:
-        env = wrapped(GymRewards(env, own := OwnRewards()), settings.wrappers)
+        own = OwnRewards()
+        env = wrapped(GymRewards(env, own), settings.wrappers)
     return env, own, Wrapping.of(env, settings.wrappers or (), settings.normalize_in_model)
 
 

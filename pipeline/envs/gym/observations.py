@@ -159,7 +159,8 @@ def _is_bytes(leaf: Space) -> bool:
 
 def _looks_like_an_image(leaf: Space, detect: bool) -> bool:
     shape = leaf.shape or ()
-    if not isinstance(leaf, spaces.Box) or not 2 <= len(shape) <= 3 + detect:
+    most_axes = 4 if detect else 3  # The fourth is a stack of frames.
+    if not isinstance(leaf, spaces.Box) or not 2 <= len(shape) <= most_axes:
         return False
     if leaf.dtype == np.uint8 and _is_bytes(leaf):
         return True

@@ -48,7 +48,8 @@ def make(settings: ArenaSettings, context: EnvContext) -> Environment:
         env, own = unwrapped(settings.kwargs | more), None
         if settings.wrappers:
             inner = _TurnRewards if isinstance(env, pettingzoo.AECEnv) else _ParallelRewards
-            env = wrapped(inner(env, own := OwnRewards()), settings.wrappers)
+            own = OwnRewards()
+            env = wrapped(inner(env, own), settings.wrappers)
         return (TurnBased if isinstance(env, pettingzoo.AECEnv) else Parallel)(env, own)
 
     first = new()
@@ -90,7 +91,8 @@ class _ParallelRewards(BaseParallelWrapper):  # type: ignore[misc]
         self._own = own
 
     def step(self, actions: Any) -> Any:
-        self._own.add((result := super().step(actions))[1])
+        result = super().step(actions)
+        self._own.add(result[1])
         return result
 
 

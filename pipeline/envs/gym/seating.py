@@ -64,10 +64,8 @@ class Seating:
             behavior = self._behaviors.setdefault(agent, behavior)
             if behavior not in self.spaces or game.spaces(agent) == self._declared[behavior]:
                 continue
-            known, now = (
-                self.spaces[behavior].spec,
-                Spaces(*game.spaces(agent), self._settings).spec,
-            )
+            known = self.spaces[behavior].spec
+            now = Spaces(*game.spaces(agent), self._settings).spec
             difference = known.difference(now)
             if difference or known.actions != now.actions or _codes(known) != _codes(now):
                 raise PipelineError(

@@ -125,9 +125,9 @@ def _action_reader(space: Space, used: dict[str, int]) -> Callable[[Actions], An
 
     def read_box(actions: Actions) -> Any:
         values = take(actions.continuous)
-        return (
-            (rounded(values) if whole else values).clip(space.low, space.high).astype(space.dtype)
-        )
+        if whole:
+            values = rounded(values)
+        return values.clip(space.low, space.high).astype(space.dtype)
 
     return read_box
 
@@ -191,12 +191,15 @@ def _action_spec(space: Space, limit: float | None) -> tuple[ActionSpec, list[st
             notes.append(f"{name} is continuous {span}, and then rounded.")
         else:
             notes.append(f"{name} is continuous {span}.")
-    first = tuple(first for first, _ in ranges)
+    starts = tuple(first for first, _ in ranges)
     branches = tuple(count for _, count in ranges)
-    first = first if any(first) else ()
-    opened = tuple(assumed) if np.any(assumed) else ()
     spec = ActionSpec(
-        *(len(low), branches, tuple(low), tuple(high), first, opened),
+        len(low),
+        branches,
+        tuple(low),
+        tuple(high),
+        starts if any(starts) else (),
+        tuple(assumed) if np.any(assumed) else (),
         whole=tuple(whole) if any(whole) else (),
         names=(*continuous, *discrete),
     )

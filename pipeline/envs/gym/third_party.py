@@ -63,7 +63,8 @@ class ArenaSettings(Reading, EnvSettings):
 
     @model_validator(mode="after")
     def _read_one_way(self) -> Self:
-        names = [*{*self.entities}, *{*self.images}, *{*self.vectors}, *{*self.ignore}]
+        lists = (self.entities, self.images, self.vectors, self.ignore)
+        names = [name for listed in lists for name in set(listed)]
         if twice := [name for name in names if names.count(name) > 1]:
             keys = "entities, images, vectors and ignore"
             raise invalid("", f"'{twice[0]}' can be in only one of {keys}.")

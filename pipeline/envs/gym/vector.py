@@ -67,9 +67,8 @@ class GymVector:
 
     def reset(self) -> Tick:
         arguments = options_of(self._settings)
-        if (
-            self._is_seeded
-        ):  # The copies reset by themselves, so no setting could seed each episode.
+        # The copies reset by themselves, so no setting could seed each episode.
+        if self._is_seeded:
             observation, info = self._vector.reset(**arguments)
         else:
             seed = first_seed(self._settings, self._seed)

@@ -145,8 +145,9 @@ class GymRewards(gymnasium.Wrapper[Any, Any, Any, Any]):
         return first
 
     def step(self, action: Any) -> Any:
-        result = self._own.observation, _, _, _, _ = self.env.step(action)
-        self._own.over = bool(np.all(np.logical_or(result[2], result[3])))
-        if result[1] is not None:
-            self._own.add(dict(enumerate(np.ravel(result[1]))))  # type: ignore[call-overload]
-        return result
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._own.observation = observation
+        self._own.over = bool(np.all(np.logical_or(terminated, truncated)))
+        if reward is not None:
+            self._own.add(dict(enumerate(np.ravel(reward))))  # type: ignore[call-overload]
+        return observation, reward, terminated, truncated, info

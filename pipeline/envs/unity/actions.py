@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.data.arrays import Array
 from pipeline.data.specs import ActionSpec
 from pipeline.data.step import Actions
-from pipeline.envs.unity.messages import field_header
+from pipeline.envs.unity.messages import field_header, varint
 from pipeline.errors import PipelineError
 
 _MOST_OUTPUTS = 2**16
@@ -35,7 +35,8 @@ class ActionEncoder:
 
     def __init__(self, spec: ActionSpec, deprecated: bool) -> None:
         # Varints are padded to one width, which parsers accept.
-        width = max(1, -(-(max(spec.branches, default=1) - 1).bit_length() // 7))
+        largest_choice = max(spec.branches, default=1) - 1
+        width = len(varint(largest_choice))
         self._shifts = 7 * np.arange(width)
         self._more = np.where(np.arange(width) < width - 1, 0x80, 0)
         self._deprecated = deprecated  # Protocols before 1.3.0 read only field 1.

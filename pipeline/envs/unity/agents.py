@@ -100,12 +100,14 @@ class AgentList:
         legal = np.logical_or.reduceat(mask, [span.start for span in actions.spans], 1)
         if not every(legal):
             mask |= ~legal.repeat(actions.branches, 1)
-            if not self._warned and not every(legal := legal[~np.array(done)]):
+            of_the_living = legal[~np.array(done)]
+            if not self._warned and not every(of_the_living):
                 self._warned = True
                 log.warning(
                     "An agent of '%s' has every choice of branch %d masked, so it may take any. "
                     "Leave one unmasked, such as a no-op.",
-                    *(self.key, legal.all(0).argmin()),
+                    self.key,
+                    of_the_living.all(0).argmin(),
                 )
 
     def step(self, data: bytes, team: int, registry: AgentRegistry) -> Step | None:

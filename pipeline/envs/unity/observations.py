@@ -56,11 +56,11 @@ class ObservationDecoder:
         floats = np.asarray(merged.observations.float_data.data, np.float32)
         pictures = merged.observations.compressed_data
         shapes = np.asarray(merged.observations.shape, np.int32)
-        counts_agree = (len(floats), len(pictures)) == (
-            count * self._floats,
-            count * self._pictures,
-        )
-        if not counts_agree or shapes.tobytes() != self._shapes.tobytes() * count:
+        if (
+            len(floats) != count * self._floats
+            or len(pictures) != count * self._pictures
+            or shapes.tobytes() != self._shapes.tobytes() * count
+        ):
             raise PipelineError(self._what_changed(agents))
 
         floats, obs, column, picture = floats.reshape(count, self._floats), [], 0, 0
@@ -82,13 +82,10 @@ class ObservationDecoder:
             if len(agent.observations) != len(self._formats):
                 return f"{len(agent.observations)} observations came, not {len(self._formats)}."
             for form, now in zip(self._formats, agent.observations, strict=True):
-                found = (
-                    tuple(now.shape),
-                    len(now.float_data.data),
-                    now.HasField("compressed_data"),
-                )
+                floats, compressed = len(now.float_data.data), now.HasField("compressed_data")
+                found = (tuple(now.shape), floats, compressed)
                 if found != (form.declared, form.floats, form.compressed):
-                    content = "a PNG" if found[2] else f"{found[1]} floats"
+                    content = "a PNG" if compressed else f"{floats} floats"
                     return (
                         f"sensor '{form.sensor.name}' has shape {list(form.declared)}, but "
                         f"{list(now.shape)} came, with {content}. "
@@ -110,10 +107,8 @@ def _allowed(forbidden: Any, agents: Any, choices: int) -> Array | None:
 
 def _format(index: int, observation: Any, package: str, order: Order) -> _Format:
     name, declared = observation.name or f"obs_{index}", tuple(observation.shape)
-    properties, compressed = (
-        list(observation.dimension_properties),
-        observation.HasField("compressed_data"),
-    )
+    properties = list(observation.dimension_properties)
+    compressed = observation.HasField("compressed_data")
     shape, old = declared, package.split(".")[0] in ("0", "1", "2")
     hwc: bool | None = None
     kind: Literal["vector", "image", "entities"]

@@ -25,6 +25,7 @@ from pipeline.system import processes
 log = logging.getLogger(__name__)
 
 PROTOCOL, EDITOR_PORT = "1.5.0", 5004
+_ANY_FREE_PORT = 0
 _OK, _RESET = 200, 1
 _REFUSING_PACKAGES = ("1.0.6", "1.0.7", "1.0.8")
 _CAPABILITIES = dict.fromkeys(
@@ -48,10 +49,11 @@ def make(settings: UnitySettings, context: EnvContext) -> Environment:
     def start(
         index: int, restarts: int, parameters: Parameters, deliver: Callable[[Any], None]
     ) -> UnityWorker:
-        port = settings.base_port + index if settings.base_port else 0
-        server = Server(
-            settings.host, port or (0 if settings.path else EDITOR_PORT), requests, deliver
-        )
+        if settings.base_port:
+            port = settings.base_port + index
+        else:
+            port = _ANY_FREE_PORT if settings.path else EDITOR_PORT
+        server = Server(settings.host, port, requests, deliver)
         return UnityWorker(settings, context, index, restarts, parameters, server)
 
     return Pool(start, settings.num_envs, settings.restarts, requests, lockstep=False)
@@ -194,7 +196,8 @@ class UnityWorker:
                 "Package %s can train, but it takes 2.0 or later to load the model.",
                 hello.package_version,
             )
-        log.info("%s connected: package %s, protocol %s.", self.name, *self._versions[::-1])
+        protocol, package = self._versions
+        log.info("%s connected: package %s, protocol %s.", self.name, package, protocol)
         welcome = {
             "seed": self._seed,
             "communication_version": PROTOCOL,
