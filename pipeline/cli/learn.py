@@ -28,12 +28,13 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> None:
     invocation = Invocation(arguments)
     options = invocation.options
-    keys = {Override.read(each).key: Override.read(each) for each in options.overrides}
+    keys = {each.key: each for each in map(Override.read, options.overrides)}
     stage = keys["stage"].text if "stage" in keys else "train"
+    has_only_settings = len(options.overrides) == len(arguments)
+    if has_only_settings and (stage != "train" or keys.keys() & {"resume", "repeat", "fork"}):
+        main_command.run(arguments)
+        return
     if stage != "train" or keys.keys() & {"resume", "repeat"}:
-        if len(options.overrides) == len(arguments):  # It has nothing of ML-Agents' in it.
-            main_command.run(arguments)
-            return
         if stage != "evaluate":
             raise PipelineError(
                 "With a trainer file or flags, pipeline-learn trains or evaluates. Give anything "

@@ -466,3 +466,12 @@ def test_inference_plays_until_interrupted_and_changes_nothing():
 def test_an_older_file_with_an_impossible_rate_of_updates_is_refused(dry, line):
     with pytest.raises(PipelineError, match=f"default.{line.partition(':')[0]}: should be a num"):
         dry(f"default:\n  trainer: sac\n  {line}\n")
+
+
+@pytest.mark.parametrize("key", ["resume", "repeat", "fork"])
+def test_settings_alone_that_name_a_run_go_to_the_main_command(key, monkeypatch):
+    commands = []
+    monkeypatch.setattr("pipeline.cli.main.run", commands.append)
+    monkeypatch.setattr("pipeline.cli.learn._train", lambda _: pytest.fail("It made a new run."))
+    run([f"{key}=results/first", "seed=1"])
+    assert commands == [[f"{key}=results/first", "seed=1"]]
