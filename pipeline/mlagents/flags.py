@@ -36,6 +36,12 @@ _HELP = {
 }
 
 
+def split_at_env_args(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """The command's own words, and `--env-args` with all that follows it, which is the build's."""
+    end = arguments.index("--env-args") if "--env-args" in arguments else len(arguments)
+    return arguments[:end], arguments[end:]
+
+
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """The options of the command itself, and the settings that were given as flags."""
     parser = argparse.ArgumentParser(
@@ -84,11 +90,10 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]
             text = _HELP.get(key, f"default: {default}")
             group.add_argument(flag, dest=f"{block}.{key}", default=None, help=text, **options)
     # Only with an equals sign, since in `--resume config.yaml` the file is not the flag's.
-    end = arguments.index("--env-args") if "--env-args" in arguments else len(arguments)
-    named = [word for word in arguments[:end] if word.startswith("--resume=")]
-    options_given = parser.parse_intermixed_args(
-        ["--resume" if w in named else w for w in arguments]
-    )
+    own, for_the_build = split_at_env_args(arguments)
+    named = [word for word in own if word.startswith("--resume=")]
+    own = ["--resume" if word in named else word for word in own]
+    options_given = parser.parse_intermixed_args([*own, *for_the_build])
     options_given.resume_from = Path(named[-1].partition("=")[2]) if named else None
     words = options_given.files
     options_given.overrides = [word for word in words if _OVERRIDE.fullmatch(word)]

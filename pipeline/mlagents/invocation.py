@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import pairwise
 
 from pipeline.mlagents import flags
 from pipeline.mlagents.legacy import modernised
@@ -25,12 +26,12 @@ class Invocation:
 
     def to_resume(self, resuming: bool) -> str:
         """The same command, which must not go back to the lesson that the run was started at."""
-        pairs = zip(["", *self._arguments], self._arguments, strict=False)
-        kept = [
-            word for before, word in pairs if "--lesson" not in (before, word.partition("=")[0])
-        ]
-        # In front, since all that follows --env-args goes to the build.
-        return shell.command(*(kept if resuming else ["--resume", *kept]), program="pipeline-learn")
+        own, for_the_build = flags.split_at_env_args(self._arguments)
+        kept = [] if resuming else ["--resume"]
+        for before, word in pairwise(["", *own]):
+            if before != "--lesson" and word.partition("=")[0] != "--lesson":
+                kept.append(word)
+        return shell.command(*kept, *for_the_build, program="pipeline-learn")
 
     def read_files(self) -> tuple[Block, Block]:
         """What they say as one document, and that with every default and with the flags on top."""

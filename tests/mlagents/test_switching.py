@@ -16,6 +16,7 @@ from pipeline.cli.learn import run
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.errors import PipelineError
 from pipeline.mlagents import pt_files
+from pipeline.mlagents.invocation import Invocation
 from pipeline.nets.export import to_onnx
 from pipeline.nets.policy import Policy
 from pipeline.runs import checkpoints
@@ -268,3 +269,8 @@ def test_a_released_status_with_a_parameter_that_is_gone_still_resumes():
     learn("reach", "--resume", max_steps=200)
     assert read_json(Path("results/reach/summary.json"))["steps"] >= 200
     assert list(config_of(Path("results/reach"))["curriculum"]["lessons"]) == ["goal_radius"]
+
+
+def test_the_command_that_resumes_keeps_the_builds_own_arguments():
+    invocation = Invocation(["--lesson=size=1", "--env-args", "--lesson", "3"])
+    assert invocation.to_resume(resuming=False) == "pipeline-learn --resume --env-args --lesson 3"
