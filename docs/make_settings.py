@@ -23,7 +23,7 @@ SECTIONS = [
     ("`algo=qmix` and `vdn`", "algo/qmix", "", "algo."),
     *(
         (f"`algo={name}`", f"algo/{name}", "", "algo.")
-        for name in ("coma_2018", "sac", "masac", "auto", "bc")
+        for name in ("coma_2018", "sac", "masac", "offline", "auto", "bc")
     ),
     ("Memory", "blocks", "memory", "algo.network.memory."),
     ("Reward signals", "blocks", "reward_signals", "algo.reward_signals."),

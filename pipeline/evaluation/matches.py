@@ -76,8 +76,8 @@ class Match:
         self._games: dict[str, dict[int, tuple[int | None, set[int]]]] = defaultdict(dict)
         self._sides = Sides()
         self._changes: dict[str, ActionChanges] = defaultdict(ActionChanges)
-        # By side, the behaviours of scored episodes whose teammates still play.
-        self._undecided: dict[int, list[str]] = defaultdict(list)
+        # By side, the scored episodes whose teammates still play: the behaviour, and when it began.
+        self._undecided: dict[int, list[tuple[str, int]]] = defaultdict(list)
         self.scores: dict[str, Scores] = defaultdict(Scores)
         #: By name, each value with the tick in which its episode began.
         self.statistics: dict[str, list[tuple[float, int]]] = defaultdict(list)
@@ -212,8 +212,8 @@ class Match:
             for arena, tick in zip(step.arena[episodes.last].tolist(), began, strict=True):
                 self._ended[arena].append(tick)
             if self._rival:
-                for each in sides_of(step)[episodes.last].tolist():
-                    self._undecided[each].append(name)
+                for each, tick in zip(sides_of(step)[episodes.last].tolist(), began, strict=True):
+                    self._undecided[each].append((name, tick))
             admit(info.restarted)
         players, spec = self._players[name], self._collector.teams.specs[name]
         actions = act_by_player(lambda n, *seen: players[n].act(*seen), side, step, info.age, spec)
@@ -246,5 +246,5 @@ class Match:
 
     def _record_results(self, results: Mapping[int, float]) -> None:
         for side, result in results.items():
-            for name in self._undecided.pop(side, ()):
-                self.scores[name].result.append(result)
+            for name, began in self._undecided.pop(side, ()):
+                self.scores[name] += Scores(result=[result], result_began=[began])

@@ -20,6 +20,7 @@ class Scores:
     team: tuple[str, ...] = ()  # the behaviours that these are the scores of
     cut_short: int = 0  # how many were scored before their end
     moves: list[float] = field(default_factory=list)  # each tick's mean change of the actions
+    result_began: list[int] = field(default_factory=list)  # Results come in an order of their own.
 
     def __add__(self, other: "Scores") -> "Scores":
         return Scores(
@@ -30,15 +31,19 @@ class Scores:
             self.team or other.team,
             self.cut_short + other.cut_short,
             self.moves + other.moves,
+            self.result_began + other.result_began,
         )
 
     def begun_before(self, tick: int) -> "Scores":
         kept = [began < tick for began in self.began]
+        decided = [began < tick for began in self.result_began]
         return replace(
             self,
             score=list(compress(self.score, kept)),
             length=list(compress(self.length, kept)),
             began=list(compress(self.began, kept)),
+            result=list(compress(self.result, decided)),
+            result_began=list(compress(self.result_began, decided)),
         )
 
 

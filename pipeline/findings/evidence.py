@@ -126,7 +126,7 @@ class Evidence:
 
     def note_metric(self, values: Array) -> None:
         values = values[np.isfinite(values)].astype(np.float64)
-        self._metric_sums += (len(values), values.sum(), values @ values)
+        self._metric_sums += np.array([len(values), values.sum(), values @ values])
 
     def summarise(self) -> None:
         """Bring the figures of the scores up to date."""

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -20,7 +20,7 @@ class Schedule:
     """It begins at its setting's own value."""
 
     place: Place
-    kind: Literal["linear", "cosine", "points"]
+    kind: str  # linear, cosine or points
     steps: tuple[float, ...]  # only for `points`
     values: tuple[float, ...]  # at those steps, or else the one at the end of the budget
 
@@ -39,7 +39,7 @@ class Schedule:
     def _read(cls, key: str, value: Any) -> Self:
         *place, kind = key.split(".")
         try:
-            if kind == "linear" or kind == "cosine":
+            if kind in ("linear", "cosine"):
                 return cls(tuple(place), kind, (), (_NUMBER.validate_python(value),))
             if kind == "points" and (points := _POINTS.validate_python(value)):
                 steps, values = zip(*points, strict=True)

@@ -47,9 +47,7 @@ def inspect_model(source: str, sources: Sources) -> None:
     }
     lines += [f"{name}: {about[key]}" for key, name in named.items() if key in about]
     scores = Score.all_in({"scores": json.loads(about.get("scores", "[]"))})
-    tasks = (
-        [event for event, _ in journal.read(folder) if event["event"] == "task"] if folder else []
-    )
+    tasks = journal.events(folder, "task") if folder else []
     names = {task["key"]: task["name"] for task in tasks}
     for score in scores:
         key = score.conditions.task

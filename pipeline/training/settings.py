@@ -199,7 +199,8 @@ class RunSettings(Settings):
         return self._with_values(self.scheduled_values(progress)) if self.schedules else self
 
     def _with_values(self, values: Mapping[Schedule, float]) -> Self:
-        stored, changes = self.plain() | {"schedules": {}}, []
+        stored: Block = self.plain() | {"schedules": {}}
+        changes = []
         for schedule, value in values.items():
             *block, key = schedule.place
             is_whole = isinstance(value_at(stored, schedule.place), int)

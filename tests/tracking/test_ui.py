@@ -1,6 +1,5 @@
 """What MLflow's UI shows: names, colours, descriptions, models, and the first screen."""
 
-import os
 import shutil
 import signal
 import sys
@@ -43,24 +42,6 @@ def swept(tmp_path_factory, blank):
     for model in outputs.rglob("*.onnx"):  # They are slow to log, and have tests of their own.
         model.unlink()
     return outputs
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("chromium and chromedriver are not on the PATH")
-    webdriver = pytest.importorskip("selenium.webdriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    options.add_argument("--headless")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    if sys.platform != "win32" and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as made:
-        screen = {"width": 1280, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-        made.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-        yield made
 
 
 @pytest.fixture(scope="module")
