@@ -195,7 +195,7 @@ def test_steering_moves_a_schedules_start():
 
 
 class ScaledSettings(SACSettings):
-    scale: Steerable[float] = 1.0
+    boost: Steerable[float] = 1.0
 
 
 class Scaled(SAC):
@@ -205,12 +205,12 @@ class Scaled(SAC):
         super().__init__(settings, *parts)
 
     def learn(self):
-        self.seen.add(self.settings.scale)
+        self.seen.add(self.settings.boost)
         return super().learn()
 
 
 def test_a_users_steerable_number_has_a_schedule_and_the_step_is_not_traced_again():
-    line = f"{toy('Aim')} algo=sac algo._target_={__name__}.Scaled algo.scale=1 schedules.algo.scale.linear=3 algo.buffer_init_steps=128 algo.steps_per_update=4 max_steps=800"
+    line = f"{toy('Aim')} algo=sac algo._target_={__name__}.Scaled algo.boost=1 schedules.algo.boost.linear=3 algo.buffer_init_steps=128 algo.steps_per_update=4 max_steps=800"
 
     class Watch(pipeline.Callback):
         def on_end(self, training, error):

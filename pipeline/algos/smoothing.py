@@ -25,6 +25,8 @@ _ROWS = 128  # in a gradient step
 _AIM = 0.9
 #: The weight's logarithm has these limits, and moves by at most this much in a gradient step.
 _LEAST, _MOST, _RATE = math.log(1e-3), math.log(1e2), 0.02
+#: A multiplier alone swings about its aim. So the weight also answers each excess at once.
+_GAIN = 3.0
 
 
 class Stretches(NamedTuple):
@@ -81,5 +83,5 @@ class Smoothing(nn.Module):
         with torch.no_grad():
             excess = (change / self.aim - 1).clamp(max=1.0)
             self.log_weight.add_(_RATE * excess).clamp_(_LEAST, _MOST)
-            weight = self.log_weight.exp()
+            weight = (self.log_weight + _GAIN * excess).exp()
         return weight * change, {STEADY_CHANGE: change.detach(), "Policy/Smoothing Weight": weight}

@@ -128,9 +128,10 @@ class Match:
             unfinished = self._collector.tracker(name).unfinished()
             for episode, score, length in zip(*unfinished, strict=True):
                 if episode in episodes:
-                    began, result = [episodes[episode]], [0.5] if self._rival else []
-                    part = Scores([float(score)], [int(length)], began, result, cut_short=1)
-                    self.scores[name] += part
+                    began = [episodes[episode]]
+                    self.scores[name] += Scores([float(score)], [int(length)], began, cut_short=1)
+                    if self._rival:
+                        self.scores[name] += Scores(result=[0.5], result_began=began)
         self._record_results(dict.fromkeys(self._undecided, 0.5))
 
     def _begun(self, name: str) -> int:

@@ -10,6 +10,7 @@ from pipeline.settings.documents import block_at
 from pipeline.settings.nested import Block, merged
 
 log = logging.getLogger(__name__)
+_REPLAYING = ("auto", "sac", "masac", "offline")
 
 #: In place of a default, for a key that ML-Agents lacks: unless it is given, ours applies.
 OURS = "ours"
@@ -101,6 +102,11 @@ def _trainer(where: str, given: Any) -> Block:
     kind = str(block_at(where, given).get("trainer_type", "ppo"))
     known = _defaults_for(where, kind)
     trainer = _filled(where, given, known["trainer"])
+    if "demo_path" in trainer and kind not in _REPLAYING:
+        raise PipelineError(
+            f"{where}.demo_path: only the trainer types {', '.join(_REPLAYING)} read this. For "
+            f"{kind}, put it under behavioral_cloning or reward_signals.gail."
+        )
     numbers = _filled(
         f"{where}.hyperparameters", trainer["hyperparameters"], known["hyperparameters"][kind]
     )

@@ -35,7 +35,11 @@ def load(groups: Groups, overrides: Sequence[Override], only: Collection[str] = 
 @cache
 def defaults_of(group: str, choice: str) -> Block:
     """What a built-in choice such as `algo=ppo` sets. Callers must not change the result."""
-    return dict(_plain(Groups().compose([Override(group, choice)], BARE))[group])
+    chosen = {
+        "env": "none",
+        group: choice,
+    }  # An offline learner's file overrides the choice of env.
+    return dict(_plain(Groups().compose([Override(*each) for each in chosen.items()], BARE))[group])
 
 
 def typed_changes(groups: Groups, overrides: Sequence[Override]) -> list[Change]:

@@ -23,6 +23,7 @@ from pipeline.runs.folder import BEST, CHECKPOINTS, SET_ASIDE
 from pipeline.runs.journal import curves
 from pipeline.runs.run import Run
 from pipeline.runs.scores import Score, stored
+from pipeline.system import shell
 from pipeline.training.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,10 @@ class FinalModel:
 def publish_score(runner: Runner, model: FinalModel, result: final.Result) -> None:
     run, steps = runner.run, model.saved["steps"]
     evaluation, model.scores = result
-    if runner.settings.env is not None:
+    if runner.settings.is_offline and not evaluation.scores:
+        how = shell.command("env=...", stage="evaluate", run=run.folder)
+        log.info("Score: none, since it played no game. To score it in one: %s", how)
+    else:
         final.say(result, runner.settings.evaluation.metric)
     if evaluation.mean_return is not None:
         run.metrics({"eval_return": evaluation.mean_return}, steps, anew=True)

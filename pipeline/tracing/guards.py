@@ -13,7 +13,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from types import CodeType, FrameType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -132,6 +132,8 @@ class Guards:
             own = vars(value)  # What its class supplies may be given a value of its own later.
             for each in names:
                 is_asked_for = "getattr" in names or "hasattr" in names
+                if isinstance(getattr(type(value), each, None), cached_property):
+                    continue  # Its first reading stores it, which changes nothing.
                 if each not in own and (is_asked_for or hasattr(type(value), each)):
                     self._guards.setdefault((id(own), each), _Guard(own, each, _ABSENT))
 

@@ -60,10 +60,9 @@ CASES = [(name, "Countdown") for name in LEARNERS] + [
 ]
 
 
-@pytest.mark.parametrize(
-    ("algo", "game"), slow_but(CASES, ("coma", "Countdown"), ("sac", "Countdown"))
-)
-def test_values_are_the_discounted_rewards_to_come_in_the_games_units(algo, game):
+@pytest.mark.parametrize("case", slow_but(CASES, ("coma", "Countdown"), ("sac", "Countdown")))
+def test_values_are_the_discounted_rewards_to_come_in_the_games_units(case):
+    algo, game = case
     signal = "algo.reward_signals.extrinsic={gamma:0.5,strength:0.1}"
     # So high a temperature that its bonuses would be far above the tolerance.
     hot = "algo.init_entcoef=0.5 " if "sac" in algo else ""
@@ -93,7 +92,7 @@ def test_each_member_is_credited_with_its_own_part(algo):
     undecided = (
         "algo.entropy_share=0.9 algo.init_entcoef=2"
         if algo == "masac"
-        else "algo.beta=1 algo.beta_schedule=constant"
+        else "algo.beta=4 algo.beta_schedule=constant"
     )
     run = train(f"{own('Both')} algo={algo} {LEARNERS[algo]} {undecided} max_steps=6000").folder
     table = pipeline.explain(run, episodes=100)
