@@ -15,21 +15,22 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import yaml
 
 import pipeline
-from common import PLAYER, scratch, spread
+from common import PLAYER, measured, scratch, spread
 from pipeline.nets.export import to_onnx
 from pipeline.nets.policy import Policy
 from pipeline.training.history import read_history
-from races import OURS, raced
+from races import OURS
 
 sys.path.append(str(PLAYER))
 import playtest
+from race import free_port
 
 Figures = dict[str, float]
-#: `auto` plays about this many steps to measure the game, before its learner's first.
-PROBE = 600
-TRAINER = f"{OURS} evaluation.final_episodes=0"
+#: The most steps that `auto` plays to measure this game, with recordings and without. They count.
+SHORT_PROBE, PROBE = 528, 2064
 
 
 def recorded(folder: Path, episodes: int, only: str = "") -> str:
@@ -39,8 +40,12 @@ def recorded(folder: Path, episodes: int, only: str = "") -> str:
 
 def arena(folder: Path, seed: int, trainer: dict[str, Any]) -> Path:
     """The folder of a finished run."""
-    raced({"behaviors": {"Arena": trainer}}, "arena", seed, TRAINER, keep=folder)
-    return folder / "race"
+    (config := folder / "config.yaml").write_text(yaml.safe_dump({"behaviors": {"Arena": trainer}}))
+    flags = f"--run-id=bot --seed={seed} --base-port={free_port()} evaluation.final_episodes=0"
+    game = [f"--env={PLAYER / 'Player.x86_64'}", "--env-args", "--scene", "arena"]
+    variables = os.environ | {"PLAYER_PYTHON": sys.executable}
+    measured([*OURS.split(), config, *flags.split(), *game], cwd=folder, env=variables)
+    return folder / "results" / "bot"
 
 
 def judged(run: Path) -> Figures:
@@ -60,12 +65,13 @@ def history_of(run: Path) -> dict[int, float]:
 
 def online(steps: int, only: str | None, folder: Path, seed: int, kind: str = "auto") -> Figures:
     demos = {} if only is None else {"demo_path": recorded(folder, 4, only)}
-    run = arena(folder, seed, {"trainer_type": kind, "max_steps": steps - PROBE} | demos)
+    probe = 0 if kind != "auto" else SHORT_PROBE if demos else PROBE
+    run = arena(folder, seed, {"trainer_type": kind, "max_steps": steps - probe} | demos)
     figures = judged(run)
-    scores = history_of(run) | {steps - PROBE: figures["score"]}
+    scores = history_of(run) | {steps - probe: figures["score"]}
     reached = min((step for step, score in scores.items() if score >= 8), default=np.inf)
-    by_then = scores[max(step for step in scores if step + PROBE <= 6000)]
-    return figures | {"score by 6,000": by_then, "game steps to 8.0": reached + PROBE}
+    by_then = scores[max(step for step in scores if step + probe <= 6000)]
+    return figures | {"score by 6,000": by_then, "game steps to 8.0": reached + probe}
 
 
 def without_a_game(algo: str, folder: Path, seed: int) -> Figures:
@@ -104,17 +110,24 @@ def swing_up(obs: np.ndarray) -> float:
 def minari_dataset(folder: Path) -> float:
     """Thirty episodes from each of three players, who act at random for a share of the time."""
     import minari
+    from minari.data_collector import EpisodeBuffer
 
     os.environ["MINARI_DATASETS_PATH"] = str(folder)
-    env, rng = minari.DataCollector(gymnasium.make("Pendulum-v1")), np.random.default_rng(0)
+    env, rng, buffers = gymnasium.make("Pendulum-v1"), np.random.default_rng(0), []
     for number, careless in enumerate([0.05, 0.5, 1.0] * 30):
-        obs, _ = env.reset(seed=number)
+        seen, torques, rewards = [env.reset(seed=number)[0]], [], []
         for step in range(200):
             if step % 5 == 0:
                 held = rng.uniform(-2, 2) if rng.random() < careless else None
-            torque = swing_up(obs) + rng.normal(0, 0.3) if held is None else held
-            obs, *_ = env.step(np.clip([torque], -2, 2).astype(np.float32))
-    dataset = env.create_dataset("mixed-v0", algorithm_name="three players")
+            torque = swing_up(seen[-1]) + rng.normal(0, 0.3) if held is None else held
+            torques.append(np.clip([torque], -2, 2).astype(np.float32))
+            obs, reward, *_ = env.step(torques[-1])
+            seen.append(obs)
+            rewards.append(reward)
+        ends = {"terminations": [False] * 200, "truncations": [False] * 199 + [True]}
+        arrays = {"observations": np.array(seen), "actions": np.array(torques), "rewards": rewards}
+        buffers.append(EpisodeBuffer(id=number, **arrays, **ends))
+    dataset = minari.create_dataset_from_buffers("mixed-v0", buffers, env)
     return float(np.mean([episode.rewards.sum() for episode in dataset]))
 
 

@@ -35,6 +35,7 @@ class ScoreBlock(NamedTuple):
     step: int
     mean: float
     error: float  # the standard error of the mean
+    std: float  # of one episode's
 
     def exceeds(self, other: "ScoreBlock", errors: float) -> bool:
         return bool(self.mean - other.mean > errors * np.hypot(self.error, other.error))
@@ -60,6 +61,7 @@ class Evidence:
         self.metric: str | None = None  # the game's statistic that the user scores it by
         #: Those of `blocks` in which the game reported that, each with its values then.
         self.metric_blocks: list[tuple[ScoreBlock, ScoreBlock]] = []
+        self.best_metric = -np.inf  # of its single values
         self._metric_sums = np.zeros(3)  # since the latest block: the count, the sum, the squares
         self._scores: list[Array] = []
         self._counted = self._phase = 0
@@ -126,6 +128,7 @@ class Evidence:
 
     def note_metric(self, values: Array) -> None:
         values = values[np.isfinite(values)].astype(np.float64)
+        self.best_metric = values.max(initial=self.best_metric)
         self._metric_sums += np.array([len(values), values.sum(), values @ values])
 
     def summarise(self) -> None:
@@ -139,13 +142,15 @@ class Evidence:
             self.budget, 1e7
         ):
             self.blocks.append(
-                ScoreBlock(self.steps, scores.mean(), scores.std() / len(scores) ** 0.5)
+                ScoreBlock(
+                    self.steps, scores.mean(), scores.std() / len(scores) ** 0.5, scores.std()
+                )
             )
             count, total, squares = self._metric_sums
             if count:  # Values from one episode are not independent, so at most those count.
                 variance = max(squares / count - (total / count) ** 2, 0)
                 error = (variance / min(count, len(scores))) ** 0.5
-                metric = ScoreBlock(self.steps, total / count, error)
+                metric = ScoreBlock(self.steps, total / count, error, variance**0.5)
                 self.metric_blocks.append((self.blocks[-1], metric))
             self._scores, self._counted, self._metric_sums = [], 0, np.zeros(3)
 

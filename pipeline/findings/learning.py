@@ -65,20 +65,30 @@ def collapse(e: Evidence) -> str | None:
 
 
 def reward_is_exploited(e: Evidence) -> str | None:
+    """The return rises while the user's metric falls, or rises far while that stands still.
+
+    An agent that finds the exploit early has never had a good metric to fall from.
+    """
     if not e.metric_blocks:
         return None
     reward, metric = e.metric_blocks[-1]
-    then, best = max(e.metric_blocks, key=lambda pair: pair[1].mean)
-    # The best of many blocks is partly luck, so more of them need a clearer fall.
+    # The best of many blocks is partly luck, so more of them need a clearer difference.
     errors = 2 + math.sqrt(2 * math.log(len(e.metric_blocks)))
-    is_large = best.mean - metric.mean > 0.1 * max(abs(best.mean), abs(metric.mean))
-    if not (is_large and best.exceeds(metric, errors) and reward.exceeds(then, errors)):
-        return None
-    return (
-        f"Since step {then.step:,} the return has risen from {then.mean:.3g} to {reward.mean:.3g}, "
-        f"while {e.metric} has fallen from {best.mean:.3g} to {metric.mean:.3g}. The reward pays "
-        "for something that you do not want. stage=explain shows where it comes from."
-    )
+    has_room = e.best_metric - metric.mean > metric.std > 0  # Unlike a success rate near 1.
+    for reward_then, metric_then in e.metric_blocks:
+        gain = metric.mean - metric_then.mean
+        fell = metric_then.exceeds(metric, errors) and -gain > 0.1 * abs(metric_then.mean)
+        rose_far = reward.mean - reward_then.mean > 2 * max(reward.std, reward_then.std)
+        had_time = reward.step - reward_then.step >= e.patience
+        stood_still = has_room and had_time and gain < 0.1 * metric.std
+        if reward.exceeds(reward_then, errors) and (fell or (rose_far and stood_still)):
+            return (
+                f"Since step {reward_then.step:,} the return has risen from {reward_then.mean:.3g} "
+                f"to {reward.mean:.3g}, while {e.metric} has gone from {metric_then.mean:.3g} to "
+                f"{metric.mean:.3g}. The reward may pay for something that you do not want. "
+                "stage=explain shows where it comes from."
+            )
+    return None
 
 
 def too_few_updates(e: Evidence) -> str | None:

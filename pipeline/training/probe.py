@@ -118,6 +118,8 @@ def probe(settings: RunSettings, env: Environment, steps: int, slow: float) -> P
         in_a_second = min(_ENOUGH_DECISIONS, 1 / game.seconds_a_decision)
         for_memory = _FOR_THE_MEMORY_TEST * any(map(suits_memory_test, env.specs.values()))
         most = _ENOUGH_DECISIONS if game.is_blind else max(in_a_second, for_memory)
+    if any(map(settings.demos_of, settings.algos)):  # They have all but settled the choice.
+        most = min(most, _FOR_THE_MEMORY_TEST)
     while len(game.seconds) < _MOST_TICKS and sum(game.seconds) < _MOST_SECONDS:
         has_enough = game.decisions >= _ENOUGH_DECISIONS and game.episodes >= _ENOUGH_EPISODES
         if has_enough or game.decisions >= most:

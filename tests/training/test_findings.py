@@ -1,13 +1,16 @@
 """Each finding has a broken task, which must raise it within a fifth of the run, and once."""
 
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import pipeline
-from helpers import SMALL, stage, train, values
+from helpers import PLAYER, SMALL, stage, train, values
+from pipeline.findings.evidence import ScoreBlock
+from pipeline.findings.learning import reward_is_exploited
 from pipeline.findings.lessons import LessonWatch
 from pipeline.system.files import read_json
 from pipeline.tracking.store import connect, store_uri
@@ -141,3 +144,38 @@ def test_explained_variance_is_one_where_the_return_can_be_known_and_zero_where_
     noise = train(MATCH + line + "env.kwargs={pay:noise,length:1}")
     found = [values(run, "Policy/Explained Variance")[-1] for run in (known, noise)]
     assert found == pytest.approx([1, 0], abs=0.05)
+
+
+def exploit_in(returns, metrics, std=1.0, best=100.0):
+    blocks = [
+        (ScoreBlock(10_000 * n, paid, 1 / 7, 1.0), ScoreBlock(10_000 * n, wanted, std / 7, std))
+        for n, (paid, wanted) in enumerate(zip(returns, metrics, strict=True))
+    ]
+    seen = SimpleNamespace(metric_blocks=blocks, metric="Kills", best_metric=best, patience=20_000)
+    return reward_is_exploited(seen)
+
+
+def test_a_return_that_rises_without_the_metric_is_an_exploit():
+    assert "Kills has gone from 4 to 2" in exploit_in([1, 3, 4], [1, 4, 2])
+    assert "from 1 to 9" in exploit_in([1, 5, 9], [2, 2, 2])
+    assert not exploit_in([1, 5, 9], [1, 2, 3])
+    assert not exploit_in([5, 4, 3], [4, 3, 2])  # That is a collapse.
+    assert not exploit_in([1, 5, 9], [0.98] * 3, std=0.14, best=1.0)  # It wins, and wins sooner.
+    assert not exploit_in([1, 5, 9], [0] * 3, std=0.0, best=0.0)  # Shaping leads to a first win.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="The arena's build is a shell script")
+@pytest.mark.parametrize("bonus", [0, 0.04])
+def test_a_bot_that_stares_for_its_bonus_is_found_out_and_its_page_shows_why(bonus):
+    game = f"env=unity env.path={PLAYER} env.args=[--scene,arena] curriculum.parameters.aim_bonus={bonus}"
+    run = train(
+        f"{game} algo=ppo algo.buffer_size=1024 max_steps=1.2e5 evaluation.metric=Game/Score"
+    ).folder
+    kinds = [each["kind"] for each in read_json(run / "summary.json")["findings"]]
+    assert ("reward_is_exploited" in kinds) == bool(bonus)
+    if bonus:
+        stage(f"stage=explain run={run} episodes=4")
+        page = (run / "explain.html").read_text("utf-8")
+        assert "Game/Score has gone from" in page
+        assert re.search(r"In all</th></tr>\s*<tr><td>0.039</td>", page)
