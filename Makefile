@@ -42,6 +42,7 @@ setup: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/make_settings.py
+	$(BIN)/python docs/make_api.py
 
 proto: $(READY)
 	cd pipeline/envs/unity && ../../../$(BIN)/python -m grpc_tools.protoc -I. --descriptor_set_out=messages.desc messages.proto

@@ -59,7 +59,7 @@ def history_of(run: Path) -> dict[int, float]:
     for saved in read_history(run):
         if saved["steps"] >= 500:
             model = to_onnx(Policy.from_checkpoint(saved["policies"]["Arena"]))
-            scores[saved["steps"]] = playtest.judge(model)["Score"]
+            scores[saved["steps"]] = playtest.judge(model.SerializeToString())["Score"]
     return scores
 
 
@@ -97,6 +97,15 @@ def smooth(folder: Path, seed: int) -> Figures:
     return judged(
         arena(folder, seed, {"trainer_type": "auto", "max_steps": 40_000 - PROBE} | bound)
     )
+
+
+def with_ppo(gail: bool, folder: Path, seed: int) -> Figures:
+    trainer: dict[str, Any] = {"trainer_type": "ppo", "max_steps": 50_000}
+    trainer["hyperparameters"] = {"learning_rate": 1e-3, "batch_size": 128, "buffer_size": 1024}
+    if gail:
+        imitating = {"demo_path": recorded(folder, 4), "strength": 0.01}
+        trainer["reward_signals"] = {"extrinsic": {}, "gail": imitating}
+    return judged(arena(folder, seed, trainer))
 
 
 def swing_up(obs: np.ndarray) -> float:
@@ -147,6 +156,8 @@ ROWS: dict[str, Callable[[Path, int], Figures]] = {
     "none": partial(online, 16_000, None),
     "bc": partial(without_a_game, "bc"),
     "offline": partial(without_a_game, "offline"),
+    "ppo": partial(with_ppo, False),
+    "gail": partial(with_ppo, True),
     "smooth": smooth,
     "minari": pendulum,
 }

@@ -1,4 +1,4 @@
-"""An experiment-tracked reinforcement-learning trainer. `docs/python.md` describes these names.
+"""An experiment-tracked reinforcement-learning trainer. `docs/api.md` describes these names.
 
 They are imported on first use, so that environment workers do not have to load torch.
 """

@@ -1,11 +1,11 @@
 """A researcher's own critic and loss."""
 
 import ast
-import re
 
 import pytest
 import torch
 
+import make_api
 from helpers import (
     ROOT,
     SMALL,
@@ -166,8 +166,7 @@ def test_a_loss_keeps_its_state_across_a_resume():
 
 
 def test_the_examples_import_only_public_names():
-    rows = re.findall(r"(?m)^\| `(pipeline[\w.]*)` \|(.*)", (ROOT / "docs/python.md").read_text())
-    public = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
+    public = {(module, name) for module, names in make_api.PUBLIC.items() for name in names}
     imported = {
         (node.module, alias.name)
         for path in ROOT.glob("examples/my_project/*.py")

@@ -13,9 +13,11 @@ template: |
   python -m pipeline +algo=sac env=gym env.id=Pendulum-v1 max_steps=2e4
   python -m pipeline +algo=coma env=pettingzoo env.id=mpe2.simple_spread_v4
   python -m pipeline +algo=coma env=unity env.path=Builds/Game
-  python -m pipeline +algo=bc demos=PATH
+  python -m pipeline +algo=auto env=unity env.path=Builds/Game demos=PATH
+  python -m pipeline +algo=offline demos=PATH
   python -m pipeline resume=RUN
   python -m pipeline stage=evaluate run=RUN
+  python -m pipeline stage=explain run=RUN
   python -m pipeline stage=ui
   python -m pipeline.learn config.yaml --run-id=x --env=Builds/Game
 
