@@ -27,8 +27,8 @@ from common import (
     spread,
     trained,
 )
-from phases import CARTPOLE
 
+CARTPOLE = "algo=ppo env=gym env.id=CartPole-v1 algo.batch_size=2048 algo.num_epoch=3"
 SAC = "algo=sac env=gym env.id=Pendulum-v1 env.num_envs=1 algo.n_step=1 max_steps=1600"
 UNITY = ("reach-ppo", "rescue-poca", "recall-lstm", "noughts-selfplay", "sensors-ppo", "reach-sac")
 #: A run's overrides, or else the name of a Unity player's config.

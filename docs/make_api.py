@@ -1,4 +1,4 @@
-"""Writes `api.md` from the source of the public names, which are listed here. `make docs` runs it."""
+"""Writes `api.md` from the source of the public names, which it lists. `make docs` runs it."""
 
 import ast
 import importlib
@@ -9,9 +9,9 @@ from pathlib import Path
 PAGE = Path(__file__).with_name("api.md")
 HEAD = """# API reference
 
-These names keep working in every later release, as do the config keys, flags, metric names and a run
-folder's files, unless [the changelog](../CHANGELOG.md) gives a reason and an upgrade step. Everything
-else may change. [Python](python.md) shows them in use, and `make docs` generates this page.
+These names keep working in every later release, as do the config keys, flags, metric names and a
+run folder's files, unless [the changelog](../CHANGELOG.md) gives a reason and an upgrade step.
+Everything else may change. [Python](python.md) shows them in use. `make docs` generates this page.
 """
 #: By module, each public name with the methods that are public too.
 PUBLIC: dict[str, dict[str, str]] = {
@@ -29,7 +29,8 @@ PUBLIC: dict[str, dict[str, str]] = {
     ),
     "pipeline.algos.advantages": {"AdvantageEstimator": "__call__", "Estimates": ""},
     "pipeline.algos.base": {
-        "Learner": "__init__ build progress learning_rate recording_actor published rollout_size receive learn",
+        "Learner": "__init__ build progress learning_rate recording_actor published "
+        "rollout_size receive learn",
         "LearnerContext": "new_seed new_policy",
     },
     "pipeline.algos.ppo_loss": {
