@@ -225,3 +225,9 @@ def test_the_examples_schedules_run():
     line = f"{QUIET} preset=annealed {SMALL} max_steps=600 evaluation.final_episodes=0"
     folder = stage(line, str(ROOT / "examples" / "conf"))["folder"]
     assert values(Path(folder), "Environment/Parameter/size")[-1] == 9
+
+
+@pytest.mark.parametrize("budget", ["max_steps=1000", "algo.max_steps=1000"])
+def test_a_schedules_points_are_steps_of_the_learners_own_budget(budget):
+    line = f"{toy('Echo')} algo=ppo {budget} algo.beta=0 schedules.algo.beta.points=[[1000,0.1]]"
+    assert settings(line).as_scheduled(0.5).algo.beta == pytest.approx(0.05)

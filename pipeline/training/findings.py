@@ -21,9 +21,7 @@ class Findings(Callback):
         self._lessons = [LessonWatch(s) for s in schedules if isinstance(s, LessonSchedule)]
         # A larger budget is a reason to resume, and it answers these two.
         answered = ("too_few_updates", "lesson_out_of_reach")
-        settings = trainer.settings
-        budgets = [algo.max_steps or settings.max_steps for algo in settings.algos]
-        self._budget = settings.max_ticks or max(budgets, default=0)
+        self._budget = trainer.settings.budget
         self._said = [
             each
             for each in run.findings

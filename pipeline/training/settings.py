@@ -191,7 +191,7 @@ class RunSettings(Settings):
         progress, values = min(int(progress * CHANGES) / CHANGES, 1), {}
         for schedule in Schedule.all_in(self.schedules):
             start = self._start_of(schedule) or 0
-            values[schedule] = schedule.at(start, progress, self.max_ticks or self.max_steps)
+            values[schedule] = schedule.at(start, progress, self.budget)
         return values
 
     def as_scheduled(self, progress: float) -> Self:
@@ -257,6 +257,12 @@ class RunSettings(Settings):
         algos = [self.algo] if self.algo else self.behaviors.values()
         where = self.env.label if self.env else "demos"
         return self.run_name or f"{'+'.join(dict.fromkeys(algo.name for algo in algos))}-{where}"
+
+    @property
+    def budget(self) -> int:
+        """`max_ticks`, or else the most steps that one behaviour may take."""
+        steps = (algo.max_steps or self.max_steps for algo in self.algos)
+        return self.max_ticks or max(steps, default=self.max_steps)
 
     @property
     def budget_key(self) -> str:
