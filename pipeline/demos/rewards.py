@@ -21,7 +21,8 @@ def reward_mismatch(recorded: Array, played: Array) -> str | None:
     is_known = theirs is not None and ours is not None
     if is_known and not (_occurs(theirs, played) or _occurs(ours, recorded)):
         return f"most of them are {theirs:.4g}, and most of the game's are {ours:.4g}"
-    if played.any():
+    # Other units keep a reward's sign. Players' prizes say nothing about a new policy's penalties.
+    if any((sign * recorded > 0).any() and (sign * played > 0).any() for sign in (1, -1)):
         ratios = _sizes(recorded) / _sizes(played)
         if (ratios > _OTHER_UNITS).all() or (ratios < 1 / _OTHER_UNITS).all():
             return f"they are about {np.median(ratios):.3g} times the game's in size"

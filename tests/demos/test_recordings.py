@@ -341,3 +341,9 @@ def test_the_manuals_way_from_recordings_to_a_bot_through_pipeline_learn(monkeyp
         output
     )
     assert playtest.judge(Path("results/second/Arena.onnx"), 2)["Jitter"] < 0.3
+
+
+def test_players_who_only_win_prizes_are_no_mismatch_for_a_policy_that_only_pays_penalties():
+    chance = np.random.default_rng(0).random(1000)
+    assert reward_mismatch(1.0 * (chance < 0.02), -0.01 * (chance < 0.2)) is None
+    assert reward_mismatch(1.0 * (chance < 0.02), 0.01 * (chance < 0.2))
