@@ -1,6 +1,6 @@
 """Offline reinforcement learning: from recordings and their rewards, with no game."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +9,7 @@ from pipeline.algos.base import LearnerContext
 from pipeline.algos.cloning import cloning_loss
 from pipeline.algos.replay import ReplayBatch
 from pipeline.algos.sac import SAC, SACSettings
+from pipeline.algos.settings import AlgoSettings
 from pipeline.data.arrays import Array
 from pipeline.errors import PipelineError
 from pipeline.nets.distributions import Distribution
@@ -25,6 +26,7 @@ _UNREAD = (
     "self_play",
 )
 _UPDATES_AT_ONCE = 32
+AnySettings = TypeVar("AnySettings", bound=AlgoSettings)
 
 
 class OfflineSettings(SACSettings):
@@ -41,6 +43,12 @@ class OfflineSettings(SACSettings):
                 raise invalid(key, "offline plays no game, so it does not read this. Leave it out.")
 
 
+def _without_a_ring(settings: AnySettings) -> AnySettings:
+    """The recordings get rows of their own, so the ring needs next to none."""
+    changes = {"buffer_size": settings.batch_size, "save_replay_buffer": False}
+    return settings.model_copy(update=changes)
+
+
 class Offline(SAC):
     """TD3+BC (Fujimoto and Gu 2021): the policy climbs Q, and a cloning loss holds it to the data.
 
@@ -51,13 +59,15 @@ class Offline(SAC):
     settings: OfflineSettings
 
     def __init__(self, settings: OfflineSettings, *parts: Any) -> None:
+        """Its annotation says how the block of settings is checked."""
         super().__init__(settings, *parts)
 
     @classmethod
     def build(cls, settings: SACSettings, context: LearnerContext) -> Self:
-        """The recordings get rows of their own, so the ring needs next to none."""
-        no_ring = {"buffer_size": settings.batch_size, "save_replay_buffer": False}
-        return super().build(settings.model_copy(update=no_ring), context)
+        return super().build(_without_a_ring(settings), context)
+
+    def reconfigure(self, settings: AlgoSettings) -> None:
+        super().reconfigure(_without_a_ring(settings))
 
     def begin(self, has_weights: bool) -> None:
         super().begin(has_weights=True)  # Its own loss does the cloning.

@@ -347,3 +347,10 @@ def test_players_who_only_win_prizes_are_no_mismatch_for_a_policy_that_only_pays
     chance = np.random.default_rng(0).random(1000)
     assert reward_mismatch(1.0 * (chance < 0.02), -0.01 * (chance < 0.2)) is None
     assert reward_mismatch(1.0 * (chance < 0.02), 0.01 * (chance < 0.2))
+
+
+def test_a_schedule_does_not_put_offlines_recordings_into_its_checkpoints():
+    demos = recorded(toy("Echo"), toys.echo)
+    made = trainer(f"{toy('Echo')} algo=offline {demos} schedules.algo.learning_rate.linear=0")
+    made.follow_schedules()
+    assert learner_of(made).state_dict()["table"] is None
