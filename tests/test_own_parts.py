@@ -36,6 +36,7 @@ from pipeline.runs.journal import curves
 from pipeline.runs.tasks import Task
 from pipeline.runs.trust import names_in
 from pipeline.settings import Steerable
+from pipeline.training.warm_start import _load_adam
 
 MIXER = "algo=qmix algo.mixer=my_project.mixer.AttentionMixer algo.buffer_init_steps=64 algo.steps_per_update=8 algo.network.hidden_units=16 "
 ADVANTAGE = " algo.advantage=my_project.advantage.NStep "
@@ -231,3 +232,12 @@ def test_the_examples_schedules_run():
 def test_a_schedules_points_are_steps_of_the_learners_own_budget(budget):
     line = f"{toy('Echo')} algo=ppo {budget} algo.beta=0 schedules.algo.beta.points=[[1000,0.1]]"
     assert settings(line).as_scheduled(0.5).algo.beta == pytest.approx(0.05)
+
+
+def test_an_imported_optimiser_is_left_out_where_the_loss_has_parameters():
+    def is_loaded(more):
+        learner = learner_of(trainer(f"{toy('Recall')} algo=ppo {SMALL} {more}"))
+        moment = {part: net.state_dict() for part, net in learner.networks().items()}
+        return _load_adam(learner, {"moments": [moment, moment], "steps": 1})
+
+    assert is_loaded("") and not is_loaded(AUXILIARY)

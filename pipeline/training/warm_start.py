@@ -160,6 +160,8 @@ def _load_adam(learner: Learner, saved: dict[str, Any] | None) -> bool:
     names: dict[Tensor, tuple[str, str]] = {
         p: (part, key) for part, net in networks.items() for key, p in net.named_parameters()
     }
+    if not all(p in names for p in learner.adam.parameters):  # A loss has parameters of its own.
+        return False
     rows = []
     for moment in saved["moments"]:
         found = [moment[names[p][0]].get(names[p][1]) for p in learner.adam.parameters]
