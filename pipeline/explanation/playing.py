@@ -39,16 +39,16 @@ class Record:
 
     def __init__(self, spec: BehaviorSpec, policy: Policy, learner: Learner | None) -> None:
         self.policy, self.learner = policy, learner
-        columns = (
-            {name: learner.table[name].shape[1] for name in learner.table.extra} if learner else {}
-        )
+        columns: dict[str, int] = {}
+        if learner:
+            columns = {name: learner.table[name].shape[1] for name in learner.table.extra}
         columns |= {
             "outputs": 2 * spec.actions.continuous + spec.actions.choices,
             "memory": policy.settings.memory_size,
             "earned": 2,  # The game's own rewards, which wrappers may change for the learner.
             "when": 1,  # the match's tick
         }
-        self.table = Table(spec, None, **columns)
+        self.table, self.row_bytes = Table(spec, None, **columns), Table.row_bytes(spec, **columns)
         self._actor = Actor(policy, 0, deterministic=True)  # It only follows what is played.
         self._stores = RecordingActor(self._actor, self.table)
         if learner:
@@ -158,14 +158,13 @@ def play(
                 film.shoot(latest.ticks)
 
         def is_full() -> bool:
-            tables = [record.table for record in records.values()]
-            return sum(len(table) * table.row_bytes(table.spec) for table in tables) > _MOST_BYTES
+            return sum(len(each.table) * each.row_bytes for each in records.values()) > _MOST_BYTES
 
         players = players_in(checkpoint, seed, deterministic)
         match = Match(teams, episodes, players, None, envs.settings.endless_groups, watch)
         evaluation = match.play(envs.max_ticks, is_full)
     if is_full():
-        log.warning("Play stopped at 1 GB of observations, so there are fewer episodes.")
+        log.warning("Play stopped at 1 GB of decisions, so there are fewer episodes.")
     if not (records := {name: record for name, record in records.items() if record.scores}):
         raise PipelineError(
             "No episode ended, so there is none to explain. Give them a time limit."

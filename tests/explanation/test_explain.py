@@ -294,3 +294,31 @@ def test_names_stay_text_and_the_input_that_matters_comes_first(browser):
     assert NASTY in browser.find_element("css selector", ".own").text
     assert NASTY in browser.find_element("css selector", ".statistics").text
     assert len(browser.find_elements("css selector", "img")) == 1 and browser.title != "1"
+
+
+def test_the_limit_on_play_counts_each_decisions_memory(monkeypatch, said):
+    run = train(
+        f"{own('Countdown')} algo=ppo {SMALL} algo.network.memory=true max_steps=300"
+    ).folder
+    # The 400 rows of 100 episodes have 30 kB of observations, and far more of memories.
+    monkeypatch.setattr("pipeline.explanation.playing._MOST_BYTES", 100_000)
+    assert pipeline.explain(run, episodes=100)["episode"].nunique() < 100
+    assert "Play stopped" in said.text
+
+
+class Unpaid(Countdown):
+    """It never pays, and has an empty sensor, as a Unity agent with a vector of size 0 can."""
+
+    spec = BehaviorSpec((Sensor("clock", (4,)), Sensor("empty", (0,))), ActionSpec(branches=(2,)))
+
+    def observe(self):
+        return [*super().observe(), np.zeros((self.count, 0), np.float32)]
+
+    def pay(self, actions):
+        return 0.0
+
+
+def test_a_game_with_an_empty_sensor_and_no_reward_has_a_page():
+    run = train(f"{own('Unpaid')} algo=ppo {SMALL} max_steps=300").folder
+    stage(f"stage=explain run={run}")
+    assert "clock[0]" in (run / "explain.html").read_text("utf-8")
