@@ -114,12 +114,13 @@ class Cloning(Stateful):
         rate = self.rate * (1 - steps / settings.steps if settings.steps else 1)
         if rate <= 0:
             return {}
-        most = max(settings.samples_per_update // self.length, 1)
-        most = self.size if once else most if settings.samples_per_update else len(self.sequences)
+        count = wanted = len(self.sequences)
+        if once:
+            wanted = self.size
+        elif settings.samples_per_update:
+            wanted = max(settings.samples_per_update // self.length, 1)
         for _ in range(1 if once else settings.num_epoch):
-            chosen = self.rng.choice(
-                len(self.sequences), min(most, len(self.sequences)), replace=False
-            )
+            chosen = self.rng.choice(count, min(wanted, count), replace=False)
             for sequences in shuffled(self.sequences[chosen], self.size, self.rng):
                 metrics.add(self.step(self.expert, sequences, rate))
         return metrics.means()

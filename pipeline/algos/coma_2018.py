@@ -90,12 +90,8 @@ class JointQCritic(CounterfactualCritic):
     def all_q_values(self, seen: CriticInputs) -> Tensor:
         """[R, choices]."""
         order = np.argsort(seen.credit.moment, kind="stable")  # So that a chunk holds whole groups.
-        q = torch.cat(
-            [
-                self.q_values(seen, rows)
-                for rows in in_chunks(order, sum(x[0].nbytes for x in seen.obs))
-            ]
-        )
+        row_bytes = sum(x[0].nbytes for x in seen.obs)
+        q = torch.cat([self.q_values(seen, rows) for rows in in_chunks(order, row_bytes)])
         return q[tensor(np.argsort(order), q.device)]
 
 
@@ -236,10 +232,8 @@ class COMA(OnPolicy):
             self.table.spec.actions, self.policy(inputs, sequences, start), mask
         )
         advantage = counterfactual_advantage(q[index], distribution.branches[0].exp().T, taken)
-        loss, entropy = (
-            -(advantage.detach() * distribution.chosen(taken)[0]).mean(),
-            distribution.entropy(),
-        )
+        loss = -(advantage.detach() * distribution.chosen(taken)[0]).mean()
+        entropy = distribution.entropy()
         beta = scheduled(settings.beta_schedule, settings.beta, 1e-5, self.progress)
         self.actor_adam.minimise(loss - beta * entropy, self.learning_rate)
         metrics.add({"Losses/Policy Loss": loss.detach(), "Policy/Entropy": entropy.detach()})

@@ -212,10 +212,8 @@ class MASAC(TeamLearner):
         with torch.set_grad_enabled(actor_step is not None):
             outputs = rows.outputs(self.policy)
             sample = soft.sample_policy(self.policy, outputs, data.mask, self.own_values(data))
-        taken, fresh = (
-            self.policy.actions(data.continuous, data.discrete),
-            self.whole_action(sample),
-        )
+        taken = self.policy.actions(*data.taken)
+        fresh = self.whole_action(sample)
         log_alpha = self.temperature["log_alpha"][self._temperature_of]
         alpha = log_alpha.detach().exp()
         bonus = sample.entropy @ (alpha * self.shares)
@@ -277,11 +275,9 @@ class MASAC(TeamLearner):
                 group.obs, self.memory_at(index), actions, tensor(present, device)
             )
             (outputs,) = read(table, ["outputs"], rows, device)
+            places = tensor(credit.position[rows] * len(moments) + moment, device)  # among K * M
             compared[rows] = soft.compare_with_policy(
-                partial(
-                    self.critics,
-                    state[tensor(credit.position[rows] * len(moments) + moment, device)],
-                ),
+                partial(self.critics, state[places]),
                 partial(soft.sample_policy, self.policy, outputs, own.mask, self.own_values(own)),
                 table.spec.actions,
                 self.policy.actions(*own.taken),

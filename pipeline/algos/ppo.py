@@ -286,10 +286,8 @@ class PPO(OnPolicy):
 
     @torch.no_grad()
     def estimate_values(self, stream: int) -> Values:
-        batch, credit = (
-            Batch.of(self.table, slice(None), self.device),
-            self.critic.credit(self.table),
-        )
+        batch = Batch.of(self.table, slice(None), self.device)
+        credit = self.critic.credit(self.table)
         actions = self.critic.actions(batch.continuous, batch.discrete)
         estimates, _ = self.estimate(self.critic.inputs(batch.obs), actions, credit)
         reward = credit.pooled(*self.rollout_rewards())
@@ -349,10 +347,8 @@ class PPO(OnPolicy):
         size = min(self.settings.batch_size // length, len(matrix))
         moments = credit.moment[matrix[:, 0]]
         for _ in range(self.settings.num_epoch):
-            order = np.argsort(
-                self.rng.permutation(moments.max() + 1)[moments] * len(matrix)
-                + np.arange(len(matrix))
-            )
+            places = self.rng.permutation(moments.max() + 1)[moments]
+            order = np.argsort(places * len(matrix) + np.arange(len(matrix)))
             for start in range(0, len(matrix) - size + 1, size):
                 sequences = Sequences.rounded(matrix[order[start : start + size]])
                 yield self.policy.routed(sequences, self.table.obs, sequences.rows)

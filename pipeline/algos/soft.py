@@ -145,10 +145,8 @@ def compare_with_policy(
     `q_of` a continuous action is the twins' output, `taken` [N, continuous + choices] is as a
     critic takes it, and `weights` [parts] are those of the entropies.
     """
-    branches, (action, one_hot) = (
-        max(len(spec.branches), 1),
-        taken.split([spec.continuous, spec.choices], 1),
-    )
+    branches = max(len(spec.branches), 1)
+    action, one_hot = taken.split([spec.continuous, spec.choices], 1)
     q = q_of(action if spec.continuous else None)
     q = q_of_taken(q, one_hot[:, :, None] if spec.branches else None, branches).mean(0)
     samples = [draw() for _ in range(_DRAWS if spec.continuous else 1)]

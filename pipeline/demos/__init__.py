@@ -1,1 +1,1 @@
-"""Demonstrations, as Unity's `.demo` files. No torch."""
+"""Recordings: Unity's `.demo` files, Minari datasets and plain arrays. No torch."""

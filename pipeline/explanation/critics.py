@@ -36,7 +36,8 @@ def learners_in(
         if not _values_the_game(settings.algo_for(next(iter(members_of(name, spec))))):
             log.warning("'%s' has no critic of the game's reward, so it has no values.", name)
             continue
-        learner = learners[name] = Builder(settings, sources, name, spec).learner(float, tuple)
+        builder = Builder(settings, sources, name, spec)
+        learner = learners[name] = builder.learner(tick_progress=lambda: 0.0, behaviors=lambda: ())
         for member, policy in policies_of(name, learner.policy).items():
             policy.load_state_dict(checkpoint["policies"][member]["weights"])
         for part, network in learner.value_networks().items():
@@ -53,9 +54,9 @@ def values_of(learner: Any) -> Values:
 
 
 def _values_the_game(algo: AlgoSettings) -> bool:
-    extrinsic = (
-        algo.reward_signals.get("extrinsic") if isinstance(algo, ReinforcementSettings) else None
-    )
+    if not isinstance(algo, ReinforcementSettings):
+        return False
+    extrinsic = algo.reward_signals.get("extrinsic")
     return bool(extrinsic and extrinsic.strength)
 
 

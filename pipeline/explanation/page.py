@@ -63,15 +63,19 @@ def _rewards(frame: pd.DataFrame, episodes: int) -> list[dict[str, Any]]:
     # Every member that is there has a copy of its group's reward.
     shared = frame[frame["group_reward"] != 0].drop_duplicates(["episode", "time"])["group_reward"]
     paid = pd.concat([frame["reward"][frame["reward"] != 0], shared]).astype(float)
-    sizes = paid.groupby(paid.map(lambda reward: f"{float(f'{reward:.2g}'):g}")).agg(
-        ["size", "sum"]
-    )
+    sizes = paid.groupby(paid.map(_to_two_digits)).agg(["size", "sum"])
     sizes = sizes.loc[sizes["sum"].abs().sort_values(ascending=False).index] / episodes
     if len(sizes) > _REWARDS + 1:
         sizes = pd.concat([sizes[:_REWARDS], sizes[_REWARDS:].sum().to_frame("others").T])
     return [
         {"size": size, "times": times, "total": total} for size, times, total in sizes.itertuples()
     ]
+
+
+def _to_two_digits(reward: float) -> str:
+    """1234 is "1200", and not "1.2e+03"."""
+    rounded = float(f"{reward:.2g}")
+    return f"{rounded:g}"
 
 
 def _episode(

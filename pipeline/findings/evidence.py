@@ -138,14 +138,10 @@ class Evidence:
         self._scores = [scores := np.concatenate(self._scores)]
         self.worst, self.best = min(self.worst, scores.min()), max(self.best, scores.max())
         since = self.steps - (self.blocks[-1].step if self.blocks else 0)
-        if len(scores) >= _EPISODES_IN_A_BLOCK and since * _BLOCKS_IN_A_RUN >= min(
-            self.budget, 1e7
-        ):
-            self.blocks.append(
-                ScoreBlock(
-                    self.steps, scores.mean(), scores.std() / len(scores) ** 0.5, scores.std()
-                )
-            )
+        is_long_enough = since * _BLOCKS_IN_A_RUN >= min(self.budget, 1e7)
+        if len(scores) >= _EPISODES_IN_A_BLOCK and is_long_enough:
+            std = scores.std()
+            self.blocks.append(ScoreBlock(self.steps, scores.mean(), std / len(scores) ** 0.5, std))
             count, total, squares = self._metric_sums
             if count:  # Values from one episode are not independent, so at most those count.
                 variance = max(squares / count - (total / count) ** 2, 0)

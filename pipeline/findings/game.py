@@ -14,16 +14,17 @@ _PATIENCE = 10_000  # steps, in which a huge reward may come again before it is 
 
 def constant_observation(e: Evidence) -> str | None:
     """One dead sensor among live ones may wake in a later lesson, or when the agent gets there."""
-    seen = [each for each in e.sensors[isinstance(e.spec, TeamSpec) :] if each.first is not None]
+    sensors = e.sensors[1:] if isinstance(e.spec, TeamSpec) else e.sensors  # Not "member".
+    seen = [each for each in sensors if each.first is not None]
     seen = [each for each in seen if all(each.sensor.shape) and each.sensor.name != "agent_id"]
     dead = [each for each in seen if not each.varied]
     blind = len(dead) == len(seen) and e.steps >= 5_000 and e.ticks >= 100
     if not dead or not (blind or (e.stalled and not e.has_lessons)):
         return None
-    zero = not any(np.any(each.first) for each in dead)
+    zeros = "" if any(np.any(each.first) for each in dead) else ", and is all zeros"
     return (
         f"{', '.join(each.sensor.name for each in dead)} never changed in {e.steps:,} steps"
-        f"{', and is all zeros' * zero}, so the policy can learn nothing from it. Check that the "
+        f"{zeros}, so the policy can learn nothing from it. Check that the "
         "game fills it in on every step."
     )
 

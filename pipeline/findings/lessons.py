@@ -22,10 +22,9 @@ class LessonWatch:
             self._level, points[:] = schedule.level, []
         if (criteria := schedule.criteria) is None or not schedule.window:
             return None
-        if not points or progress - points[-1][0] >= 0.005:
-            points.append((progress, float(np.mean(schedule.window)), len(schedule.window)))
-        else:
+        if points and progress - points[-1][0] < 0.005:
             return None
+        points.append((progress, float(np.mean(schedule.window)), len(schedule.window)))
         if len(points) < 6 or points[-1][0] - points[0][0] < _PATIENCE or progress > 0.9:
             return None
         lesson = f"Lesson '{schedule.lessons[int(schedule.level)].name}' of {schedule.name}"

@@ -38,9 +38,8 @@ def check_model(model: bytes, policy: Policy, examples: Examples | None) -> None
         step.slot = rows
         wrong = _differs(ours.decide(step, ages), theirs.act(step, ages), step, spec)
         if policy.memory:
-            wrong |= ~np.isclose(theirs.memories, ours.memories, _TOLERANCE, _TOLERANCE)[rows].all(
-                1
-            )
+            alike = np.isclose(theirs.memories, ours.memories, _TOLERANCE, _TOLERANCE)
+            wrong |= ~alike[rows].all(axis=1)
             theirs.memories[:] = ours.memories
         if wrong.any():
             raise PipelineError(

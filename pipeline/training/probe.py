@@ -116,7 +116,7 @@ def probe(settings: RunSettings, env: Environment, steps: int, slow: float) -> P
         game.play()
     if game.seconds_a_decision >= slow:
         in_a_second = min(_ENOUGH_DECISIONS, 1 / game.seconds_a_decision)
-        for_memory = _FOR_THE_MEMORY_TEST * any(map(suits_memory_test, env.specs.values()))
+        for_memory = _FOR_THE_MEMORY_TEST if any(map(suits_memory_test, env.specs.values())) else 0
         most = _ENOUGH_DECISIONS if game.is_blind else max(in_a_second, for_memory)
     if any(map(settings.demos_of, settings.algos)):  # They have all but settled the choice.
         most = min(most, _FOR_THE_MEMORY_TEST)
