@@ -57,6 +57,14 @@ def counts_up(lengths: Array) -> Array:
     return np.arange(len(starts)) - starts
 
 
+def chain_ends(links: Array) -> Array:
+    """[R] the row at which each row's chain of `links` ends, in log2(length) passes."""
+    end = np.where(links == NONE, np.arange(len(links)), links)
+    while (end[end] != end).any():
+        end = end[end]
+    return end
+
+
 def discounted_sum(term: Array, decay: Array, next_row: Array) -> Array:
     """Solve x = term + decay * x[next_row], all [R]. `decay` is 0 where a chain ends.
 

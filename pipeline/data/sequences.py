@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array
+from pipeline.data.arrays import NONE, Array, chain_ends
 from pipeline.data.table import Table
 
 
@@ -33,8 +33,6 @@ def chunks(table: Table, length: int) -> Array:
     wanted = np.zeros(len(table) + 1, bool)  # The spare last entry answers for NONE.
     wanted[rows] = True
     links = np.where(wanted[table["next"]], table["next"], NONE)
-    head = np.where(wanted[table["previous"]], table["previous"], np.arange(len(table)))
-    while (head[head] != head).any():
-        head = head[head]
+    head = chain_ends(np.where(wanted[table["previous"]], table["previous"], NONE))
     position = table["age"][rows] - table["age"][head[rows]]
     return follow(links, rows[position % length == 0], length)

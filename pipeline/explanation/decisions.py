@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pipeline.data.arrays import NONE, Array, in_chunks
+from pipeline.data.arrays import Array, chain_ends, in_chunks
 from pipeline.data.specs import ActionSpec, BehaviorSpec
 from pipeline.data.step import Actions, Step
-from pipeline.data.table import Table
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.explanation.critics import values_of
 from pipeline.explanation.playing import Played, Record
@@ -54,7 +53,8 @@ def table_of(played: Played) -> pd.DataFrame:
 
 def decisions_of(name: str, record: Record) -> Decisions:
     table, episodes = record.table, sorted(record.scores)
-    life, episode = _lives(table)
+    life = chain_ends(table["previous"])  # [R] its first row
+    episode = table["episode"][chain_ends(table["next"])]  # [R] the one that the life ends in
     rows = table.transitions()
     rows = rows[np.isin(episode[rows], episodes)]
     earned = table["earned"][table["next"][rows]]
@@ -93,17 +93,6 @@ def outputs_of(policy: Policy, obs: Sequence[Array], memory: Array) -> Array:
         seen = [torch.from_numpy(values[rows]) for values in obs]
         parts.append(policy.step(seen, torch.from_numpy(memory[rows]))[0].numpy())
     return np.concatenate(parts)
-
-
-def _lives(table: Table) -> tuple[Array, Array]:
-    """[R] twice: the first row of each row's life, and the episode that the life ends in."""
-    ends = []
-    for links in (table["previous"], table["next"]):
-        end = np.where(links == NONE, np.arange(len(table)), links)
-        while (end[end] != end).any():
-            end = end[end]
-        ends.append(end)
-    return ends[0], table["episode"][ends[1]]
 
 
 def _members(name: str, record: Record, rows: Array) -> Iterator[Member]:
