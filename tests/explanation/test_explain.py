@@ -300,9 +300,9 @@ def test_the_limit_on_play_counts_each_decisions_memory(monkeypatch, said):
     run = train(
         f"{own('Countdown')} algo=ppo {SMALL} algo.network.memory=true max_steps=300"
     ).folder
-    # The 400 rows of 100 episodes have 30 kB of observations, and far more of memories.
-    monkeypatch.setattr("pipeline.explanation.playing._MOST_BYTES", 100_000)
-    assert pipeline.explain(run, episodes=100)["episode"].nunique() < 100
+    # The 8,000 rows of 2,000 episodes have under 1 MB of observations, and far more of memories.
+    monkeypatch.setattr("pipeline.explanation.playing._MOST_BYTES", 2**21)
+    assert pipeline.explain(run, episodes=2000)["episode"].nunique() < 2000
     assert "Play stopped" in said.text
 
 
