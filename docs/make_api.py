@@ -99,6 +99,8 @@ def outline(module: str, name: str, methods: str) -> str:
     kept = head(node, lines)
     for member in node.body:
         if isinstance(member, ast.AnnAssign) and member.target.id not in _INTERNAL:
+            if kept[-1].endswith('"""'):
+                kept.append("")
             kept += with_comments(member, lines)
         elif isinstance(member, ast.FunctionDef) and member.name in methods.split():
             shown = [

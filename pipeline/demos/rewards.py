@@ -13,7 +13,8 @@ _OTHER_UNITS = 8.0  # times as large
 def reward_mismatch(recorded: Array, played: Array) -> str | None:
     """How the rewards of some recorded transitions are unlike those of the game's own, if so."""
     if not recorded.any():
-        return "they are all 0, and the game's are not" if played.any() else None
+        may_be_faultless = played.max() == 0  # The game has only penalties, which can be avoided.
+        return None if may_be_faultless else "they are all 0, and the game's are not"
     # Both begin their episodes in the same states, so some rewards should be alike.
     if recorded.min() > played.max() or recorded.max() < played.min():
         return f"they are {_span(recorded)}, and the game's are {_span(played)}"

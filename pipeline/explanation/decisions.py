@@ -22,7 +22,7 @@ _FIRST = ["behavior", "episode", "time", "agent"]
 
 
 @dataclass(frozen=True)
-class Member:
+class MemberDecisions:
     """The N decisions of one behaviour's agents, as its own policy saw them."""
 
     name: str
@@ -41,7 +41,7 @@ class Decisions:
 
     name: str
     record: Record
-    members: list[Member]
+    members: list[MemberDecisions]
     episodes: list[int]  # the record's number of each one
     frame: pd.DataFrame  # indexed by the rows of the record's table
 
@@ -95,7 +95,7 @@ def outputs_of(policy: Policy, obs: Sequence[Array], memory: Array) -> Array:
     return np.concatenate(parts)
 
 
-def _members(name: str, record: Record, rows: Array) -> Iterator[Member]:
+def _members(name: str, record: Record, rows: Array) -> Iterator[MemberDecisions]:
     table, spec = record.table, record.table.spec
     specs, policies = members_of(name, spec), policies_of(name, record.policy)
     by_member = rows_by_member([table.obs[0][rows]]) if isinstance(spec, TeamSpec) else None
@@ -107,10 +107,10 @@ def _members(name: str, record: Record, rows: Array) -> Iterator[Member]:
             step, actions = spec.unpad(index, step), spec.unpad_actions(index, actions)
         seen, memory = specs[member].for_policy, table["memory"][own]
         obs = step.obs[: len(seen.sensors)]
-        yield Member(member, seen, policies[member], own, obs, step.mask, memory, actions)
+        yield MemberDecisions(member, seen, policies[member], own, obs, step.mask, memory, actions)
 
 
-def _seen_and_done(member: Member) -> pd.DataFrame:
+def _seen_and_done(member: MemberDecisions) -> pd.DataFrame:
     columns: dict[str, Any] = {"behavior": member.name}
     for sensor, values in zip(member.spec.sensors, member.obs, strict=True):
         columns[f"obs.{sensor.name}"] = list(values)

@@ -1,5 +1,6 @@
 """Playing some episodes, and keeping all that an explanation needs of them."""
 
+import copy
 import io
 import logging
 from collections import defaultdict
@@ -28,7 +29,7 @@ from pipeline.evaluation.players import players_in
 from pipeline.nets.players import Actor
 from pipeline.nets.policy import Policy
 from pipeline.runs.checkpoints import Checkpoint
-from pipeline.runs.sources import policy_in
+from pipeline.runs.sources import matching, policy_in
 
 log = logging.getLogger(__name__)
 _MOST_BYTES, _MOST_FRAMES, _FRAME_SIZE = 2**30, 2000, 360
@@ -148,7 +149,7 @@ def play(
 
         def watch(name: str, step: Step, info: StepInfo, actions: Actions, scored: Array) -> None:
             if name not in records:
-                learner = learners.get(name)
+                learner = _learner_of(name, teams.specs[name], learners, checkpoint)
                 policy = learner.policy if learner else policy_in(checkpoint, name)
                 records[name] = Record(teams.specs[name], policy, learner)
             records[name].add(step, info, actions, scored, latest.ticks)
@@ -170,6 +171,17 @@ def play(
             "No episode ended, so there is none to explain. Give them a time limit."
         )
     return Played(records, evaluation, film.frames if film else {})
+
+
+def _learner_of(
+    name: str, spec: BehaviorSpec, learners: Mapping[str, Learner], checkpoint: Checkpoint
+) -> Learner | None:
+    """One that learnt from recordings alone may know its behaviour by another name."""
+    learner = learners.get(name) or learners.get(matching(checkpoint, name) or "")
+    if learner and (difference := learner.table.spec.difference(spec)):
+        log.warning("'%s' has no values, since its critic does not fit (%s).", name, difference)
+        return None
+    return learner and copy.copy(learner)  # Each behaviour gives it a table.
 
 
 def _renders(envs: EvalEnvFactory, seed: int) -> bool:

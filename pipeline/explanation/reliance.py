@@ -6,13 +6,13 @@ import numpy as np
 
 from pipeline.data.arrays import Array
 from pipeline.data.specs import Sensor
-from pipeline.explanation.decisions import Member, outputs_of
+from pipeline.explanation.decisions import MemberDecisions, outputs_of
 from pipeline.nets.action_distribution import ActionDistribution
 
 _DECISIONS, _MOST_PARTS = 512, 64
 
 
-def reliance(member: Member, rng: np.random.Generator) -> dict[str, float]:
+def reliance(member: MemberDecisions, rng: np.random.Generator) -> dict[str, float]:
     """By input, from 0 to 1: how far the actions move once it comes from another decision.
 
     For a branch that is the total variation distance, and for a continuous action the change of

@@ -142,6 +142,11 @@ class RunSettings(Settings):
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.demos and not any(algo.takes_demos for algo in self.algos):
+            if self.algos[0].name == "auto":
+                keys = ", ".join(self.algos[0].model_extra or ())
+                raise invalid(
+                    "demos", f"with {keys}, auto must learn on-policy, and cannot replay these."
+                )
             raise invalid(
                 "demos",
                 "only auto, sac, masac, offline and bc read this. Other learners take "

@@ -19,6 +19,7 @@ from pipeline.system.files import safe_name
 
 NEEDS = {
     "algo=bc": "demos=some.demo",
+    "algo=offline": "demos=some.demo",
     "env=none": "algo=bc demos=some.demo",
     "env=gym": "env.id=CartPole-v1",
     "env=pettingzoo": "env.id=mpe2.simple_spread_v4",
@@ -94,7 +95,7 @@ def test_a_plus_is_optional_and_coma_is_the_default():
         ("stage=evaluate", "needs run=RUN"),
         ("run=somewhere", "run: only these stages read this: steer, evaluate"),
         ("resume=nowhere", "neither a run's folder"),
-        ("demos=some.demo", "demos: only offline bc reads this"),
+        ("demos=some.demo", "demos: only auto, sac, masac, offline and bc read this"),
         ("algo=bc", "bc needs demos=PATH"),
         ("seed=0,1", "Add -m to sweep"),
         ("seed=[0", "Cannot read 'seed=\\[0'"),

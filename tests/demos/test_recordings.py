@@ -354,3 +354,12 @@ def test_a_schedule_does_not_put_offlines_recordings_into_its_checkpoints():
     made = trainer(f"{toy('Echo')} algo=offline {demos} schedules.algo.learning_rate.linear=0")
     made.follow_schedules()
     assert learner_of(made).state_dict()["table"] is None
+
+
+def test_players_who_avoid_every_penalty_are_no_mismatch():
+    assert reward_mismatch(np.zeros(100), -np.eye(10).ravel()) is None
+
+
+def test_auto_says_which_key_keeps_it_from_replaying():
+    with pytest.raises(PipelineError, match="demos: .*beta.*on-policy"):
+        train("algo=auto algo.beta=0.1 demos=demos")

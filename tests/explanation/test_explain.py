@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ import toys
 from helpers import QUIET, ROOT, SMALL, build, slow_but, stage, toy, train
 from pipeline.data.specs import ActionSpec, BehaviorSpec, Sensor
 from pipeline.data.step import Step
+from pipeline.demos.reading import read
+from pipeline.demos.writing import write
 from pipeline.envs.protocol import Statistic
 from pipeline.errors import PipelineError
 from pipeline.nets.action_distribution import probability_of
@@ -322,3 +326,11 @@ def test_a_game_with_an_empty_sensor_and_no_reward_has_a_page():
     run = train(f"{own('Unpaid')} algo=ppo {SMALL} max_steps=300").folder
     stage(f"stage=explain run={run}")
     assert "clock[0]" in (run / "explain.html").read_text("utf-8")
+
+
+def test_a_run_that_had_no_game_is_explained_in_one():
+    pipeline.record(lambda obs, _: obs[0][:, 2] > 0, "demos", "env=gym", "env.id=CartPole-v1")
+    demo = read(next(Path("demos").iterdir()))
+    write(replace(demo, behavior="Other", path=Path("other.demo")))
+    run = train("algo=offline demos=other.demo max_steps=64").folder
+    assert pipeline.explain(run, "env=gym", "env.id=CartPole-v1", episodes=2)["value"].notna().all()

@@ -57,7 +57,7 @@ def test_the_rule(line, name):
 
 def choice_for(steps, update=4e-3, optimize="time", **measured):
     game = Probe(1, False, False, 4, 1, 1e-5, None, True, False, None, 100)
-    wishes = Wishes(steps, optimize, None, False, False, True, True)
+    wishes = Wishes(steps, optimize, None, False, False, False, True, True)
     return choose(wishes, replace(game, **measured), update).algo
 
 

@@ -284,7 +284,7 @@ def test_a_games_error_reaches_the_user_and_a_hung_game_does_not_hold_the_run():
         ("ray.collectors=2", "only rollout=ray reads these"),
         ("max_lag=1", "max_lag: lockstep has no lag"),
         ("rollout=overlap algo=masac max_lag=1", "max_lag: only on-policy learners read this"),
-        ("rollout=overlap algo=bc demos=x", "offline bc plays no game"),
+        ("rollout=overlap algo=bc demos=x", "an offline learner plays no game"),
     ],
 )
 def test_what_cannot_work_is_refused(line, message):
