@@ -20,6 +20,7 @@ SECTIONS = [
     ("Every algorithm", "algo/shared/learner", "", "algo."),
     ("Every algorithm but `bc`", "algo/shared/rewards", "", "algo."),
     ("`algo=ppo`, `mappo` and `coma`", "algo/ppo", "", "algo."),
+    ("Where `mappo` and `coma` differ from `ppo`", "algo/mappo", "", "algo."),
     ("`algo=qmix` and `vdn`", "algo/qmix", "", "algo."),
     *(
         (f"`algo={name}`", f"algo/{name}", "", "algo.")

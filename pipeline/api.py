@@ -1,7 +1,7 @@
 """Training, playing and recording from a script or a notebook."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from pipeline.data.step import Actions, Step
 from pipeline.demos.episodes import Episode, demonstration_of
 from pipeline.demos.writing import write
 from pipeline.envs.gym.observations import Space
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, choices
 from pipeline.nets.action_distribution import ActionDistribution
 from pipeline.nets.players import Actor, Decision, Script, ScriptedPlayer
 from pipeline.nets.policy import Policy
@@ -46,6 +46,8 @@ __all__ = [
     "save_demos",
     "train",
 ]
+
+Observations = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -146,11 +148,11 @@ class TrainedPolicy:
 
     def act(
         self,
-        obs: ArrayLike | Sequence[ArrayLike],
+        obs: Observations,
         mask: ArrayLike | None = None,
         first: ArrayLike = False,
     ) -> Actions:
-        """`obs` is [N, ...], or a list of those if there are several sensors.
+        """`obs` is [N, ...], or for several sensors a list of those, or a dict by their names.
 
         `mask` [N, choices] is true where allowed. `first` [N] is true where an episode begins.
         The actions are the game's own, as an exported model's are.
@@ -160,7 +162,7 @@ class TrainedPolicy:
 
     def distribution(
         self,
-        obs: ArrayLike | Sequence[ArrayLike],
+        obs: Observations,
         mask: ArrayLike | None = None,
         first: ArrayLike = False,
     ) -> ActionDistribution:
@@ -171,10 +173,17 @@ class TrainedPolicy:
         return ActionDistribution.of(self._actor.policy, decision.outputs, allowed)
 
     def _decide(
-        self, obs: ArrayLike | Sequence[ArrayLike], mask: ArrayLike | None, first: ArrayLike
+        self, obs: Observations, mask: ArrayLike | None, first: ArrayLike
     ) -> tuple[Decision, Array | None]:
         sensors = self.spec.sensors
         given: Any = obs
+        names = [sensor.name for sensor in sensors]
+        if isinstance(obs, Mapping) and obs.keys() >= set(names):
+            given = obs = [obs[name] for name in names]
+        if isinstance(obs, Mapping) or (len(sensors) > 1 and len(given) < len(sensors)):
+            raise PipelineError(
+                f"obs: give an array for each of the sensors {names}, in a list or a dict."
+            )
         listed = len(sensors) > 1 or (
             isinstance(obs, list | tuple) and np.ndim(given[0]) > len(sensors[0].shape)
         )
@@ -209,6 +218,9 @@ def load_policy(
     if trust:
         sources.trust(str(run))
     checkpoint = sources.read(str(run))
+    if behavior is not None and behavior not in checkpoint["policies"]:
+        hint = choices(behavior, checkpoint["policies"])
+        raise PipelineError(f"The run has no behaviour '{behavior}'. {hint}")
     return TrainedPolicy(policy_in(checkpoint, behavior), deterministic, seed)
 
 

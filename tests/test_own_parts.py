@@ -241,3 +241,16 @@ def test_an_imported_optimiser_is_left_out_where_the_loss_has_parameters():
         return _load_adam(learner, {"moments": [moment, moment], "steps": 1})
 
     assert is_loaded("") and not is_loaded(AUXILIARY)
+
+
+class Untrained(PPOLoss):
+    def __init__(self, *parts):
+        super().__init__(*parts)
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+
+def test_a_parameter_that_nothing_trains_and_a_misspelt_hook_are_named(said):
+    trainer(f"{toy('Echo')} algo.loss={__name__}.Untrained")
+    assert "Nothing trains Untrained.weight" in said.text
+    with pytest.raises(PipelineError, match="Did you mean on_metrics"):
+        type("Typo", (pipeline.Callback,), {"on_metric": print})

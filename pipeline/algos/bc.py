@@ -167,8 +167,8 @@ class OfflineCloning(_CloningLearner):
     def _warn_about_lost_choices(self) -> None:
         if (kept := self.best_scores.get(_LEAST_KEPT, 1.0)) < 0.5:
             log.warning(
-                "The clone's likeliest actions make one choice only %.0f%% as often as its players "
-                "did, since a rare button is seldom the likeliest. Sampled ones keep it, so leave "
+                "With its likeliest actions, the clone presses its most neglected button %.0f%% as "
+                "often as its players did. Sampled actions keep a rare button, so leave "
                 "Deterministic Inference off in Unity. If the clone then twitches, export it with "
                 "stage=export steady_steering=true.",
                 100 * kept,

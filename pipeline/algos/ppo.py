@@ -267,8 +267,8 @@ class PPO(OnPolicy):
             head.standard(tensor(estimates, device)),
             tensor(standardised(advantages.mean(axis=1), rows)[:, None], device),
             head.standard(tensor(returns, device)),
-            float(self.steps),
-            float(self.progress),
+            tensor(np.array(self.steps, np.float32), device),
+            tensor(np.array(self.progress, np.float32), device),
         )
 
     def advantages(self, credit: Credit, reward: Array, estimates: Array, returns: Array) -> Array:

@@ -1,5 +1,6 @@
 """The losses of `ppo`, `mappo` and `coma`. `algo.loss` names a subclass to use instead."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from pipeline.data.credit import Credit
 from pipeline.data.state import Stateful
 from pipeline.errors import PipelineError
+from pipeline.nets.adam import Adam
 from pipeline.nets.batch import select_rows, tensor
 from pipeline.nets.critics import Critic
 from pipeline.nets.distributions import Distribution
@@ -16,6 +18,8 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import Policy
 from pipeline.nets.teams import TeamPolicy
 from pipeline.rewards.signal import Metrics
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -37,8 +41,8 @@ class RolloutBatch:
     estimates: Tensor  # [R, outputs, streams] the critic's before the update, on the head's scale
     advantage: Tensor  # [R, 1]
     target: Tensor  # [R, streams] the lambda-return, on the value head's scale
-    steps: float  # that the learner has taken
-    progress: float  # the share of its budget that those are
+    steps: Tensor  # [] that the learner has taken
+    progress: Tensor  # [] the share of its budget that those are
 
 
 class PPOLoss(Stateful):
@@ -65,6 +69,17 @@ class PPOLoss(Stateful):
                     "nn.Parameter or an nn.Module."
                 )
             parameters += part.parameters() if isinstance(part, nn.Module) else [part]
+        own = vars(self)
+        if not any(
+            isinstance(each, Adam) or hasattr(each, "param_groups") for each in own.values()
+        ):
+            for name in own.keys() - self.trained:
+                if isinstance(own[name], nn.Parameter) and own[name].requires_grad:
+                    log.warning(
+                        "Nothing trains %s.%s. Name it in the class attribute `trained`.",
+                        type(self).__name__,
+                        name,
+                    )
         return parameters
 
     def surrogate(self, ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:

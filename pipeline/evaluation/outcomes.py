@@ -115,6 +115,8 @@ class Evaluation:
                 parts.append(f"{np.mean(scores.score):.4g} over {len(scores.score)} episodes")
             if scores.result:
                 parts.append(f"{np.mean(np.equal(scores.result, 1)):.1%} won")
+            if scores.moves:
+                parts.append(f"an action change of {np.mean(scores.moves):.3f} a decision")
             if scores.cut_short:
                 parts.append(f"{scores.cut_short} episodes were scored before their end")
             if parts:

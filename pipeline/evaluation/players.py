@@ -27,7 +27,10 @@ def player_factory(policies: Mapping[str, Policy], seed: int, deterministic: boo
         if policy is None:
             raise PipelineError(f"The run has no policy for '{name}', only for {list(policies)}.")
         if difference := spec.difference(policy.spec):
-            raise PipelineError(f"The policy does not fit the behaviour '{name}': {difference}.")
+            raise PipelineError(
+                f"The policy does not fit the behaviour '{name}': {difference}. The game's comes "
+                f"first. The run trained {', '.join(policies)}, so check the game and its scene."
+            )
         # Teammates with one seed would explore in step with each other.
         own_seed = derived_seed(seed, name) if len(policies) > 1 else seed
         return Actor(policy, own_seed, deterministic)

@@ -18,7 +18,7 @@ from pipeline.nets.action_distribution import probability_of
 from pipeline.nets.policy import Policy
 from pipeline.nets.teams import policies_of
 
-_FIRST = ["behavior", "episode", "time", "agent"]
+_FIRST = ["behavior", "episode", "time", "agent", "name"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,9 @@ def decisions_of(name: str, record: Record) -> Decisions:
     for column, values in (("time", table["tick"]), ("agent", life)):
         ranks = pd.Series(values[rows], rows).groupby(frame["episode"]).rank(method="dense")
         frame[column] = ranks.astype(int) - 1
+    frame["name"] = pd.Series(table["seat"][rows, 0].astype(int), rows).map(
+        dict(enumerate(record.names))
+    )
     frame["reward"], frame["group_reward"] = earned.T
     frame["episode_return"] = [record.scores[each] for each in episode[rows].tolist()]
     frame["value"] = frame["advantage"] = np.nan
@@ -73,7 +76,9 @@ def decisions_of(name: str, record: Record) -> Decisions:
     members = list(_members(name, record, rows))
     frame = pd.concat(map(_seen_and_done, members)).join(frame)
     frame = frame[_FIRST + [column for column in frame if column not in _FIRST]]
-    return Decisions(name, record, members, episodes, frame.sort_values(_FIRST[1:]))
+    return Decisions(
+        name, record, members, episodes, frame.sort_values(["episode", "time", "agent"])
+    )
 
 
 def action_columns(spec: ActionSpec) -> list[str]:

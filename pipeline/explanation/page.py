@@ -116,9 +116,10 @@ def _agent(decisions: Decisions, own: pd.DataFrame) -> dict[str, Any]:
         stretch = np.arange(len(own)) * _POINTS // len(own)
         own = own.loc[own["advantage"].abs().fillna(0).groupby(stretch).idxmax()]
     actions = own[action_columns(member.spec.actions)[:_ACTION_PARTS]].to_numpy(float)
+    number, name = int(own["agent"].iloc[0]), own["name"].iloc[0]
     return {
-        "number": int(own["agent"].iloc[0]),
-        "behavior": _short(member.name) if len(decisions.members) > 1 else None,
+        "number": number,
+        "name": _short(name if isinstance(name, str) else f"{member.name} {number}"),
         "time": own["time"].tolist(),
         "action": [", ".join(f"{round(part, 2):g}" for part in action) for action in actions],
         **{name: [*map(_plain, own[name])] for name in (*_NUMBERS, "reward", "total")},

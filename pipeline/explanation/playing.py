@@ -12,13 +12,13 @@ from PIL import Image
 
 from pipeline.algos.base import Learner
 from pipeline.algos.recording import RecordingActor
-from pipeline.data.arrays import Array
+from pipeline.data.arrays import NONE, Array
 from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import WALKOVER, Actions, Step
 from pipeline.data.table import Table
 from pipeline.data.teams import TeamSpec
-from pipeline.envs.protocol import Environment, Renderable, Statistic, Tick
+from pipeline.envs.protocol import Environment, ListsAgents, Renderable, Statistic, Tick
 from pipeline.envs.teams import Teams
 from pipeline.envs.wrappers import Wrapper, find
 from pipeline.errors import PipelineError, StoppedError
@@ -38,8 +38,10 @@ _MOST_BYTES, _MOST_FRAMES, _FRAME_SIZE = 2**30, 2000, 360
 class Record:
     """Of one behaviour or team: every report, whether or not its episode is to be explained."""
 
-    def __init__(self, spec: BehaviorSpec, policy: Policy, learner: Learner | None) -> None:
-        self.policy, self.learner = policy, learner
+    def __init__(
+        self, spec: BehaviorSpec, policy: Policy, learner: Learner | None, names: list[str]
+    ) -> None:
+        self.policy, self.learner, self.names = policy, learner, names
         columns: dict[str, int] = {}
         if learner:
             columns = {name: learner.table[name].shape[1] for name in learner.table.extra}
@@ -48,6 +50,7 @@ class Record:
             "memory": policy.settings.memory_size,
             "earned": 2,  # The game's own rewards, which wrappers may change for the learner.
             "when": 1,  # the match's tick
+            "seat": 1,  # its place among `names`, or NONE
         }
         self.table, self.row_bytes = Table(spec, None, **columns), Table.row_bytes(spec, **columns)
         self._actor = Actor(policy, 0, deterministic=True)  # It only follows what is played.
@@ -67,6 +70,7 @@ class Record:
             rows = self.table.add(self._stores.to_store(step, info)[played], info.among(played))
             self.table["earned"][rows] = np.stack([step.reward, step.group_reward], 1)[played]
             self.table["when"][rows] = tick
+            self.table["seat"][rows, 0] = NONE if step.seat is None else step.seat[played]
         if len(deciding := step.deciding):
             seen = self._actor.decide(deciding, info.age[step.ended :])
             self.table.decide(deciding.slot, actions, outputs=seen.outputs, memory=seen.memory)
@@ -142,6 +146,8 @@ def play(
     renders = with_frames and _renders(envs, seed)
     with envs.open(seed, episodes, renders) as env:
         film = Film(find(env, Renderable)) if renders else None
+        listed = find(env, ListsAgents)
+        names = [seat.name for seat in listed.seats] if listed else []
         teams = Teams(latest := _Latest(env))
         for learner in learners.values():
             if isinstance(learner.table.spec, TeamSpec):
@@ -151,7 +157,7 @@ def play(
             if name not in records:
                 learner = _learner_of(name, teams.specs[name], learners, checkpoint)
                 policy = learner.policy if learner else policy_in(checkpoint, name)
-                records[name] = Record(teams.specs[name], policy, learner)
+                records[name] = Record(teams.specs[name], policy, learner, names)
             records[name].add(step, info, actions, scored, latest.ticks)
             for statistic in latest.statistics:
                 records[name].attribute(statistic, step, info)

@@ -97,9 +97,10 @@ def too_few_updates(e: Evidence) -> str | None:
         return None
     if e.learner.finished and not planned:  # The end of the run says that it has learnt nothing.
         return None
+    cause = "steps_per_update" if e.algo.off_policy else "buffer_size and batch_size"
     return (
         f"{e.budget:,.0f} steps allow only {planned} gradient steps, and most games need "
-        "thousands. Raise the budget, or lower buffer_size and batch_size, or steps_per_update."
+        f"thousands. Raise the budget, or lower {cause}."
     )
 
 

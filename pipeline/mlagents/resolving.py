@@ -98,9 +98,20 @@ def _defaults_for(where: str, kind: str) -> Block:
     return merged(known, ours)
 
 
+def _refuse_misplaced(where: str, given: Block, outer: Block, inner: Block) -> None:
+    for key in given.keys() & (inner.keys() - outer.keys()):
+        raise PipelineError(f"{where}.{key}: put it under hyperparameters.")
+    numbers = block_at(f"{where}.hyperparameters", given.get("hyperparameters"))
+    for key in numbers.keys() & (outer.keys() - inner.keys()):
+        raise PipelineError(f"{where}.hyperparameters.{key}: move it out, beside trainer_type.")
+
+
 def _trainer(where: str, given: Any) -> Block:
     kind = str(block_at(where, given).get("trainer_type", "ppo"))
     known = _defaults_for(where, kind)
+    _refuse_misplaced(
+        where, block_at(where, given), known["trainer"], known["hyperparameters"][kind]
+    )
     trainer = _filled(where, given, known["trainer"])
     if "demo_path" in trainer and kind not in _REPLAYING:
         raise PipelineError(

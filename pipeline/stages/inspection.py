@@ -123,6 +123,6 @@ def _histograms(table: Table, rows: Array) -> list[str]:
         lines.append(f"  branch {index}: {', '.join(shares)}")
     for index, values in enumerate(table["continuous"][rows].T):
         counts, edges = np.histogram(values, 8)
-        bins = " ".join(map(str, counts))
-        lines.append(f"  continuous {index}: {edges[0]:.3g} [{bins}] {edges[-1]:.3g}")
+        bins, (low, high) = " ".join(map(str, counts)), edges[[0, -1]].round(6)
+        lines.append(f"  continuous {index}: from {low:.3g} to {high:.3g} in eighths: {bins}")
     return lines

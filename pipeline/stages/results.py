@@ -60,8 +60,12 @@ def publish_score(runner: Runner, model: FinalModel, result: final.Result) -> No
     run, steps = runner.run, model.saved["steps"]
     evaluation, model.scores = result
     if runner.settings.is_offline and not evaluation.scores:
-        how = shell.command("env=...", stage="evaluate", run=run.folder)
-        log.info("Score: none, since it played no game. To score it in one: %s", how)
+        how = shell.command(stage="evaluate", run=run.folder)
+        log.info(
+            "Score: none, since it played no game. To score it, add your game to this, as in "
+            "env=unity env.path=BUILD: %s",
+            how,
+        )
     else:
         final.say(result, runner.settings.evaluation.metric)
     if evaluation.mean_return is not None:

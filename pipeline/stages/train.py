@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
-from pipeline.demos.reading import behavior_of
+from pipeline.demos.reading import behavior_of, demo_files
 from pipeline.envs.building import global_generators_restored
 from pipeline.envs.offline import NoEnvironment
 from pipeline.envs.protocol import EnvContext, Environment, Reseedable
@@ -177,6 +177,8 @@ def _fresh(
     lessons = {**sources.lessons_reached(settings), **lessons}
     for source in settings.sources:
         sources.check(source)
+    for path in filter(None, map(settings.demos_of, settings.algos)):
+        demo_files(path)  # A wrong path is refused before the game starts.
     env = game.enter_context(contextlib.closing(_environment(settings, folder, 0)))
     if auto.is_pending(settings):
         given = settings.env

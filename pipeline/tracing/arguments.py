@@ -37,7 +37,7 @@ class Arguments:
         leaves, key = self.leaves, self._key
         for value in values:
             if isinstance(value, Tensor | np.ndarray):
-                if any_length:
+                if any_length and value.ndim:
                     self.any_length.append(len(leaves))
                 leaves.append(value)
                 key += (value.shape[1:] if any_length else value.shape, value.dtype)

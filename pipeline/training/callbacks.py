@@ -1,5 +1,6 @@
 """The one way to do work between a run's ticks. Reports, evaluation and checkpoints use it too."""
 
+import difflib
 import inspect
 import time
 from pathlib import Path
@@ -59,6 +60,12 @@ class Training(Protocol):
 
 class Callback(Stateful):
     """Override any of these. Attributes that are named in `saved` go into checkpoints."""
+
+    def __init_subclass__(cls) -> None:
+        hooks = [name for name in vars(Callback) if name.startswith("on_")]
+        for name in vars(cls).keys() - hooks:
+            if near := difflib.get_close_matches(name, hooks, 1, 0.85):
+                raise PipelineError(f"Nothing calls {cls.__name__}.{name}. Did you mean {near[0]}?")
 
     def on_start(self, training: Training) -> None:
         """Before the first tick, of a new run or of one that resumes."""

@@ -126,6 +126,8 @@ class Runner(Stateful):
             self._save()
 
     def stop(self) -> None:
+        if not self._stopped:
+            log.info("Step %s: training was asked to stop.", f"{self.steps:,}")
         self._stopped = True
 
     def _tick(self) -> None:

@@ -94,6 +94,13 @@ def warm_start(
     log.info("%s from %s\n  %s", behavior, source, "\n  ".join(lines))
     for each in assumptions(its_spec, policy.spec, changes):
         log.warning("%s, assumed: %s.", behavior, each)
+    if old.get("steady") and not policy.steady:
+        log.warning(
+            "%s had steady steering in %s, and may now twitch. To keep it smooth, give "
+            "max_action_change again.",
+            behavior,
+            source,
+        )
     _warn_about_other_settings(policy, old["network"], f"{behavior}: network setting", source)
 
 

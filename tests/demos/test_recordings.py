@@ -363,3 +363,25 @@ def test_players_who_avoid_every_penalty_are_no_mismatch():
 def test_auto_says_which_key_keeps_it_from_replaying():
     with pytest.raises(PipelineError, match="demos: .*beta.*on-policy"):
         train("algo=auto algo.beta=0.1 demos=demos")
+
+
+@pytest.mark.parametrize(
+    ("trainer", "message"),
+    [
+        ({"max_action_change": 0.1}, "A.max_action_change: put it under hyperparameters"),
+        ({"hyperparameters": {"demo_path": "demos"}}, "demo_path: move it out"),
+    ],
+)
+def test_a_key_at_the_wrong_depth_is_told_its_place(trainer, message):
+    Path("config.yaml").write_text(
+        yaml.safe_dump({"behaviors": {"A": trainer | {"trainer_type": "auto"}}})
+    )
+    code, output = command("config.yaml", "--dry-run", module="pipeline.learn")
+    assert code and message in output
+
+
+def test_going_on_without_the_bound_is_warned_of(said):
+    run = train(f"{own('Flicker')} algo=ppo algo.max_action_change=0.2 max_steps=64").folder
+    assert "an action change of 0." in said.text
+    trainer(f"{own('Flicker')} algo=ppo init_from={run}")
+    assert "give max_action_change again" in said.text

@@ -161,6 +161,10 @@ def test_a_teams_members_keep_their_own_sensors_and_actions(more):
     table = pipeline.explain(train(f"{TEAM} {more} max_steps=200").folder, episodes=2)
     assert table.groupby("behavior")["agent"].nunique().to_dict() == {"listener": 1, "speaker": 1}
     assert len(table) == 100 and table["value"].notna().all()
+    assert set(zip(table["behavior"], table["name"], strict=True)) == {
+        ("listener", "listener_0"),
+        ("speaker", "speaker_0"),
+    }
     (column,) = table.filter(like="obs.")
     assert {len(obs) for obs in table[column]} == {3, 11}
 
@@ -334,3 +338,14 @@ def test_a_run_that_had_no_game_is_explained_in_one():
     write(replace(demo, behavior="Other", path=Path("other.demo")))
     run = train("algo=offline demos=other.demo max_steps=64").folder
     assert pipeline.explain(run, "env=gym", "env.id=CartPole-v1", episodes=2)["value"].notna().all()
+
+
+def test_a_loaded_policy_takes_its_sensors_by_name():
+    run = train(f"{toy('Goal')} max_steps=64").folder
+    policy, bit, goal = pipeline.load_policy(run), np.eye(2), np.eye(2)[::-1]
+    by_name = policy.distribution({"goal": goal, "bit": bit})
+    assert_allclose(by_name.probabilities, policy.distribution([bit, goal]).probabilities)
+    with pytest.raises(PipelineError, match=r"sensors \['bit', 'goal'\]"):
+        policy.act({"bit": bit})
+    with pytest.raises(PipelineError, match="no behaviour 'Tyo'"):
+        pipeline.load_policy(run, "Tyo")
