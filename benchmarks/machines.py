@@ -1,9 +1,8 @@
 """How well a run uses its machine, and more machines. Keep the machine idle.
 
-    python benchmarks/machines.py [main-job] [overlap] [ray] [capacity] ... [--repeats N]
+    python benchmarks/machines.py [overlap] [ray] [capacity] ... [--repeats N]
 
-The rows against other trainers are those of `peers.py`. Ray's row needs Linux, since it runs in a
-network namespace that has nothing but loopback.
+Ray's row needs Linux, since it runs in a network namespace that has nothing but loopback.
 """
 
 import argparse
@@ -14,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections import deque
-from pathlib import Path
 
 import psutil
 
@@ -23,7 +21,6 @@ from common import (
     HERE,
     OFFLINE,
     PLAYER,
-    checked_out,
     scratch,
     settings_of,
     spread,
@@ -35,22 +32,7 @@ from pipeline.runs.journal import curves
 from pipeline.training.asynchronous import Asynchronous, Link
 from pipeline.training.remote import RemoteCollector, Request, Segment
 
-RELEASED = "19f01db"
-PEERS = ("reach-ppo", "cartpole", "navigation")
 Figures = dict[str, float]
-
-
-def main_job(seed: int) -> tuple[Figures, Figures]:
-    """The released commit, and then the present code."""
-
-    def run(source: Path) -> Figures:
-        with scratch() as folder:
-            summary = trained(f"{OFFLINE} seed={seed}", folder, cwd=source)
-        rate = summary["steps"] / summary["train_seconds"]
-        return {"steps/s": rate, "score": summary["eval_return"]}
-
-    with checked_out(RELEASED) as released:
-        return run(released), run(HERE.parent)
 
 
 def overlap(seed: int) -> tuple[Figures, Figures]:
@@ -142,7 +124,7 @@ def capacity() -> None:
 
 
 def compare(name: str, repeats: int) -> None:
-    measure = {"main-job": main_job, "overlap": overlap, "ray": on_ray}[name]
+    measure = {"overlap": overlap, "ray": on_ray}[name]
     pairs = [measure(seed) for seed in range(repeats)]
     print(f"{name}: {spread([b['steps/s'] / a['steps/s'] for a, b in pairs])} times the steps/s")
     for side, results in zip(("before", "after"), zip(*pairs, strict=True), strict=True):
@@ -155,16 +137,12 @@ def main() -> None:
     import ray_nodes
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "rows", nargs="*", default=["main-job", "overlap", "ray", "capacity", *PEERS]
-    )
+    parser.add_argument("rows", nargs="*", default=["overlap", "ray", "capacity"])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     repeats = f"--repeats={options.repeats}"
     for row in options.rows:
-        if row in PEERS:
-            subprocess.run([sys.executable, HERE / "peers.py", row, repeats], check=True)
-        elif row == "capacity":
+        if row == "capacity":
             capacity()
         elif row != "ray":
             compare(row, options.repeats)

@@ -72,10 +72,13 @@ def _filled(where: str, given: Any, defaults: Mapping[str, Any], lenient: bool =
     return {key: value for key, value in defaults.items() if value != OURS} | block
 
 
-def _defaults_for(where: str, kind: str) -> Block:
-    """ML-Agents' defaults, or in the same layout ours for an algorithm that it lacks."""
+def _defaults_for(where: str, kind: str, replays_demos: bool = False) -> Block:
+    """ML-Agents' defaults, or in the same layout ours for what it cannot do.
+
+    That includes `sac` with recordings, whose clone ML-Agents' temperature would wipe out.
+    """
     known = conf_file("mlagents")
-    if kind in known["hyperparameters"]:
+    if kind in known["hyperparameters"] and not (kind == "sac" and replays_demos):
         return known
     kinds = {path.stem for path in CONF.glob("algo/*.yaml")} - {"bc"}
     if kind not in kinds:
@@ -108,7 +111,7 @@ def _refuse_misplaced(where: str, given: Block, outer: Block, inner: Block) -> N
 
 def _trainer(where: str, given: Any) -> Block:
     kind = str(block_at(where, given).get("trainer_type", "ppo"))
-    known = _defaults_for(where, kind)
+    known = _defaults_for(where, kind, bool(block_at(where, given).get("demo_path")))
     _refuse_misplaced(
         where, block_at(where, given), known["trainer"], known["hyperparameters"][kind]
     )

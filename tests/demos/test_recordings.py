@@ -38,6 +38,8 @@ from pipeline.data.action_change import action_changes
 from pipeline.demos.reading import read
 from pipeline.demos.rewards import reward_mismatch
 from pipeline.errors import PipelineError, StoppedError
+from pipeline.mlagents.converting import convert
+from pipeline.mlagents.resolving import resolve
 from pipeline.system.files import read_json
 
 QUICK = " algo.batch_size=32 algo.network.hidden_units=32 algo.steps_per_update=4 algo.learning_rate=0.003 "
@@ -385,3 +387,13 @@ def test_going_on_without_the_bound_is_warned_of(said):
     assert "an action change of 0." in said.text
     trainer(f"{own('Flicker')} algo=ppo init_from={run}")
     assert "give max_action_change again" in said.text
+
+
+def test_sac_in_a_trainer_file_has_our_defaults_only_with_recordings():
+    trainers = {
+        "Ours": {"trainer_type": "sac", "demo_path": "demos"},
+        "Theirs": {"trainer_type": "sac"},
+    }
+    ours, theirs = convert(resolve({"behaviors": trainers}), []).behaviors.values()
+    assert (ours.init_entcoef, ours.scale_rewards, ours.network.normalize) == (0.05, True, True)
+    assert (theirs.init_entcoef, theirs.scale_rewards) == (1, False)
