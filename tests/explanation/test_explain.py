@@ -126,7 +126,7 @@ def test_the_best_model_is_explained_as_its_checkpoint_is():
 
 @pytest.mark.parametrize(
     "folder",
-    sorted(ROOT.glob("tests/format_[12]/*/checkpoints")),
+    sorted(ROOT.glob("tests/format_*/*/checkpoints")),
     ids=lambda path: "/".join(path.parts[-3:-1]),
 )
 @pytest.mark.slow

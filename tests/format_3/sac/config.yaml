@@ -1,0 +1,131 @@
+seed: 0
+max_steps: 300
+max_ticks: null
+summary_freq: 100
+checkpoint_interval: 500000
+checkpoint_minutes: 10.0
+keep_checkpoints: 5
+fork: null
+init_from: null
+init_changes: {}
+continue_from: null
+demos: demos
+steady_steering: false
+experiment: pipeline
+run_name: null
+output_dir: /game/outputs
+device: cpu
+threads: null
+fast_paths: true
+rollout: lockstep
+max_lag: 0.5
+ray:
+  address: null
+  collectors: null
+  cpus: 1.0
+callbacks: null
+schedules: {}
+evaluation:
+  interval: 50000
+  episodes: 32
+  final_episodes: 2
+  deterministic: false
+  metric: null
+  kwargs: {}
+  target: null
+  pass_mark: null
+  stop_seconds: 10.0
+  max_ticks: 100000
+  gif: false
+tracking:
+  mode: offline
+  patience: 120.0
+algo:
+  _target_: sac
+  name: sac
+  max_steps: null
+  summary_freq: null
+  init_from: null
+  learning_rate: 0.001
+  learning_rate_schedule: constant
+  max_grad_norm: null
+  batch_size: 16
+  network:
+    hidden_units: 4
+    num_layers: 2
+    normalize: true
+    vis_encode_type: simple
+    goal_conditioning_type: hyper
+    encoders: {}
+    memory: null
+    deterministic: false
+  buffer_size: 400
+  reward_signals:
+    extrinsic:
+      _target_: extrinsic
+      gamma: 0.99
+      strength: 1.0
+  behavioral_cloning: null
+  self_play: null
+  max_action_change: null
+  buffer_init_steps: 100
+  steps_per_update: 8.0
+  n_step: 1
+  scale_rewards: true
+  demo_path: null
+  recorded_share: 0.25
+  tau: 0.03
+  init_entcoef: 0.05
+  target_entropy: -0.5
+  entropy_share: 0.2
+  policy_delay: 3
+  policy_q: smaller
+  noise_hold: 1
+  critic_batch_norm: true
+  critic_units: null
+  critic_layers: 3
+  reward_signal_steps_per_update: null
+  burn_in: 8
+  save_replay_buffer: true
+behaviors: {}
+env:
+  _target_: gym
+  name: gym
+  num_envs: 2
+  num_workers: 0
+  separate_evaluation: true
+  extra_copies: false
+  kwargs: {}
+  difficulty: {}
+  restarts:
+    timeout_wait: 60.0
+    max_lifetime_restarts: 10
+    restarts_rate_limit_n: 3
+    restarts_rate_limit_period_s: 60.0
+  endless_groups: null
+  global_state: false
+  agent_id: false
+  share_policy: true
+  entities: []
+  goals: []
+  images: []
+  vectors: []
+  ignore: []
+  most_entities: 20
+  action_limit: 5.0
+  detect: true
+  id: CartPole-v1
+  groups: auto
+  shared_reward: none
+  statistics: []
+  wrappers: null
+  normalize_in_model: true
+  options: {}
+  lessons_remake: true
+  seed_every_episode: false
+  seed_limit: 2147483648
+curriculum:
+  parameters: {}
+  lessons: {}
+  auto: null
+  revisit: 0.0
