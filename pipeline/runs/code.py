@@ -78,7 +78,7 @@ def _users_file(name: str) -> Path | None:
         spec = importlib.util.find_spec(top)
     except ValueError:  # A script, whose own settings are not the game.
         return None
-    if spec is None:
+    if spec is None or _is_beside_a_record(spec.origin):
         return None
     files = [] if inner or not spec.origin else [Path(spec.origin)]
     if inner and all(map(str.isidentifier, inner)):
@@ -89,6 +89,12 @@ def _users_file(name: str) -> Path | None:
         if file.suffix == ".py" and file.is_file() and not any(map(file.is_relative_to, installed)):
             return file
     return None
+
+
+def _is_beside_a_record(origin: str | None) -> bool:
+    """Whether pip installed this package, as it does anywhere with `--target`."""
+    is_a_package = origin is not None and Path(origin).stem == "__init__"
+    return is_a_package and any(Path(str(origin)).parent.parent.glob("*.dist-info"))
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:

@@ -88,7 +88,9 @@ def stored_sweep(path):
     return Path(shutil.copytree(ROOT / "tests" / path, Path("outputs/old").absolute()))
 
 
-@pytest.mark.parametrize("stored", ["format_1/sweeps/grid", "format_2/sweeps/grid", "format_3/sweeps/grid"])
+@pytest.mark.parametrize(
+    "stored", ["format_1/sweeps/grid", "format_2/sweeps/grid", "format_3/sweeps/grid"]
+)
 def test_the_later_jobs_of_a_stored_sweep_get_the_settings_of_its_first(stored):
     shutil.rmtree((folder := stored_sweep(stored)) / "1")
     first = saved_config(folder / "0") | {"output_dir": str(folder.parent), "max_steps": 100}

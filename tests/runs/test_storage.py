@@ -9,6 +9,7 @@ import pytest
 
 from helpers import SMALL, contents, stage, toy, train, weights
 from pipeline.runs import checkpoints, replays
+from pipeline.runs.code import users_code
 from pipeline.runs.folder import locked, read_summary
 from stores import client_of
 
@@ -94,3 +95,12 @@ def test_a_checkpoint_that_another_run_plays_against_is_not_pruned():
     stage(f"stage=prune run={old} delete=true")
     assert list(checkpoints.listed(old)) == [first, last]
     assert stage(f"resume={new} max_steps=400")["steps"] >= 400
+
+
+def test_a_package_that_pip_put_elsewhere_is_not_the_users_code(monkeypatch):
+    Path("target/library").mkdir(parents=True)
+    Path("target/library/__init__.py").write_text("class Loss: pass")
+    monkeypatch.syspath_prepend("target")
+    assert list(users_code({"algo": {"loss": "library.Loss"}})) == ["library"]
+    Path("target/library-1.0.dist-info").mkdir()
+    assert not users_code({"algo": {"loss": "library.Loss"}})
