@@ -38,7 +38,8 @@ install() {
 printf "import site; site.addsitedir('Z:%s/site')\nZ:%s\n" "$home" "$repo" > "$home/py/Lib/site-packages/site.pth"
 
 export WINEPREFIX=$home/prefix WINELOADER=$wine/wine64 WINESERVER=$wine/wineserver64 WINEDEBUG=-all
-export WINEDLLOVERRIDES="mscoree,mshtml=;winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b"
+# Wine's own C++ runtime corrupts the heap of Microsoft's C runtime when it prints, so use both of those.
+export WINEDLLOVERRIDES="mscoree,mshtml=;winemenubuilder.exe,winedbg.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"
 export WINEPATH="Z:$home/py;Z:$home/py/Library/bin" HOME=$home/home TMPDIR=$home/tmp
 export LC_ALL=C.UTF-8 KMP_AFFINITY=disabled
 unset PYTHONDONTWRITEBYTECODE PYTHONUNBUFFERED

@@ -89,18 +89,18 @@ class Checkpoints(Callback):
     """Saves the run every so many steps, and every so many minutes."""
 
     def on_start(self, training: Training) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at = time.perf_counter()
 
     def on_tick(self, training: Training) -> None:
         settings = training.settings
-        overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
+        overdue = time.perf_counter() - self._saved_at > 60 * settings.checkpoint_minutes
         has_stepped = training.due(1)
         due = training.due(settings.checkpoint_interval) or (overdue and has_stepped)
         if due and not training.trainer.finished:  # The end of a run is saved anyway.
             training.save()
 
     def on_checkpoint(self, training: Training) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at = time.perf_counter()
 
 
 def classes_of(settings: RunSettings) -> list[type[Callback]]:

@@ -123,7 +123,8 @@ def test_help_shows_the_groups_and_examples():
     code, output = command("+algo=ppo", "--help")
     assert code == 0
     assert (
-        "algo: auto, bc, coma, coma_2018, mappo, masac, poca, ppo, qmix, sac, vdn" in output
+        "algo: auto, bc, coma, coma_2018, mappo, masac, offline, poca, ppo, qmix, sac, vdn"
+        in output
         and "-m +algo=ppo,coma" in output
     )
 

@@ -87,6 +87,7 @@ def test_an_upgrade_that_fails_and_one_that_is_not_ours_change_nothing(older_sto
 def test_only_our_runs_are_pointed_elsewhere(root):
     client = client_of()
     theirs = client.create_run(client.create_experiment("pipeline", root)).info
+    root = client.get_experiment("1").artifact_location  # On Windows, MLflow adds the drive.
     folder = train(TINY).folder
     if root.startswith("mlflow"):
         stage("stage=sync")

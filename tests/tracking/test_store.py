@@ -360,6 +360,7 @@ def test_a_closed_stdout_costs_nothing_and_warnings_go_to_stderr():
     line = f"{QUIET} {toy('Chatty')} algo=ppo max_steps=32"
     process = start(*line.split(), stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    (warning,) = process.communicate()[1].splitlines()
+    # Under Wine, ONNX Runtime says that it finds no graphics card.
+    (warning,) = (line for line in process.communicate()[1].splitlines() if "DXGI" not in line)
     assert warning.startswith("Warning: 'Toy' ended before") and process.returncode == 0
     assert read_json(next(Path().glob("outputs/*/summary.json")))["status"] == "FINISHED"

@@ -99,7 +99,8 @@ def test_a_search_opens_on_its_settings_against_their_scores(browser, served, sw
     axes = wait_until(
         lambda: on_screen(browser, ".parcoords .dimension .label", "e.textContent"), 60
     )
-    assert [axis[:16] for axis in sorted(axes)] == ["At a Glance/Echo", "algo.beta"]
+    score, setting = sorted(axes)  # MLflow may shorten a long label in the middle.
+    assert score.startswith("At a G") and setting == "algo.beta"
 
 
 @pytest.mark.slow
