@@ -65,7 +65,7 @@ def test_runs_are_listed_and_pruned_only_after_a_look(every_replay_is_large, sai
         assert contents("outputs") == before and "Nothing was deleted" in said.text
         stage("stage=prune delete=true")
     gone = sorted(path.name for path in before.keys() - contents("outputs").keys())
-    assert gone == [
+    assert [name for name in gone if name != "run.lock"] == [  # On Windows, a release deletes that.
         "latest.safetensors",
         "replay-000000000640.safetensors",
         *(f"step-000000000{n}.safetensors" for n in (160, 320, 480)),
