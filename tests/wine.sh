@@ -45,5 +45,9 @@ export LC_ALL=C.UTF-8 KMP_AFFINITY=disabled
 unset PYTHONDONTWRITEBYTECODE PYTHONUNBUFFERED
 [ $# -gt 0 ] || set -- tests/{tracking,runs,settings,sweeps,cli,mlagents,envs/unity} tests/training/test_{steering,windows}.py
 # Windows' Python cannot take a Linux file or terminal as a standard stream, but it can take a pipe.
-: | "$WINELOADER" "$home/py/python.exe" -m pytest --capture=sys -p no:hypothesispytest -p no:hydra_pytest \
-    -p no:cacheprovider "$@" 2>&1 | cat
+run() {
+    trap '"$WINESERVER" -k || true' EXIT  # A console that a test leaves behind would hold the pipe open.
+    "$WINELOADER" "$home/py/python.exe" -m pytest --capture=sys -p no:hypothesispytest -p no:hydra_pytest \
+        -p no:cacheprovider "$@"
+}
+: | (run "$@") 2>&1 | cat

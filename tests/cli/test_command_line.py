@@ -65,7 +65,7 @@ def test_a_plus_is_optional_and_coma_is_the_default():
         ("algo.learning_rate=nan", "algo.learning_rate: should be a finite number"),
         ("env.agent_count=1", "no such setting. Valid choices"),
         ("env.state=1", "no such setting. Valid choices"),
-        ("algo=PPO", "Did you mean 'ppo'"),
+        ("algo=ppoo", "Did you mean 'ppo'"),
         ("--config-dir nowhere", "there is no folder 'nowhere'"),
         pytest.param("seed=" + "[" * 500 + "]" * 500, "too many brackets", id="deep"),
         ("algo.lambd=2", "algo.lambd: should be less than or equal to 1"),

@@ -326,7 +326,7 @@ def test_an_override_beats_each_behaviours_own_value(dry):
 
 
 def test_to_hydra_keeps_the_overrides():
-    Path("config.yaml").write_text(FILE)
+    Path("config.yaml").write_text(FILE, "utf-8")
     run(["config.yaml", "evaluation.target=5", "max_ticks=7", "--experiment=e", "--to-hydra=conf"])
     through = command_of("preset=mlagents_config", "conf").settings
     assert (through.evaluation.target, through.max_ticks, through.experiment) == (5, 7, "e")
