@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pipeline.errors import PipelineError, StoppedError
@@ -13,6 +14,7 @@ from pipeline.evaluation.scoring import FINAL, Scorer, score_of, why_no_score
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.scores import RETURN, Score
 from pipeline.training.callbacks import Training
+from pipeline.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
 #: A game that training does not pause for may be slow. This share of the run's time is spent on it.
@@ -141,3 +143,18 @@ def gap_between_ways_of_acting(scores: list[Score], worst_return: float) -> str 
         f"The model scores {better.value:.4g} with {better.conditions.acting} actions, and "
         f"{worse.value:.4g} with {worse.conditions.acting} ones. {remedy}"
     )
+
+
+def broken_bounds(evaluation: Evaluation, settings: RunSettings) -> Iterator[str]:
+    """The message of a finding, for each model that moves a tenth more than `max_action_change`."""
+    for name, metrics in evaluation.metrics().items():
+        algo = settings.behaviors.get(name, settings.algo)
+        bound, change = (
+            algo and algo.bound_on_action_change,
+            metrics.get("Evaluation/Action Change", 0),
+        )
+        if bound and change > 1.1 * bound:
+            yield (
+                f"{name}: The model's continuous actions move by {change:.3f} a decision, which is "
+                f"above max_action_change ({bound:g}). Train for longer, or raise the bound."
+            )

@@ -8,7 +8,6 @@ from statistics import fmean, median
 
 from pipeline.algos.off_policy import OffPolicy
 from pipeline.algos.settings import ReinforcementSettings
-from pipeline.algos.smoothing import STEADY_CHANGE
 from pipeline.findings.evidence import Evidence
 
 _FEW_GRADIENT_STEPS = 100
@@ -142,22 +141,12 @@ def recorded_rewards_differ(e: Evidence) -> str | None:
     )
 
 
-def still_twitches(e: Evidence) -> str | None:
-    bound, changes = e.algo.bound_on_action_change, e.recent(STEADY_CHANGE, 2)
-    if not (bound and changes and e.learner.finished and min(changes) > 1.1 * bound):
-        return None
-    return (
-        f"The model's continuous actions move by {changes[-1]:.2g} a decision, which is above "
-        f"max_action_change ({bound:g}). Train for longer, or raise the bound."
-    )
-
-
 def _scores(e: Evidence) -> str:
     return f"the score has not risen ({e.blocks[0].mean:.3g} at first, {e.blocks[-1].mean:.3g} now)"
 
 
 RULES = (
     *(unstable_updates, entropy_collapse, uninformative_critic, collapse, too_few_updates),
-    *(discriminator_won, bonus_drowns_reward, recorded_rewards_differ, still_twitches),
+    *(discriminator_won, bonus_drowns_reward, recorded_rewards_differ),
     reward_is_exploited,
 )

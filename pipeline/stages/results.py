@@ -28,6 +28,7 @@ from pipeline.training.runner import Runner
 
 log = logging.getLogger(__name__)
 _GIF_EPISODES, _GIF_FRAMES = 6, 200
+_OF_THE_FINAL_MODEL = ("greedy_differs", "still_twitches")  # findings
 _KEPT_WITH_A_MODEL = ("steps", "policies", "endless_groups", "competitive", "task", "build")
 
 
@@ -73,12 +74,15 @@ def publish_score(runner: Runner, model: FinalModel, result: final.Result) -> No
     if other := final.acted_otherwise(model.scores):
         its = other.conditions
         run.metrics({f"Evaluation/{its.acting.title()} {its.metric}": other.value}, steps)
-    findings = [each for each in run.findings if each["kind"] != "greedy_differs"]
+    findings = [each for each in run.findings if each["kind"] not in _OF_THE_FINAL_MODEL]
     least = (points for key, points in curves(run.folder).items() if key.endswith("Reward Min"))
     worst = min((value for points in least for _, value in points), default=0.0)
     if message := final.gap_between_ways_of_acting(model.scores, worst):
         log.warning("Step %s, greedy_differs. %s", f"{steps:,}", message)
         findings.append({"kind": "greedy_differs", "message": message})
+    for message in final.broken_bounds(evaluation, runner.settings):
+        log.warning("Step %s, still_twitches. %s", f"{steps:,}", message)
+        findings.append({"kind": "still_twitches", "message": message})
     run.summarise(findings=findings)
     explain_long_episodes(run, evaluation.scores)
     run.scored(model.scores, eval_return=evaluation.mean_return, evaluation=evaluation.metrics())

@@ -397,3 +397,10 @@ def test_sac_in_a_trainer_file_has_our_defaults_only_with_recordings():
     ours, theirs = convert(resolve({"behaviors": trainers}), []).behaviors.values()
     assert (ours.init_entcoef, ours.scale_rewards, ours.network.normalize) == (0.05, True, True)
     assert (theirs.init_entcoef, theirs.scale_rewards) == (1, False)
+
+
+@pytest.mark.parametrize(("bound", "kinds"), [(1e-4, ["still_twitches"]), (1.5, [])])
+def test_a_model_that_ends_above_its_bound_is_reported_however_short_the_run(bound, kinds):
+    run = train(f"{own('Flicker')} algo=ppo algo.max_action_change={bound} max_steps=64")
+    found = [each["kind"] for each in read_json(run.folder / "summary.json")["findings"]]
+    assert [kind for kind in found if kind == "still_twitches"] == kinds
