@@ -7,17 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.api import (
-        Callback,
-        Episode,
-        Training,
-        evaluate,
-        explain,
-        load_policy,
-        record,
-        save_demos,
-        train,
-    )
+    from pipeline.api import evaluate, explain, load_policy, record, save_demos, train
+    from pipeline.demos.episodes import Episode
+    from pipeline.training.callbacks import Callback, Training
 
 __all__ = [
     "Callback",

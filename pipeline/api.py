@@ -30,22 +30,11 @@ from pipeline.stages.evaluate import Evaluated
 from pipeline.stages.sources import Sources
 from pipeline.sweeps.sweep import is_asked_for
 from pipeline.system.console import show_log
-from pipeline.training.callbacks import Callback, Training
+from pipeline.training.callbacks import Callback
+from pipeline.training.callbacks import Training as Training  # For `pipeline.Training`.
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = [
-    "Callback",
-    "Episode",
-    "Training",
-    "evaluate",
-    "explain",
-    "load_policy",
-    "record",
-    "save_demos",
-    "train",
-]
 
 Observations = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
 

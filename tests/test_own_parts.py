@@ -60,6 +60,11 @@ class Unmixed(Mixer):
         return q
 
 
+class Spiteful(Mixer):
+    def forward(self, q, present, obs):
+        return -(q * present).sum(1)
+
+
 class Flat(AdvantageEstimator):
     def __call__(self, estimates):
         return estimates.returns[:, 0]
@@ -83,6 +88,7 @@ class Forgetful(PPOLoss):
             f"{MIXER} algo.mixer={__name__}.Unmixed",
             "Unmixed.forward must return one Q for each moment",
         ),
+        (f"{MIXER} algo.mixer={__name__}.Spiteful", "Spiteful: the team's Q falls as a member's"),
         ("algo.advantage=my_project.loss.PenaltyLoss", "algo.advantage: .*AdvantageEstimator"),
         (f"{ADVANTAGE} algo.advantage_kwargs.n=1", "algo.advantage_kwargs: .*'n'"),
         (f"{SMALL} algo.advantage={__name__}.Flat", r"Flat must return \[rows, streams\]"),

@@ -97,6 +97,3 @@ class Offline(SAC):
         distribution = Distribution(policy.spec.actions, states.outputs(policy), states.mask)
         cloning = cloning_loss(policy, distribution, *batch.taken, sample=False)
         return loss + self.settings.cloning_weight * cloning, entropies
-
-    def gradient_steps_in(self, steps: int) -> int:
-        return int(steps / self.settings.steps_per_update)

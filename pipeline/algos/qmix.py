@@ -22,7 +22,7 @@ from pipeline.errors import PipelineError
 from pipeline.nets.adam import Adam, AdamStep
 from pipeline.nets.batch import Batch, select_rows, tensor
 from pipeline.nets.layers import MASKED
-from pipeline.nets.mixers import BoundedMixer, Mixer, MonotonicMixer, SumMixer
+from pipeline.nets.mixers import BoundedMixer, Mixer, MonotonicMixer, SumMixer, check_monotonic
 from pipeline.nets.players import Actor, best_allowed
 from pipeline.nets.policy import Policy
 from pipeline.rewards.signal import Metrics, RewardSignal
@@ -32,9 +32,12 @@ from pipeline.settings.names import locate
 from pipeline.settings.nested import Block
 
 MIXERS = {"bounded": BoundedMixer, "monotonic": MonotonicMixer, "sum": SumMixer}
+_CHECK_MIXER_EVERY = 256  # gradient steps
 
 
 class QMIXSettings(TeamReplaySettings, BaselineSettings):
+    plays_greedily = True
+
     mixer: Fixed[str]
     mixer_kwargs: Fixed[Block | None]
     target_update_interval: Count
@@ -149,10 +152,13 @@ class QMIX(TeamLearner):
         return {"the Q-networks": self.adam}
 
     def update(self, batch: TeamTransitions) -> Metrics:
+        prepared = self.prepare(batch)
         if self.adam.steps % self.settings.target_update_interval == 0:
             self.targets.load_state_dict(self._online.state_dict())
-        step = self.adam.next_step(self.learning_rate)
-        metrics = self.traced(self.prepare(batch), step)
+        if self.settings.mixer not in MIXERS and self.adam.steps % _CHECK_MIXER_EVERY == 0:
+            seen = select_rows(prepared.rows.data.obs, prepared.now)
+            check_monotonic(self.mixer, prepared.present, seen)
+        metrics = self.traced(prepared, self.adam.next_step(self.learning_rate))
         return metrics | {"Policy/Exploration Rate": self.exploration_rate()}
 
     def prepare(self, batch: TeamTransitions) -> QBatch:

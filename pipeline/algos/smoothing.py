@@ -19,7 +19,6 @@ from pipeline.nets.lstm import Sequences
 from pipeline.nets.policy import Policy
 from pipeline.rewards.signal import Metrics
 
-STEADY_CHANGE = "Policy/Steady Action Change"
 _ROWS = 128  # in a gradient step
 #: It aims at this share of the bound, since the change wanders as the policy learns.
 _AIM = 0.9
@@ -84,4 +83,7 @@ class Smoothing(nn.Module):
             excess = (change / self.aim - 1).clamp(max=1.0)
             self.log_weight.add_(_RATE * excess).clamp_(_LEAST, _MOST)
             weight = (self.log_weight + _GAIN * excess).exp()
-        return weight * change, {STEADY_CHANGE: change.detach(), "Policy/Smoothing Weight": weight}
+        return weight * change, {
+            "Policy/Steady Action Change": change.detach(),
+            "Policy/Smoothing Weight": weight,
+        }

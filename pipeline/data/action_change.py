@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.data.arrays import NONE, Array, grown
+from pipeline.data.arrays import NONE, Array, grown, required_length
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.data.table import Table
@@ -35,7 +35,7 @@ class ActionChanges:
     def of(self, spec: BehaviorSpec, step: Step, actions: Actions, wanted: Array) -> Array:
         """Take in the decisions of N agents. The `wanted` [N] must have decided before."""
         latest = actions.continuous[:0] if self._latest is None else self._latest
-        self._latest = latest = grown(latest, step.slot.max(initial=-1) + 1)
+        self._latest = latest = grown(latest, required_length(step.slot))
         moves, latest[step.slot] = actions.continuous - latest[step.slot], actions.continuous
         return _sizes(spec, moves[wanted], own_values(spec, step.obs[0], wanted.nonzero()[0]))
 

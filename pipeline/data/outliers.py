@@ -9,6 +9,7 @@ from pipeline.data.arrays import Array
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.data.step import Step
+from pipeline.data.table import Table
 from pipeline.data.teams import TeamSpec
 
 _ONE_EVENT = 16  # ticks, for which a blow-up in one arena may last
@@ -169,3 +170,24 @@ class Outliers(Stateful):
         if ceiling is None or not spec.sensors[index].is_normalized(self._normalize):
             return values
         return values.clip(-ceiling, ceiling)
+
+
+def limit_recordings(table: Table, scales_values: bool, normalize: bool) -> list[str]:
+    """Cut them by the rules of `Outliers`, with all rows known at once. Returns what was cut."""
+    spec, cut = table.spec, []
+    for index, (sensor, values) in enumerate(zip(spec.sensors, table.obs, strict=True)):
+        own = values
+        if isinstance(spec, TeamSpec):
+            own = values[spec.owned[table.obs[0][:, 0].astype(int), index]]
+        if len(own) and sensor.dtype == "float32" and sensor.is_normalized(normalize):
+            ceiling = _CEILING * np.quantile(np.abs(own), 1 - _RARE, axis=0).clip(min=1)
+            if (np.abs(own) > ceiling).any():
+                values[:] = values.clip(-ceiling, ceiling)
+                cut.append(f"the sensor '{sensor.name}'")
+    guard, rewards = RewardGuard(), table["reward"]
+    guard.has_paid = int(np.count_nonzero(rewards > 0)) > 1
+    parts = np.stack([rewards * (table["age"] > 0), table["group_reward"]])
+    if scales_values and (limited := guard.limit(parts, table["episode"])) is not parts:
+        rewards[:] = limited[0]
+        cut.append("the reward")
+    return cut

@@ -10,6 +10,7 @@ from pipeline.data.arrays import NONE, Array, grown, in_chunks, required_length
 from pipeline.data.episodes import StepInfo
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import ACTIVE, Actions, Step
+from pipeline.data.teams import TeamSpec, rows_by_member
 from pipeline.errors import PipelineError
 
 #: Rows that were learnt from stay at most this many ticks for a groupmate that has not reported.
@@ -74,6 +75,17 @@ class Table:
         """The newest rows that are not pinned."""
         size, end = self._size - self.pinned, self._cursor - self.pinned
         return self.pinned + np.arange(end - min(count, size), end) % max(size, 1)
+
+    def by_member(self, rows: Array) -> list[tuple[int, Array]]:
+        """These rows, parted among a team's members. A single behaviour is member 0."""
+        if not isinstance(self.spec, TeamSpec):
+            return [(0, rows)] if len(rows) else []
+        return [(member, rows[own]) for member, own in rows_by_member([self.obs[0][rows]])]
+
+    def seen_by(self, member: int, rows: Array) -> Step:
+        """Those rows of one member, with its own sensors and mask."""
+        step = Step.of(rows, [values[rows] for values in self.obs], mask=self["mask"][rows])
+        return self.spec.unpad(member, step) if isinstance(self.spec, TeamSpec) else step
 
     def pin(self, recordings: "Table") -> None:
         """Put another table's rows before this ring, which must still be empty."""

@@ -1,5 +1,6 @@
 """Environments for evaluation: copies of its own, or training's."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -13,10 +14,13 @@ from pipeline.envs.protocol import EnvContext, Environment, EnvSettings, Scorabl
 from pipeline.envs.teams import Teams
 from pipeline.envs.workers import make_environment
 from pipeline.envs.wrappers import find
+from pipeline.errors import StoppedError
 from pipeline.evaluation.matches import Match, PlayerFactory, Rival
 from pipeline.evaluation.outcomes import Evaluation
 from pipeline.runs.folder import GAME_LOGS
 from pipeline.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
 
 Stop = Callable[[float], bool]
 """Whether to stop playing now, for a part of an evaluation that ends at this share of the whole."""
@@ -118,3 +122,14 @@ class EvalEnvFactory:
         if games > 1 and must_stop(1) and not all(half.scores for half in halves):
             return Evaluation({})  # One side alone may have an edge.
         return halves[0] + halves[1]
+
+
+@contextmanager
+def if_it_renders(lost: str) -> Iterator[None]:
+    """Rendering has needs of its own, such as a screen, and the rest is of use without it."""
+    try:
+        yield
+    except StoppedError:
+        raise
+    except Exception as error:
+        log.warning("No %s, since the environment cannot render here: %s", lost, error)

@@ -149,10 +149,8 @@ def broken_bounds(evaluation: Evaluation, settings: RunSettings) -> Iterator[str
     """The message of a finding, for each model that moves a tenth more than `max_action_change`."""
     for name, metrics in evaluation.metrics().items():
         algo = settings.behaviors.get(name, settings.algo)
-        bound, change = (
-            algo and algo.bound_on_action_change,
-            metrics.get("Evaluation/Action Change", 0),
-        )
+        bound = algo and algo.bound_on_action_change
+        change = metrics.get("Evaluation/Action Change", 0)
         if bound and change > 1.1 * bound:
             yield (
                 f"{name}: The model's continuous actions move by {change:.3f} a decision, which is "

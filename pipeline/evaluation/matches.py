@@ -128,10 +128,10 @@ class Match:
             unfinished = self._collector.tracker(name).unfinished()
             for episode, score, length in zip(*unfinished, strict=True):
                 if episode in episodes:
-                    began = [episodes[episode]]
-                    self.scores[name] += Scores([float(score)], [int(length)], began, cut_short=1)
+                    scores, began = self.scores[name], [episodes[episode]]
+                    scores.extend(Scores([float(score)], [int(length)], began, cut_short=1))
                     if self._rival:
-                        self.scores[name] += Scores(result=[0.5], result_began=began)
+                        scores.extend(Scores(result=[0.5], result_began=began))
         self._record_results(dict.fromkeys(self._undecided, 0.5))
 
     def _begun(self, name: str) -> int:
@@ -207,7 +207,9 @@ class Match:
         if info.finished is not None and scored is not None:
             episodes = info.finished[scored[info.finished.last]]
             began = [running.pop(episode) for episode in info.episode[episodes.last].tolist()]
-            self.scores[name] += Scores(episodes.score.tolist(), episodes.length.tolist(), began)
+            self.scores[name].extend(
+                Scores(episodes.score.tolist(), episodes.length.tolist(), began)
+            )
             for arena in step.arena[info.finished.last].tolist():
                 self._ended.setdefault(arena, [])
             for arena, tick in zip(step.arena[episodes.last].tolist(), began, strict=True):
@@ -218,7 +220,7 @@ class Match:
             admit(info.restarted)
         players, spec = self._players[name], self._collector.teams.specs[name]
         actions = act_by_player(lambda n, *seen: players[n].act(*seen), side, step, info.age, spec)
-        if spec.actions.continuous:
+        if spec.actions.continuous and len(step) > step.ended:
             counts = ((info.age > 0) & (side == 0))[step.ended :]
             if len(changes := self._changes[name].of(spec, step.deciding, actions, counts)):
                 self.scores[name].moves.append(float(changes.mean()))
@@ -248,4 +250,4 @@ class Match:
     def _record_results(self, results: Mapping[int, float]) -> None:
         for side, result in results.items():
             for name, began in self._undecided.pop(side, ()):
-                self.scores[name] += Scores(result=[result], result_began=[began])
+                self.scores[name].extend(Scores(result=[result], result_began=[began]))

@@ -22,17 +22,15 @@ class Scores:
     moves: list[float] = field(default_factory=list)  # each tick's mean change of the actions
     result_began: list[int] = field(default_factory=list)  # Results come in an order of their own.
 
-    def __add__(self, other: "Scores") -> "Scores":
-        return Scores(
-            self.score + other.score,
-            self.length + other.length,
-            self.began + other.began,
-            self.result + other.result,
-            self.team or other.team,
-            self.cut_short + other.cut_short,
-            self.moves + other.moves,
-            self.result_began + other.result_began,
-        )
+    def extend(self, other: "Scores") -> None:
+        self.score += other.score
+        self.length += other.length
+        self.began += other.began
+        self.result += other.result
+        self.team = self.team or other.team
+        self.cut_short += other.cut_short
+        self.moves += other.moves
+        self.result_began += other.result_began
 
     def begun_before(self, tick: int) -> "Scores":
         kept = [began < tick for began in self.began]
@@ -54,9 +52,10 @@ class Evaluation:
     ticks: int = 0  # that it took
 
     def __add__(self, other: "Evaluation") -> "Evaluation":
-        scores, statistics = dict(self.scores), dict(self.statistics)
-        for name, part in other.scores.items():
-            scores[name] = scores.get(name, Scores()) + part
+        scores: dict[str, Scores] = {}
+        for name, part in (*self.scores.items(), *other.scores.items()):
+            scores.setdefault(name, Scores()).extend(part)
+        statistics = dict(self.statistics)
         for name, values in other.statistics.items():
             statistics[name] = statistics.get(name, []) + values
         return Evaluation(scores, statistics, self.ticks + other.ticks)

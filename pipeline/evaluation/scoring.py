@@ -29,6 +29,7 @@ class Scorer:
     task: Task
     conditions: Conditions
     seed: int
+    never_samples: bool = False
 
     @classmethod
     def of(
@@ -42,7 +43,9 @@ class Scorer:
         """A `competitive` game is played against a random player: any policy draws with itself."""
         opponent = "a random player" if competitive else None
         conditions = replace(conditions_of(settings, task), opponent=opponent)
-        return cls(envs, task, conditions, derived_seed(settings.seed, purpose))
+        return cls(
+            envs, task, conditions, derived_seed(settings.seed, purpose), settings.never_samples
+        )
 
     def acting_otherwise(self) -> Self:
         """Greedy in place of sampled, or the reverse."""
@@ -58,7 +61,8 @@ class Scorer:
         return self.envs.play(ours, self.seed, episodes, must_stop)
 
     def score(self, evaluation: Evaluation, steps: int) -> Score | None:
-        return evaluation.score(self.conditions, self.task.name, steps)
+        score = evaluation.score(self.conditions, self.task.name, steps)
+        return score and replace(score, never_samples=self.never_samples)
 
 
 def score_of(scorer: Scorer, episodes: int, must_stop: Stop, saved: Checkpoint) -> Score | None:

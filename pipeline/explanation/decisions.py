@@ -10,8 +10,8 @@ import torch
 
 from pipeline.data.arrays import Array, chain_ends, in_chunks
 from pipeline.data.specs import ActionSpec, BehaviorSpec
-from pipeline.data.step import Actions, Step
-from pipeline.data.teams import TeamSpec, members_of, rows_by_member
+from pipeline.data.step import Actions
+from pipeline.data.teams import TeamSpec, members_of
 from pipeline.explanation.critics import values_of
 from pipeline.explanation.playing import Played, Record
 from pipeline.nets.action_distribution import probability_of
@@ -103,13 +103,11 @@ def outputs_of(policy: Policy, obs: Sequence[Array], memory: Array) -> Array:
 def _members(name: str, record: Record, rows: Array) -> Iterator[MemberDecisions]:
     table, spec = record.table, record.table.spec
     specs, policies = members_of(name, spec), policies_of(name, record.policy)
-    by_member = rows_by_member([table.obs[0][rows]]) if isinstance(spec, TeamSpec) else None
-    for index, places in by_member or [(0, np.arange(len(rows)))]:
-        own, member = rows[places], list(specs)[index]
-        step = Step.of(own, [values[own] for values in table.obs], mask=table["mask"][own])
+    for index, own in table.by_member(rows):
+        member, step = list(specs)[index], table.seen_by(index, own)
         actions = Actions(table["continuous"][own], table["discrete"][own])
         if isinstance(spec, TeamSpec):
-            step, actions = spec.unpad(index, step), spec.unpad_actions(index, actions)
+            actions = spec.unpad_actions(index, actions)
         seen, memory = specs[member].for_policy, table["memory"][own]
         obs = step.obs[: len(seen.sensors)]
         yield MemberDecisions(member, seen, policies[member], own, obs, step.mask, memory, actions)

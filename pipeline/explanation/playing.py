@@ -21,8 +21,8 @@ from pipeline.data.teams import TeamSpec
 from pipeline.envs.protocol import Environment, ListsAgents, Renderable, Statistic, Tick
 from pipeline.envs.teams import Teams
 from pipeline.envs.wrappers import Wrapper, find
-from pipeline.errors import PipelineError, StoppedError
-from pipeline.evaluation.environments import EvalEnvFactory
+from pipeline.errors import PipelineError
+from pipeline.evaluation.environments import EvalEnvFactory, if_it_renders
 from pipeline.evaluation.matches import Match
 from pipeline.evaluation.outcomes import Evaluation
 from pipeline.evaluation.players import players_in
@@ -193,12 +193,7 @@ def _learner_of(
 def _renders(envs: EvalEnvFactory, seed: int) -> bool:
     if envs.settings.copies_are_processes:
         return False
-    try:
-        with envs.open(seed, 1, render=True) as env:
-            env.reset()
-            return bool(game := find(env, Renderable)) and game.render() is not None
-    except StoppedError:
-        raise
-    except Exception as error:  # Rendering has needs of its own, and the page is of use without.
-        log.warning("No frames, since the environment cannot render here: %s", error)
-        return False
+    with if_it_renders("frames"), envs.open(seed, 1, render=True) as env:
+        env.reset()
+        return bool(game := find(env, Renderable)) and game.render() is not None
+    return False

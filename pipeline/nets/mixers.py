@@ -1,5 +1,6 @@
 """Mixers, which make a team's Q from its members'. `algo.mixer` names one."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.data.specs import BehaviorSpec
+from pipeline.errors import PipelineError
 from pipeline.nets.encoders import Encoder
 from pipeline.nets.layers import MLP, linear
 from pipeline.nets.preprocessing import preprocessor_for
@@ -24,6 +26,19 @@ class Mixer(nn.Module):
     def forward(self, q: Tensor, present: Tensor, obs: Sequence[Tensor]) -> Tensor:
         """[M, K] each member's Q to [M]. `present` is 0 for padding, and `obs` are [M * K, ...]."""
         raise NotImplementedError
+
+
+def check_monotonic(mixer: Mixer, present: Tensor, obs: Sequence[Tensor]) -> None:
+    """Try a user's mixer on a minibatch, with a spread of Q. It leaves no trace on the run."""
+    q = torch.arange(present.numel(), device=present.device).sin().view_as(present).requires_grad_()
+    total = copy.deepcopy(mixer).eval()(q, present, obs)
+    (slopes,) = torch.autograd.grad(total.sum(), q, materialize_grads=True)
+    if (slopes * present).min() < -1e-4 * slopes.abs().max():
+        raise PipelineError(
+            f"{type(mixer).__name__}: the team's Q falls as a member's rises, so members that take "
+            "their own best actions would harm the team. Make its weights on Q non-negative, as "
+            "with abs() or softmax()."
+        )
 
 
 class SumMixer(Mixer):

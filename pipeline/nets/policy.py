@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -22,6 +22,15 @@ Values = TypeVar("Values", Tensor, Array)
 Squash = Literal["clip", "tanh"]
 #: Under `clip`, a raw action of this size is the end of the range.
 CLIP = 3.0
+
+
+def check_steering(specs: Iterable[BehaviorSpec]) -> None:
+    """For `steady_steering`, which would change nothing without a continuous action."""
+    if not any(spec.actions.continuous for spec in specs):
+        raise PipelineError(
+            "steady_steering: it steadies continuous actions, and these agents have none. Leave it "
+            "out. For agents that join the game later, give it to stage=export."
+        )
 
 
 class Policy(nn.Module):

@@ -38,6 +38,7 @@ class Score:
     conditions: Conditions
     #: How far through its lessons the run was, from 0 to 1. An evaluation plays the last.
     level: float = 1.0
+    never_samples: bool = False  # as a Q-learner's policy, whatever way of acting is asked for
 
     @classmethod
     def all_in(cls, saved: dict[str, Any]) -> list[Self]:
@@ -66,7 +67,7 @@ class Score:
         text += f" over {self.episodes} episode{'s' * (self.episodes != 1)} of {self.task_name}"
         text += f" against {its.opponent}" if its.opponent else ""
         text += f" beside {its.teammates}" if its.teammates else ""
-        return f"{text}, with {its.acting} actions"
+        return f"{text}, with {'greedy' if self.never_samples else its.acting} actions"
 
 
 def stored(scores: Sequence[Score]) -> dict[str, Any]:

@@ -122,6 +122,8 @@ class Groups:
             if each.is_hydras or (each.prefix == "~" and self.is_choice(each)):
                 value = f"={each.quoted}" if each.text else ""
                 arguments.append(f"{each.prefix}{each.key}{value}")
+            elif self.is_choice(each) and each.value in (None, "None"):
+                arguments.append("env=none" if each.key == "env" else f"~{each.key}")
             elif self.is_choice(each):
                 choice = self._checked_choice(each, searching)
                 is_new = self._adds_a_group(each, overrides[:number], primary)
@@ -180,8 +182,6 @@ class Groups:
     def _checked_choice(self, override: Override, searching: bool) -> str:
         """Hydra silently ignores a misspelt choice in a group that is optional."""
         group, choice = override.key.partition("@")[0], override.value
-        if choice in (None, "None"):
-            return "none" if override.key == "env" else "null"
         for name in choice if isinstance(choice, list) else [choice]:
             if not (searching or self._file(f"{group}/{name}.yaml")):
                 hint = choices(str(name), self.options(group))

@@ -35,10 +35,8 @@ def load(groups: Groups, overrides: Sequence[Override], only: Collection[str] = 
 @cache
 def defaults_of(group: str, choice: str) -> Block:
     """What a built-in choice such as `algo=ppo` sets. Callers must not change the result."""
-    chosen = {
-        "env": "none",
-        group: choice,
-    }  # An offline learner's file overrides the choice of env.
+    # An offline learner's file overrides the choice of env, so there must be one.
+    chosen = {"env": "none", group: choice}
     return dict(_plain(Groups().compose([Override(*each) for each in chosen.items()], BARE))[group])
 
 

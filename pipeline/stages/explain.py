@@ -32,12 +32,12 @@ def decisions(settings: RunSettings, source: str, folder: Path, episodes: int) -
         return table_of(_played(settings, checkpoint, folder, episodes, with_frames=False))
 
 
-def explain(settings: RunSettings, source: str, folder: Path, episodes: int) -> Path:
+def explain(settings: RunSettings, source: str, folder: Path, episodes: int) -> None:
     """Write the page into the run's folder, and attach it to the run in MLflow."""
     checkpoint, which = Sources.of(settings).read(source), split_source(source)[1]
     played = _played(settings, checkpoint, folder, episodes, with_frames=True)
     path = folder / (f"explain-{which}.html" if which else "explain.html")
-    acting = "greedy" if settings.evaluation.deterministic else "sampled"
+    acting = "greedy" if settings.evaluation.deterministic or settings.never_samples else "sampled"
     about = (
         f"The weights of step {checkpoint['steps']:,} on {Task.of(settings.plain()).name}, with "
         f"{acting} actions. Drag across a chart to move through an episode."
@@ -50,10 +50,9 @@ def explain(settings: RunSettings, source: str, folder: Path, episodes: int) -> 
             journal.write("artifact", path=path.name, name=path.name)
     except PipelineError:
         log.info("The run is still training, so the page is not attached to it in MLflow.")
-        return path
+        return
     if settings.tracking.mode == "live":
         sync([folder], settings.output_dir, quietly=True)
-    return path
 
 
 def _played(

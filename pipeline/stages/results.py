@@ -9,9 +9,8 @@ from pipeline.data.seeds import derived_seed
 from pipeline.envs.protocol import Animated, Renderable
 from pipeline.envs.teams import Teams
 from pipeline.envs.wrappers import find
-from pipeline.errors import StoppedError
 from pipeline.evaluation import final
-from pipeline.evaluation.environments import EvalEnvFactory
+from pipeline.evaluation.environments import EvalEnvFactory, if_it_renders
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.evaluation.outcomes import Scores
@@ -158,20 +157,15 @@ def _log_models(
 def record_gif(envs: EvalEnvFactory, players: PlayerFactory, seed: int, path: Path) -> bool:
     """Returns whether the environment renders."""
     frames = []
-    try:
-        with envs.open(seed, 1, render=True) as env:
-            if (game := find(env, Renderable)) is None:
+    with if_it_renders("GIF"), envs.open(seed, 1, render=True) as env:
+        if (game := find(env, Renderable)) is None:
+            return False
+        match = Match(Teams(env), _GIF_EPISODES, players)
+        for _ in itertools.islice(match.ticks(), _GIF_FRAMES):
+            if (frame := game.render()) is None:
                 return False
-            match = Match(Teams(env), _GIF_EPISODES, players)
-            for _ in itertools.islice(match.ticks(), _GIF_FRAMES):
-                if (frame := game.render()) is None:
-                    return False
-                frames.append(pictures.small(frame))
-            rate = game.frames_per_second if isinstance(game, Animated) else 20
-            pictures.save_gif(frames, path, rate)
-    except StoppedError:
-        raise
-    except Exception as error:  # Rendering has needs of its own, and the run is complete without.
-        log.warning("No GIF, since the environment cannot render here: %s", error)
-        return False
-    return True
+            frames.append(pictures.small(frame))
+        rate = game.frames_per_second if isinstance(game, Animated) else 20
+        pictures.save_gif(frames, path, rate)
+        return True
+    return False

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from pipeline.data.arrays import Array
 from pipeline.data.episodes import StepInfo
+from pipeline.data.specs import BehaviorSpec
 from pipeline.data.step import Actions, Step
 from pipeline.demos.writing import DemoWriter
 from pipeline.envs.teams import Teams
 from pipeline.evaluation.environments import EvalEnvFactory
 from pipeline.evaluation.matches import Match, PlayerFactory
 from pipeline.evaluation.scoring import Scorer
+from pipeline.nets.policy import check_steering
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.exports import export_all, say_how_to_use
 from pipeline.runs.tasks import Task
@@ -41,6 +43,7 @@ def scorer_of(settings: RunSettings, task: Task, model: Checkpoint, folder: Path
 def export_run(checkpoint: Checkpoint, folder: Path, steady: bool = False) -> None:
     suffix, policies = f"-{checkpoint['steps']}", checkpoint["policies"]
     if steady and not all(saved.get("steady") for saved in policies.values()):
+        check_steering(BehaviorSpec.from_plain(saved["spec"]) for saved in policies.values())
         # It is another player, so the scores are not its own.
         policies = {name: saved | {"steady": True} for name, saved in policies.items()}
         checkpoint, suffix = checkpoint | {"policies": policies, "scores": []}, f"{suffix}-steady"

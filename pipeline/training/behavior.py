@@ -15,7 +15,6 @@ from pipeline.data.metrics import MetricAccumulator
 from pipeline.data.outliers import Outliers
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
-from pipeline.data.step import Step
 from pipeline.data.teams import TeamSpec, members_of, rows_by_member
 from pipeline.findings.evidence import Evidence
 from pipeline.nets.model_check import Examples
@@ -77,18 +76,12 @@ class Behavior(Stateful):
         """By member, some of its latest observations, to check its exported model on."""
         table, spec, examples = self.learner.table, self.spec, {}
         most = int(np.clip(_EXAMPLE_BYTES // table.row_bytes(spec), 1, _EXAMPLES))
-        rows = table.latest(_ROWS_FOR_EXAMPLES)
-        by_member = rows_by_member([table.obs[0][rows]]) if isinstance(spec, TeamSpec) else None
-        for index, own in by_member or [(0, np.arange(len(rows)))]:
-            own = rows[own[:: -max(len(own) // most, 1)][:most]]
-            seen = Step.of(own, [values[own] for values in table.obs], mask=table["mask"][own])
-            if isinstance(spec, TeamSpec):
-                seen = spec.unpad(index, seen)
+        for index, own in table.by_member(table.latest(_ROWS_FOR_EXAMPLES)):
+            seen = table.seen_by(index, own[:: -max(len(own) // most, 1)][:most])
             name = list(self.members)[index]
-            mask = np.zeros((len(own), 0), bool) if seen.mask is None else seen.mask
-            if len(own):
-                obs = list(seen.obs[: len(self.policies[name].spec.sensors)])
-                examples[name] = Examples(obs=obs, mask=mask)
+            mask = np.zeros((len(seen), 0), bool) if seen.mask is None else seen.mask
+            obs = list(seen.obs[: len(self.policies[name].spec.sensors)])
+            examples[name] = Examples(obs=obs, mask=mask)
         return examples
 
     def receive(self, observed: Observed) -> Episodes | None:

@@ -9,6 +9,7 @@ import torch
 
 from pipeline.algos.base import Learner, LearnerContext
 from pipeline.algos.settings import AlgoSettings
+from pipeline.data.outliers import limit_recordings
 from pipeline.data.seeds import derived_seed
 from pipeline.data.specs import BehaviorSpec
 from pipeline.data.table import Table
@@ -118,6 +119,8 @@ class Builder:
             f", whose {len(returns)} episodes return {returns.mean():.4g}" if len(returns) else ""
         )
         log.info("%s has %s recorded decisions%s.", self._name, f"{count:,}", ended)
+        for what in limit_recordings(table, self._algo.scales_values, self._algo.network.normalize):
+            log.warning("The recordings have an outlier in %s, which is learnt from as cut.", what)
         return table
 
     def _load_player(self, source: str, deterministic: bool = False) -> Player:

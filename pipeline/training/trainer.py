@@ -19,7 +19,7 @@ from pipeline.data.specs import BehaviorSpec
 from pipeline.data.state import Stateful
 from pipeline.errors import PipelineError, choices
 from pipeline.nets.encoders import encoder_that_fits
-from pipeline.nets.policy import Policy
+from pipeline.nets.policy import Policy, check_steering
 from pipeline.nets.precision import allowing_bfloat16
 from pipeline.nets.teams import policies_of
 from pipeline.nets.threads import choose_threads
@@ -241,6 +241,8 @@ class Trainer(Stateful):
                 raise PipelineError(
                     f"{key}: there is no behaviour '{name}'. {choices(name, specs)}"
                 )
+        if settings.steady_steering and not self.behaviors:
+            check_steering(specs.values())
         for name, spec in specs.items():
             if name not in self.seen:
                 log.info("%s", _opening_lines(name, spec, settings.algo_for(name)))

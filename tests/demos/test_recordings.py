@@ -404,3 +404,28 @@ def test_a_model_that_ends_above_its_bound_is_reported_however_short_the_run(bou
     run = train(f"{own('Flicker')} algo=ppo algo.max_action_change={bound} max_steps=64")
     found = [each["kind"] for each in read_json(run.folder / "summary.json")["findings"]]
     assert [kind for kind in found if kind == "still_twitches"] == kinds
+
+
+def test_a_glitch_in_a_recording_spoils_neither_the_normaliser_nor_the_scale(said):
+    rng, game = np.random.default_rng(0), "env=gym env.id=CartPole-v1"
+    episodes = [
+        pipeline.Episode(rng.normal(size=(51, 4)), rng.integers(2, size=50), np.ones(50))
+        for _ in range(4)
+    ]
+    episodes[1].observations[7, 2] = episodes[2].rewards[9] = 1e6
+    cartpole = gymnasium.make("CartPole-v1")
+    pipeline.save_demos("glitch.demo", episodes, cartpole.observation_space, cartpole.action_space)
+    learner = learner_of(trainer(f"{game} algo=sac {QUICK} demos=glitch.demo"))
+    assert learner.policy.inputs.parts[0].std.max() < 10
+    assert sorted(learner.table["reward"])[-2:] == [1, 10]
+    assert said.text.count("The recordings have an outlier") == 2
+
+
+def test_settings_of_recordings_and_steering_that_would_do_nothing_are_refused():
+    with pytest.raises(PipelineError, match=r"algo.recorded_share: .*Add demos=PATH"):
+        trainer("algo=sac algo.recorded_share=0.5")
+    with pytest.raises(PipelineError, match=r"steady_steering: .*these agents have none"):
+        trainer("steady_steering=true")
+    run = train(f"{SMALL} max_steps=100").folder
+    with pytest.raises(PipelineError, match=r"steady_steering: .*these agents have none"):
+        stage(f"stage=export run={run} steady_steering=true")

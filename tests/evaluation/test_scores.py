@@ -298,3 +298,8 @@ def test_only_a_wrapper_that_can_change_an_episode_makes_another_task():
         name(f"[gymnasium.wrappers.NormalizeReward,{limit}]")
         == "CartPole-v1, wrappers TimeLimit 20"
     )
+
+
+def test_a_q_learners_score_does_not_claim_that_it_sampled(said):
+    train(f"{toy('Echo')} algo=vdn max_steps=100 evaluation.final_episodes=2")
+    assert "with greedy actions." in said.text and "sampled" not in said.text

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from helpers import QUIET, ROOT, SMALL, command_of, config_of, settings, toy
+from helpers import QUIET, ROOT, SMALL, command_of, composed, config_of, settings, toy
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.settings.base import Settings
@@ -163,3 +163,9 @@ def test_settings_are_composed_without_torch():
 def test_a_behaviour_can_have_the_only_learner():
     found = settings("~algo algo@behaviors.CartPole=ppo env=gym env.id=CartPole-v1")
     assert found.algo is None and found.behaviors["CartPole"].name == "ppo"
+
+
+@pytest.mark.parametrize("group", ["preset", "curriculum", "launcher", "search"])
+def test_null_chooses_none_of_a_groups_files(group):
+    assert composed(f"{group}=null") == composed(f"~{group}")
+    assert settings(f"{group}=null").algo.name == "coma"
