@@ -8,8 +8,10 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,8 @@ PLAIN_SAC = (
 #: `mappo`'s sizes, for timing `ppo` on the same work in any commit.
 FEW_UPDATES = "algo.buffer_size=4096 algo.batch_size=512 algo.num_epoch=4"
 BARE = f"{OFFLINE} evaluation={{interval:0,final_episodes:0}}"
+_TURN = 0.05  # seconds
+_side = ContextVar[int | None]("side", default=None)  # of `taking_turns`
 
 
 @contextmanager
@@ -79,6 +83,41 @@ def resident_mb(process: psutil.Process) -> float:
     return total / 2**20
 
 
+def taking_turns(first: Callable[[], float], second: Callable[[], float]) -> list[float]:
+    """The time that each would give alone, by way of `measured`.
+
+    A shared machine's speed drifts by half within a minute. So they run at once, and each one's
+    processes are suspended for the other's turns. Then both meet the same drift.
+    """
+
+    def timed(side: int) -> float:
+        _side.set(side)
+        return (first, second)[side]() / 2
+
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(timed, range(2)))
+
+
+def _wait_for_a_turn(process: psutil.Process) -> float:
+    """With the process and all that it started suspended. Returns the seconds of the turn."""
+
+    def into_the_round() -> float:
+        return (time.monotonic() - _side.get() * _TURN) % (2 * _TURN)
+
+    if into_the_round() > _TURN:
+        suspended = []
+        with suppress(psutil.Error):
+            for each in (process, *process.children(recursive=True)):
+                each.suspend()
+                suspended.append(each)
+        while into_the_round() > _TURN:
+            time.sleep(min(2 * _TURN - into_the_round(), _TURN))
+        for each in suspended:
+            with suppress(psutil.Error):
+                each.resume()
+    return max(_TURN - into_the_round(), 0)
+
+
 def measured(command: Sequence[Any], **options: Any) -> tuple[str, float, float]:
     """A command's output, its wall seconds and its peak memory in MB."""
     with tempfile.TemporaryFile("w+") as output:
@@ -88,6 +127,9 @@ def measured(command: Sequence[Any], **options: Any) -> tuple[str, float, float]
         )
         while process.poll() is None:
             peak = max(peak, resident_mb(process))
+            if _side.get() is not None:
+                time.sleep(_wait_for_a_turn(process))
+                continue
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.2)
         seconds = time.perf_counter() - began

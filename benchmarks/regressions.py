@@ -2,8 +2,7 @@
 
     python benchmarks/regressions.py COMMIT [reach-ppo] [sac-128] ... [--repeats N]
 
-Each repeat has its own seed, and the two sides take turns to go first. Whatever else the machine
-does can only add time, so the ratio is that of the two sides' best repeats.
+Each repeat has its own seed. In it the two sides take turns of 50 ms, so that they share any noise.
 """
 
 import argparse
@@ -25,6 +24,7 @@ from common import (
     measured,
     scratch,
     spread,
+    taking_turns,
     trained,
 )
 
@@ -55,9 +55,12 @@ Measure = Callable[[Path, int], float]  # from a folder of source code and a see
 
 
 def variables_for(source: Path) -> dict[str, str]:
-    """A game that an earlier commit lacks is this tree's."""
+    """A game that an earlier commit lacks is this tree's. Both sides may keep their bytecode."""
     paths = (source, source / "benchmarks", HERE)
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
 
 
 def microseconds(work: str, source: Path, seed: int) -> float:
@@ -77,13 +80,13 @@ def microseconds(work: str, source: Path, seed: int) -> float:
 
 
 def compare(row: str, earlier: Path, repeats: int, measure: Measure) -> None:
-    times: dict[Path, list[float]] = {earlier: [], HERE.parent: []}
-    for seed in range(repeats):
-        for source in list(times)[:: -1 if seed % 2 else 1]:
-            times[source].append(measure(source, seed))
-    before, now = times.values()
+    pairs = [
+        taking_turns(partial(measure, earlier, seed), partial(measure, HERE.parent, seed))
+        for seed in range(repeats)
+    ]
+    before, now = zip(*pairs, strict=True)
     print(
-        f"{row:17} {min(now) / min(before):.2f} times as long: "
+        f"{row:17} {spread([now / before for before, now in pairs], '.2f')} times as long: "
         f"{spread(before, '.4g')}, and now {spread(now, '.4g')}",
         flush=True,
     )

@@ -29,6 +29,8 @@ from pipeline.tracking.store import load_ahead
 from pipeline.tracking.uploading import DELIVERED
 
 _PERIOD, _FILE_RETRY_PERIOD = 2.0, 60.0
+#: A young run is followed more closely, or a short one would end with all its files still to send.
+_FIRST_PERIOD, _SHARE_OF_ITS_AGE = 0.05, 0.1
 _LAST_TRIES = 3
 
 
@@ -60,7 +62,7 @@ def follow(folder: Path, uri: str, output_dir: Path, ended: threading.Event) -> 
 
 def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: float) -> bool:
     """Call `send` regularly, and again after `ended`. Returns whether that last call worked."""
-    tries_left, last_error = _LAST_TRIES, ""
+    tries_left, last_error, began = _LAST_TRIES, "", time.monotonic()
     while tries_left:
         last_round = ended.is_set()
         try:
@@ -77,7 +79,8 @@ def _repeat(send: Callable[[], None], ended: threading.Event, retry_period: floa
         else:
             if last_round:
                 return True
-            ended.wait(_PERIOD)
+            age = time.monotonic() - began
+            ended.wait(min(_FIRST_PERIOD + _SHARE_OF_ITS_AGE * age, _PERIOD))
     return False
 
 
