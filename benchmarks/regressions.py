@@ -3,6 +3,7 @@
     python benchmarks/regressions.py COMMIT [reach-ppo] [sac-128] ... [--repeats N]
 
 Each repeat has its own seed. In it the two sides take turns of 50 ms, so that they share any noise.
+A short row is repeated more often than it is asked to be.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -50,6 +52,7 @@ WORK = {
     },
 }
 
+_LEAST_SECONDS = 30  # that a row is repeated for
 
 Measure = Callable[[Path, int], float]  # from a folder of source code and a seed
 
@@ -80,10 +83,10 @@ def microseconds(work: str, source: Path, seed: int) -> float:
 
 
 def compare(row: str, earlier: Path, repeats: int, measure: Measure) -> None:
-    pairs = [
-        taking_turns(partial(measure, earlier, seed), partial(measure, HERE.parent, seed))
-        for seed in range(repeats)
-    ]
+    pairs, began = [], time.monotonic()
+    while len(pairs) < repeats or time.monotonic() - began < _LEAST_SECONDS:
+        sides = (partial(measure, source, len(pairs)) for source in (earlier, HERE.parent))
+        pairs.append(taking_turns(*sides))
     before, now = zip(*pairs, strict=True)
     print(
         f"{row:17} {spread([now / before for before, now in pairs], '.2f')} times as long: "

@@ -120,8 +120,8 @@ def other_work(release: Path, repeats: int) -> None:
 
 
 def against_peers(release: Path, repeats: int) -> None:
-    for row in ("cartpole", "reach-ppo", "rescue-poca"):
-        peers.compare(row, peers.Peers(HERE / ".peers", [1, 2]), repeats)
+    for row, least in (("cartpole", 3), ("reach-ppo", 1), ("rescue-poca", 1)):
+        peers.compare(row, peers.Peers(HERE / ".peers", [1, 2]), max(repeats, least))
 
 
 ROWS: dict[str, Callable[[Path, int], None]] = {

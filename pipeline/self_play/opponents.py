@@ -65,6 +65,7 @@ class OpponentPool(Stateful):
         self.settings, self._policy, self._load = settings, policy, load
         self.rng, self.elo = np.random.default_rng(seed), settings.initial_elo
         self.opponents: dict[int, Opponent] = {}
+        self._retired: list[Actor] = []  # frozen copies that have left the pool
         self.fixed = [self._add(source) for source in settings.opponents]
         self.anchors = [self._add(source) for source in dict.fromkeys(settings.anchors)]
         self.latest = self._add(None)
@@ -78,7 +79,17 @@ class OpponentPool(Stateful):
         return number
 
     def _frozen(self) -> Actor:
-        return Actor(copy.deepcopy(self._policy).cpu(), int(self.rng.integers(2**63)))
+        """A retired copy has built its graphs, which a new one would hardly live to repay."""
+        seed = int(self.rng.integers(2**63))
+        if not self._retired:
+            return self._new_copy(seed)
+        actor = self._retired.pop()
+        actor.policy.load_state_dict(self._policy.state_dict())
+        actor.rng, actor.memories = np.random.default_rng(seed), actor.memories[:0]
+        return actor
+
+    def _new_copy(self, seed: int = 0) -> Actor:
+        return Actor(copy.deepcopy(self._policy).cpu(), seed)
 
     def refresh(self, steps: int, playing: Callable[[], set[int]]) -> None:
         """Take the copies that have fallen due. `playing` gives the opponents in mid-game."""
@@ -92,7 +103,10 @@ class OpponentPool(Stateful):
             self.latest = self._add(None)
         if saving or swapping:
             kept = self.drawable | playing()
-            self.opponents = {n: opponent for n, opponent in self.opponents.items() if n in kept}
+            for number in sorted(self.opponents.keys() - kept):
+                player = self.opponents.pop(number).player
+                assert isinstance(player, Actor)
+                self._retired.append(player)
 
     @property
     def drawable(self) -> set[int]:
@@ -120,17 +134,22 @@ class OpponentPool(Stateful):
             player = opponent.player
             weights = player.policy.state_dict() if isinstance(player, Actor) else None
             opponents[number] = vars(opponent) | {"player": player.state_dict(), "weights": weights}
-        return super().state_dict() | {"opponents": opponents}
+        retired = [actor.state_dict() for actor in self._retired]
+        return super().state_dict() | {"opponents": opponents, "retired": retired}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.opponents = {}
         for number, saved in state["opponents"].items():
             source = saved["source"]
-            player = self._load(source) if source else self._frozen()
+            player = self._load(source) if source else self._new_copy()
             player.load_state_dict(saved["player"])
             if isinstance(player, Actor):
                 player.policy.load_state_dict(saved["weights"])
             self.opponents[number] = Opponent(
                 player, source, saved["rating"], saved["learner_score"]
             )
-        super().load_state_dict(state)  # Last, since making a frozen copy draws a seed.
+        self._retired = []
+        for saved in state.get("retired", ()):  # Earlier formats have none.
+            self._retired.append(actor := self._new_copy())
+            actor.load_state_dict(saved)
+        super().load_state_dict(state)

@@ -1,8 +1,11 @@
+import copy
 from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from numpy.testing import assert_allclose
 from PIL import Image
 
 from helpers import SMALL, advance, learner_of, stage, toy, train, trainer, values
@@ -202,3 +205,26 @@ def test_the_favourite_gains_less_from_a_win():
 def test_opponents_in_one_group_are_called_out(said):
     advance(trainer(f"env=pettingzoo env.id=pettingzoo.classic.rps_v2 {SMALL}"), 1500)
     assert said.text.count("env.groups") == 1
+
+
+def test_a_new_copy_takes_over_a_retired_ones_graphs_with_the_learners_weights(monkeypatch):
+    monkeypatch.setattr("pipeline.nets.players._PATIENCE", 2)
+    made = advance(trainer(f"{toy('Duel')} {PLAY} algo.learning_rate=0.01"), 1500)
+    pool, policy = pool_of(made), learner_of(made).policy
+    pool.refresh(pool.steps + 100, set)
+    actor, obs = pool.player(pool.latest), torch.ones(2, *policy.spec.sensors[0].shape)
+    assert actor.traced.traced and len(pool._retired) < 5
+    for _ in range(4):
+        outputs, _ = actor._step([obs.numpy()], np.zeros((2, 0), np.float32))
+        assert_allclose(outputs, policy.step([obs], torch.zeros(2, 0))[0].detach(), atol=1e-5)
+
+
+def test_a_resume_knows_which_retired_copies_had_graphs(monkeypatch):
+    monkeypatch.setattr("pipeline.nets.players._PATIENCE", 2)
+    made = advance(trainer(f"{toy('Duel')} {PLAY}"), 1500)
+    pools = [pool_of(made), pool_of(trainer(f"{toy('Duel')} {PLAY}"))]
+    pools[1].load_state_dict(copy.deepcopy(pools[0].state_dict()))
+    for pool in pools:
+        pool.refresh(pool.steps + 100, set)
+    whole, resumed = (pool.player(pool.latest).traced.state_dict() for pool in pools)
+    assert whole["traced"] and whole == resumed
