@@ -88,6 +88,7 @@ def taking_turns(first: Callable[[], float], second: Callable[[], float]) -> lis
 
     A shared machine's speed drifts by half within a minute. So they run at once, and each one's
     processes are suspended for the other's turns. Then both meet the same drift.
+    A sleep goes on while it is suspended, and so counts half.
     """
 
     def timed(side: int) -> float:
@@ -105,11 +106,12 @@ def _wait_for_a_turn(process: psutil.Process) -> float:
         return (time.monotonic() - _side.get() * _TURN) % (2 * _TURN)
 
     if into_the_round() > _TURN:
-        suspended = []
+        suspended = [process]
         with suppress(psutil.Error):
-            for each in (process, *process.children(recursive=True)):
+            suspended += process.children(recursive=True)
+        for each in suspended:
+            with suppress(psutil.Error):
                 each.suspend()
-                suspended.append(each)
         while into_the_round() > _TURN:
             time.sleep(min(2 * _TURN - into_the_round(), _TURN))
         for each in suspended:

@@ -65,6 +65,17 @@ class Spiteful(Mixer):
         return -(q * present).sum(1)
 
 
+class Noting(Mixer):
+    def forward(self, q, present, obs):
+        self.latest = q * present
+        return self.latest.sum(1)
+
+
+def test_a_mixer_may_keep_a_tensor_of_its_latest_pass():
+    made = trainer(f"{toy('Echo')} {MIXER} algo.mixer={__name__}.Noting max_steps=2500")
+    assert learner_of(advance(made)).adam.steps > 256
+
+
 class Flat(AdvantageEstimator):
     def __call__(self, estimates):
         return estimates.returns[:, 0]

@@ -36,8 +36,6 @@ _CHECK_MIXER_EVERY = 256  # gradient steps
 
 
 class QMIXSettings(TeamReplaySettings, BaselineSettings):
-    plays_greedily = True
-
     mixer: Fixed[str]
     mixer_kwargs: Fixed[Block | None]
     target_update_interval: Count
@@ -157,7 +155,7 @@ class QMIX(TeamLearner):
             self.targets.load_state_dict(self._online.state_dict())
         if self.settings.mixer not in MIXERS and self.adam.steps % _CHECK_MIXER_EVERY == 0:
             seen = select_rows(prepared.rows.data.obs, prepared.now)
-            check_monotonic(self.mixer, prepared.present, seen)
+            check_monotonic(self.target_mixer, prepared.present, seen)
         metrics = self.traced(prepared, self.adam.next_step(self.learning_rate))
         return metrics | {"Policy/Exploration Rate": self.exploration_rate()}
 

@@ -35,8 +35,6 @@ class AlgoSettings(Component):
     makes = ("a learner", "learn", "receive")
     #: Whether it learns from rows of any age, so that `max_lag` means nothing to it.
     off_policy: ClassVar[bool] = False
-    #: Whether its trained policy always takes its best action.
-    plays_greedily: ClassVar[bool] = False
 
     name: str
     max_steps: Count | None

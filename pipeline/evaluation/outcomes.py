@@ -50,6 +50,7 @@ class Evaluation:
     scores: dict[str, Scores]  # by behaviour or team; none is empty
     statistics: dict[str, list[float]] = field(default_factory=dict)
     ticks: int = 0  # that it took
+    never_samples: bool = False  # as `Score` has it
 
     def __add__(self, other: "Evaluation") -> "Evaluation":
         scores: dict[str, Scores] = {}

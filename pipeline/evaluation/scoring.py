@@ -6,11 +6,13 @@ from functools import partial
 from typing import Self
 
 from pipeline.data.seeds import derived_seed
+from pipeline.data.specs import BehaviorSpec
 from pipeline.errors import choices
 from pipeline.evaluation.environments import EvalEnvFactory, Stop, never
 from pipeline.evaluation.matches import PlayerFactory
 from pipeline.evaluation.outcomes import Evaluation
 from pipeline.evaluation.players import players_in, random_players
+from pipeline.nets.players import Actor, Player
 from pipeline.runs.checkpoints import Checkpoint
 from pipeline.runs.scores import RETURN, Acting, Conditions, Score
 from pipeline.runs.tasks import Task
@@ -29,7 +31,6 @@ class Scorer:
     task: Task
     conditions: Conditions
     seed: int
-    never_samples: bool = False
 
     @classmethod
     def of(
@@ -43,9 +44,7 @@ class Scorer:
         """A `competitive` game is played against a random player: any policy draws with itself."""
         opponent = "a random player" if competitive else None
         conditions = replace(conditions_of(settings, task), opponent=opponent)
-        return cls(
-            envs, task, conditions, derived_seed(settings.seed, purpose), settings.never_samples
-        )
+        return cls(envs, task, conditions, derived_seed(settings.seed, purpose))
 
     def acting_otherwise(self) -> Self:
         """Greedy in place of sampled, or the reverse."""
@@ -54,15 +53,23 @@ class Scorer:
         return replace(self, conditions=conditions)
 
     def play(self, model: Model, episodes: int, must_stop: Stop = never) -> Evaluation:
-        ours = model(self.seed, self.conditions.acting == "greedy")
+        make, players = model(self.seed, self.conditions.acting == "greedy"), []
+
+        def ours(name: str, spec: BehaviorSpec) -> Player:
+            players.append(player := make(name, spec))
+            return player
+
         if self.conditions.opponent:
             theirs = random_players(self.seed)
-            return self.envs.play_against(ours, theirs, self.seed, episodes, must_stop)
-        return self.envs.play(ours, self.seed, episodes, must_stop)
+            played = self.envs.play_against(ours, theirs, self.seed, episodes, must_stop)
+        else:
+            played = self.envs.play(ours, self.seed, episodes, must_stop)
+        greedy = all(isinstance(each, Actor) and each.policy.greedy for each in players)
+        return replace(played, never_samples=greedy)
 
     def score(self, evaluation: Evaluation, steps: int) -> Score | None:
         score = evaluation.score(self.conditions, self.task.name, steps)
-        return score and replace(score, never_samples=self.never_samples)
+        return score and replace(score, never_samples=evaluation.never_samples)
 
 
 def score_of(scorer: Scorer, episodes: int, must_stop: Stop, saved: Checkpoint) -> Score | None:

@@ -113,7 +113,8 @@ def _agent(decisions: Decisions, own: pd.DataFrame) -> dict[str, Any]:
     own = own.assign(reward=own["reward"] + own["group_reward"])
     own = own.assign(total=own["reward"].cumsum())
     if len(own) > _POINTS:  # Each stretch keeps the decision that mattered most.
-        stretch = np.arange(len(own)) * _POINTS // len(own)
+        stretch = np.arange(len(own)) * (_POINTS - 2) // len(own)
+        stretch[[0, -1]] = -1, _POINTS  # The first and the last are stretches of their own.
         own = own.loc[own["advantage"].abs().fillna(0).groupby(stretch).idxmax()]
     actions = own[action_columns(member.spec.actions)[:_ACTION_PARTS]].to_numpy(float)
     number, name = int(own["agent"].iloc[0]), own["name"].iloc[0]

@@ -29,7 +29,10 @@ class Mixer(nn.Module):
 
 
 def check_monotonic(mixer: Mixer, present: Tensor, obs: Sequence[Tensor]) -> None:
-    """Try a user's mixer on a minibatch, with a spread of Q. It leaves no trace on the run."""
+    """Try a user's mixer on a minibatch, with a spread of Q. It leaves no trace on the run.
+
+    Give it a target network, since one that has kept a tensor of a backward pass cannot be copied.
+    """
     q = torch.arange(present.numel(), device=present.device).sin().view_as(present).requires_grad_()
     total = copy.deepcopy(mixer).eval()(q, present, obs)
     (slopes,) = torch.autograd.grad(total.sum(), q, materialize_grads=True)

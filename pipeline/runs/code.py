@@ -93,8 +93,12 @@ def _users_file(name: str) -> Path | None:
 
 def _is_beside_a_record(origin: str | None) -> bool:
     """Whether pip installed this package, as it does anywhere with `--target`."""
-    is_a_package = origin is not None and Path(origin).stem == "__init__"
-    return is_a_package and any(Path(str(origin)).parent.parent.glob("*.dist-info"))
+    if origin is None or Path(origin).stem != "__init__":
+        return False
+    package = Path(origin).parent
+    line = f"{package.name}/__init__.py,".encode()
+    records = package.parent.glob("*.dist-info/RECORD")
+    return any(b"\n" + line in b"\n" + record.read_bytes() for record in records)
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:

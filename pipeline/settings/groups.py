@@ -123,7 +123,10 @@ class Groups:
                 value = f"={each.quoted}" if each.text else ""
                 arguments.append(f"{each.prefix}{each.key}{value}")
             elif self.is_choice(each) and each.value in (None, "None"):
-                arguments.append("env=none" if each.key == "env" else f"~{each.key}")
+                if each.key in ("env", "curriculum"):
+                    arguments.append(f"{each.key}=none")
+                elif all(later.key != each.key for later in overrides[number + 1 :]):
+                    arguments.append(f"~{each.key}")  # Hydra would also delete a later choice.
             elif self.is_choice(each):
                 choice = self._checked_choice(each, searching)
                 is_new = self._adds_a_group(each, overrides[:number], primary)

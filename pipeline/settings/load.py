@@ -7,6 +7,7 @@ from functools import cache
 
 from omegaconf import DictConfig, OmegaConf
 
+from pipeline.errors import PipelineError
 from pipeline.settings.changes import Change
 from pipeline.settings.defaults import conf_file
 from pipeline.settings.groups import BARE, Groups
@@ -77,6 +78,11 @@ def _chosen(groups: Groups, overrides: Sequence[Override], stored: Block) -> Ite
     for each in filter(groups.is_choice, overrides):
         if each.key == "preset":
             log.warning("preset has no effect here: the run keeps the settings that it had.")
+        elif each.key in ("algo", "env", "curriculum") and _is_deletion(each):
+            raise PipelineError(
+                f"{each}: a run that exists cannot go without this. Name one of the group's files, "
+                "such as curriculum=none."
+            )
         elif not _is_the_runs_own(each.key, each.value, stored):
             chosen.append(each)
     if not chosen:
@@ -97,6 +103,10 @@ def _chosen(groups: Groups, overrides: Sequence[Override], stored: Block) -> Ite
         yield from (Change(at, block, "replace") for at in _blocks_at(place, stored))
         put(values, place, {})
     yield from (Change((key,), value) for key, value in values.items() if value != {})
+
+
+def _is_deletion(choice: Override) -> bool:
+    return choice.prefix == "~" or (choice.key == "algo" and choice.value in (None, "None"))
 
 
 def _is_the_runs_own(key: str, name: object, stored: Block) -> bool:

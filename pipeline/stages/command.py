@@ -151,7 +151,7 @@ class Command:
         values = load(groups, overrides)
         if as_of < FORMAT:
             given = [*keys_set_by(typed, {}), *flattened(groups.users_values(overrides))]
-            preset = groups.compose(overrides).hydra.runtime.choices["preset"]
+            preset = groups.compose(overrides).hydra.runtime.choices.get("preset")
             values = with_defaults_of(as_of, values, given, preset)
         _refuse_unknown(list(values))
         stage = StageSettings.parse({key: values.pop(key, None) for key in _STAGE_KEYS})

@@ -37,7 +37,8 @@ def explain(settings: RunSettings, source: str, folder: Path, episodes: int) -> 
     checkpoint, which = Sources.of(settings).read(source), split_source(source)[1]
     played = _played(settings, checkpoint, folder, episodes, with_frames=True)
     path = folder / (f"explain-{which}.html" if which else "explain.html")
-    acting = "greedy" if settings.evaluation.deterministic or settings.never_samples else "sampled"
+    never_samples = all(record.policy.greedy for record in played.records.values())
+    acting = "greedy" if settings.evaluation.deterministic or never_samples else "sampled"
     about = (
         f"The weights of step {checkpoint['steps']:,} on {Task.of(settings.plain()).name}, with "
         f"{acting} actions. Drag across a chart to move through an episode."

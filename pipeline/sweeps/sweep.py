@@ -308,4 +308,5 @@ def _search_settings(config: DictConfig) -> SearchSettings:
 
 
 def _trainer_file(plan: Plan, config: DictConfig) -> TrainerFile | None:
-    return TrainerFile.of_preset(plan.groups.config_dir, config.hydra.runtime.choices.preset)
+    preset = config.hydra.runtime.choices.get("preset")
+    return TrainerFile.of_preset(plan.groups.config_dir, preset)

@@ -248,10 +248,6 @@ class RunSettings(Settings):
         """Whether it learns from recordings alone. A game is then only for evaluation."""
         return any(algo.is_offline for algo in self.algos)
 
-    @property
-    def never_samples(self) -> bool:
-        return all(algo.plays_greedily for algo in self.algos)
-
     def demos_of(self, algo: AlgoSettings) -> str | None:
         return (algo.own_demos or self.demos) if algo.takes_demos else None
 
@@ -288,8 +284,10 @@ class RunSettings(Settings):
             return f"only on-policy learners read this, and {self.algos[0].name} is not one."
         if within(key, ["init_changes"]) and not self.sources:
             return "only a run that starts from another's weights reads this. Add init_from."
-        if key.endswith(".recorded_share") and not any(map(self.demos_of, self.algos)):
-            return "it is the share of each batch that comes from recordings. Add demos=PATH."
+        if key.endswith(".recorded_share"):
+            own = self.behaviors.get(key.removeprefix("behaviors.").rpartition(".")[0])
+            if not any(map(self.demos_of, [own] if own else self.algos)):
+                return "it is the share of each batch that comes from recordings. Add demos=PATH."
         if key == "max_steps" and self.max_ticks:
             return "the budget is max_ticks. Change that, or add max_ticks=null."
         if within(key, ["env.difficulty"]) and not self.curriculum.auto:

@@ -247,6 +247,8 @@ def test_the_page_is_bounded():
     best, _, worst = episodes_in(page)
     assert best["return"] > worst["return"] and best["length"] == 1500
     assert len(best["agents"][0]["time"]) == 400 and len(best["frames"]) > 5
+    assert best["agents"][0]["time"][::399] == [0, 1499]
+    assert best["agents"][0]["total"][-1] == pytest.approx(best["return"], rel=1e-2)
     assert page.stat().st_size < 3e6
 
 

@@ -102,5 +102,8 @@ def test_a_package_that_pip_put_elsewhere_is_not_the_users_code(monkeypatch):
     Path("target/library/__init__.py").write_text("class Loss: pass")
     monkeypatch.syspath_prepend("target")
     assert list(users_code({"algo": {"loss": "library.Loss"}})) == ["library"]
-    Path("target/library-1.0.dist-info").mkdir()
+    (record := Path("target/library-1.0.dist-info/RECORD")).parent.mkdir()
+    record.write_text("another/__init__.py,,\n")
+    assert list(users_code({"algo": {"loss": "library.Loss"}})) == ["library"]
+    record.write_text("library/__init__.py,,\n")
     assert not users_code({"algo": {"loss": "library.Loss"}})

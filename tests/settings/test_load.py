@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from helpers import QUIET, ROOT, SMALL, command_of, composed, config_of, settings, toy
+from helpers import QUIET, ROOT, SMALL, command_of, composed, config_of, settings, toy, train
 from pipeline.cli.main import run
 from pipeline.errors import PipelineError
 from pipeline.settings.base import Settings
@@ -167,5 +167,22 @@ def test_a_behaviour_can_have_the_only_learner():
 
 @pytest.mark.parametrize("group", ["preset", "curriculum", "launcher", "search"])
 def test_null_chooses_none_of_a_groups_files(group):
-    assert composed(f"{group}=null") == composed(f"~{group}")
-    assert settings(f"{group}=null").algo.name == "coma"
+    assert settings(f"{group}=null") == settings(f"~{group}")
+
+
+def test_a_choice_after_null_wins_and_a_resume_never_ignores_null():
+    assert composed("preset=null", "preset=cartpole") == composed("preset=cartpole")
+    assert composed("preset=cartpole", "preset=null")["algo"]["name"] == "coma"
+    folder = train(f"{SMALL} max_steps=100").folder
+    assert not command_of(f"resume={folder} curriculum=null").settings.curriculum.lessons
+    for word in ("algo=null", "~curriculum"):
+        with pytest.raises(PipelineError, match="a run that exists cannot go without this"):
+            command_of(f"resume={folder} {word}")
+
+
+def test_a_search_takes_a_null_preset():
+    search = (
+        "search=optuna preset=null hydra.sweeper.n_trials=1 confirmations=1 algo.beta=interval(0,1)"
+    )
+    run(f"-m {QUIET} {SMALL} {toy('Echo')} max_steps=100 {search}".split())
+    assert list(Path("outputs").glob("*/0/summary.json"))
