@@ -29,6 +29,7 @@ from pipeline.settings.base import (
     invalid,
 )
 from pipeline.settings.changes import Change
+from pipeline.settings.defaults import conf_file
 from pipeline.settings.nested import Block, merged, value_at, within
 from pipeline.settings.schedules import CHANGES, Schedule
 from pipeline.tracking.live import TrackingSettings
@@ -284,10 +285,8 @@ class RunSettings(Settings):
             return f"only on-policy learners read this, and {self.algos[0].name} is not one."
         if within(key, ["init_changes"]) and not self.sources:
             return "only a run that starts from another's weights reads this. Add init_from."
-        if key.endswith(".recorded_share"):
-            own = self.behaviors.get(key.removeprefix("behaviors.").rpartition(".")[0])
-            if not any(map(self.demos_of, [own] if own else self.algos)):
-                return "it is the share of each batch that comes from recordings. Add demos=PATH."
+        if key.endswith(".recorded_share") and self._share_is_unread(key.rpartition(".")[0]):
+            return "it is the share of each batch that comes from recordings. Add demos=PATH."
         if key == "max_steps" and self.max_ticks:
             return "the budget is max_ticks. Change that, or add max_ticks=null."
         if within(key, ["env.difficulty"]) and not self.curriculum.auto:
@@ -298,6 +297,13 @@ class RunSettings(Settings):
             if hardest != self.env.kwargs.get(name):
                 return f"'{name}' is set in two places. Leave this out, or change {where}."
         return None
+
+    def _share_is_unread(self, block: str) -> bool:
+        """A behaviour's whole block counts as given, so the default share must pass."""
+        own = self.behaviors.get(block.removeprefix("behaviors."))
+        algos, usual = [own] if own else self.algos, conf_file("algo/sac")["recorded_share"]
+        is_changed = any(algo.plain().get("recorded_share", usual) != usual for algo in algos)
+        return is_changed and not any(map(self.demos_of, algos))
 
     def refuse_conflicts(
         self, earlier: Block, trained: Sequence[str] = (), has_team: bool = False
